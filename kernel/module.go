@@ -1,0 +1,174 @@
+// Package kernel is Keelson's front door. [Main] runs a list of fx options as a
+// program, and [Module] gives the same options a controller under fx.New or
+// fxtest.New. [Service], [Supervisor], [Check] and [Config] are what a program's own
+// modules are made of.
+package kernel
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/fx"
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/lifecycle/bridge"
+	"github.com/keelson/keelson/probes"
+)
+
+// Module runs every hook and every [Service] of an fx application on a
+// [*lifecycle.Controller]. It provides that, its [*probes.Registry], the
+// [*config.Store], a [Logger] and the [LogLevel]. It belongs at the top level of
+// the options, outside any fx.Module.
+//
+// It reads no flags or environment and takes no signals. It provides no
+// *zap.Logger, and leaves fx.WithLogger alone. A service that gives up ends the
+// application through fx.Shutdowner, with exit code 1.
+var Module = fx.Options(
+	Once("kernel.Module"),
+	fx.Provide(newCore, newBasics, newLogger),
+	fx.Decorate(func(fxOwn fx.Lifecycle, k *core) fx.Lifecycle {
+		k.fxOwn = fxOwn
+		return k.hooks
+	}),
+	// A module of its own runs before the invokes beside it, wherever it is listed.
+	fx.Module("kernel", fx.Invoke((*core).connect)),
+)
+
+// InPhase puts the hooks that the given options append in a phase other than Core:
+// those of a hand-written server in Ingress, say.
+func InPhase(phase lifecycle.Phase, opts ...fx.Option) fx.Option {
+	move := fx.Decorate(func(_ fx.Lifecycle, k *core) fx.Lifecycle { return k.hooks.InPhase(phase) })
+	return fx.Module(phase.String(), move, fx.Options(opts...))
+}
+
+// core is one application's kernel. It depends on nothing, as the decorator of
+// fx.Lifecycle must: whatever it needed would get the undecorated one.
+type core struct {
+	controller *lifecycle.Controller
+	hooks      *bridge.Lifecycle
+	fxOwn      fx.Lifecycle
+	origins    origins
+	edits      []func(*config.Store) error // in the order written
+	store      *config.Store
+	config     ownConfig
+	main       *program // nil except under Main
+
+	mu       sync.Mutex      // guards starting, and orders calls to fx.Shutdowner
+	starting context.Context // fx's, during the start
+}
+
+func newCore() *core {
+	c := lifecycle.NewController()
+	return &core{controller: c, hooks: bridge.New(c)}
+}
+
+type basics struct {
+	fx.Out
+	Controller *lifecycle.Controller
+	Probes     *probes.Registry
+	Store      *config.Store
+	Level      LogLevel
+}
+
+type basicsParams struct {
+	fx.In
+	Core     *core
+	Main     *program  `optional:"true"`
+	Sections []section `group:"kernel.sections"`
+	Edits    []edit    `group:"kernel.edits"`
+}
+
+func newBasics(p basicsParams) (basics, error) {
+	k := p.Core
+	if k.main = p.Main; k.main != nil {
+		k.store = k.main.store
+	} else {
+		var err error
+		if k.store, err = defineAll(p.Sections); err != nil {
+			return basics{}, err
+		}
+		if err := k.edit(k.store); err != nil {
+			return basics{}, err
+		}
+	}
+	if err := k.config.read(k.store); err != nil {
+		return basics{}, err
+	}
+	level, err := zap.ParseAtomicLevel(k.config.log.Level)
+	return basics{Controller: k.controller, Probes: k.controller.Probes(), Store: k.store, Level: LogLevel{level}}, err
+}
+
+// connect configures the controller, and makes its start and stop the only hook
+// that fx itself runs.
+func (k *core) connect(_ fx.Lifecycle, shutdowner fx.Shutdowner, log Logger) error {
+	if k.fxOwn == nil {
+		return errors.New("kernel.Module must be listed outside any fx.Module")
+	}
+	k.origins.loggerBuilt()
+	k.fxOwn.Append(fx.Hook{OnStart: k.start, OnStop: k.hooks.Stop})
+	return k.controller.Configure(
+		lifecycle.WithLogger(slog.New(slogHandler(log.Logger))),
+		lifecycle.WithStartLimit(k.config.start.Timeout),
+		lifecycle.WithStopLimit(k.config.stop.Timeout),
+		lifecycle.WithOnStop(func(failure error) { k.stopBegan(shutdowner, failure) }),
+	)
+}
+
+func (k *core) start(fxCtx context.Context) error {
+	k.setStarting(fxCtx)
+	defer k.setStarting(nil)
+
+	// fx returns at its deadline whatever is going on, so give up in time to roll
+	// back and name the culprit.
+	limit := k.config.start.Timeout
+	if deadline, limited := fxCtx.Deadline(); limited {
+		left := time.Until(deadline)
+		limit = min(limit, left-min(left/4, 3*time.Second))
+	}
+	ctx, cancel := context.WithTimeout(fxCtx, limit)
+	defer cancel()
+	if err := k.controller.Configure(lifecycle.WithDrainDelay(k.drainDelay())); err != nil {
+		return err
+	}
+	return k.hooks.Start(ctx)
+}
+
+func (k *core) setStarting(ctx context.Context) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.starting = ctx
+}
+
+// drainDelay is what was set; or else, under Main, the default if there is ingress.
+func (k *core) drainDelay() time.Duration {
+	stop := k.config.stop
+	if k.store.IsSet("stop.drain-delay") {
+		return stop.DrainDelay
+	}
+	ingress := func(s lifecycle.ServiceStatus) bool { return s.Phase == lifecycle.Ingress }
+	if k.main != nil && slices.ContainsFunc(k.controller.Status().Services, ingress) {
+		return min(stop.DrainDelay, stop.Timeout/2)
+	}
+	return 0
+}
+
+// stopBegan keeps fx in step with a stop that the controller began by itself.
+func (k *core) stopBegan(shutdowner fx.Shutdowner, failure error) {
+	if k.main != nil {
+		return
+	}
+	code := lifecycle.Outcome{Failure: failure}.ExitCode()
+	k.mu.Lock()
+	starting := k.starting
+	_ = shutdowner.Shutdown(fx.ExitCode(code)) // it fails only if a listener has been told already
+	k.mu.Unlock()
+	if starting != nil {
+		_ = k.controller.Stop(starting) // bounds the rollback by fx's deadline; Start returns the error
+	}
+}

@@ -1,0 +1,117 @@
+package kernel
+
+import (
+	"log/slog"
+	"reflect"
+	"slices"
+
+	"go.uber.org/fx"
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
+)
+
+// origins works out what a service was built from. fx exposes no graph, so it goes
+// by the values that the constructor was given. It trusts values and not types,
+// since a decorator may have built another value from anything at all.
+type origins struct {
+	services map[lifecycle.Service][]*origin
+	configs  map[reflect.Type][]any
+
+	logger *origin // nil until the logger is built
+	all    []*origin
+}
+
+// origin is where a value came from.
+type origin struct {
+	service string
+	phase   lifecycle.Phase
+	from    []*origin
+	unknown bool // something it was built from is of unknown origin
+}
+
+func (r *origins) addConfig(value any) {
+	if r.configs == nil {
+		r.configs = map[reflect.Type][]any{}
+	}
+	t := reflect.TypeOf(value)
+	r.configs[t] = append(r.configs[t], value)
+}
+
+func (r *origins) addService(svc lifecycle.Service, o *origin) {
+	r.all = append(r.all, o)
+	if reflect.ValueOf(svc).Comparable() {
+		if r.services == nil {
+			r.services = map[lifecycle.Service][]*origin{}
+		}
+		r.services[svc] = append(r.services[svc], o)
+	}
+}
+
+// loggerBuilt notes that the logger can only have been built from the services so far.
+func (r *origins) loggerBuilt() { r.logger = &origin{from: slices.Clone(r.all)} }
+
+func (r *origins) trace(name string, phase lifecycle.Phase, args []reflect.Value) *origin {
+	o := &origin{service: name, phase: phase}
+	for _, arg := range args {
+		for _, v := range members(arg) {
+			from, known := r.lookUp(v)
+			o.from, o.unknown = append(o.from, from...), o.unknown || !known
+		}
+	}
+	return o
+}
+
+func (r *origins) lookUp(v reflect.Value) (from []*origin, known bool) {
+	if isNil(v) { // an optional dependency that is absent
+		return nil, true
+	}
+	switch value := v.Interface().(type) {
+	case *lifecycle.Controller, *probes.Registry, *config.Store, LogLevel, fx.Shutdowner:
+		return nil, true
+	case Logger, *zap.Logger, *slog.Logger:
+		if r.logger != nil {
+			return r.logger.from, true
+		}
+	case lifecycle.Service:
+		if reflect.ValueOf(value).Comparable() {
+			from, known = r.services[value]
+		}
+	default:
+		known = slices.ContainsFunc(r.configs[v.Type()], func(c any) bool { return reflect.DeepEqual(c, value) })
+	}
+	return from, known
+}
+
+// options orders the service after what it was built from. A service of a later
+// phase cannot be waited for, but what that was built from still can.
+func (o *origin) options() []lifecycle.Option {
+	var after []string
+	unknown := o.unknown
+	seen := map[*origin]bool{}
+	for queue := slices.Clone(o.from); len(queue) > 0; queue = queue[1:] {
+		from := queue[0]
+		if seen[from] {
+			continue
+		}
+		if seen[from] = true; from.phase <= o.phase {
+			after = append(after, from.service)
+		}
+		if from.phase != o.phase {
+			queue, unknown = append(queue, from.from...), unknown || from.unknown
+		}
+	}
+	if unknown {
+		return []lifecycle.Option{lifecycle.After(after...), lifecycle.AfterEarlier()}
+	}
+	return []lifecycle.Option{lifecycle.After(after...)}
+}
+
+func isNil(v reflect.Value) bool {
+	if v.Kind() == reflect.Interface && !v.IsNil() {
+		v = v.Elem()
+	}
+	return slices.Contains([]reflect.Kind{reflect.Pointer, reflect.Interface, reflect.Func}, v.Kind()) && v.IsNil()
+}

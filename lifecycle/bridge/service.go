@@ -1,0 +1,97 @@
+package bridge
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/fx"
+
+	"github.com/keelson/keelson/lifecycle"
+)
+
+// Service makes hook-style code a restartable service. Each generation calls build
+// afresh, starts the hooks that it appends in order, and stops them in reverse. If
+// one fails to start, those before it are stopped. As under a controller, an OnStop
+// that hangs may use two thirds of the time left, and the rest still run.
+func Service(build func(lc fx.Lifecycle) error) lifecycle.Service {
+	return lifecycle.Func(func(ctx context.Context, ready func()) error {
+		var appended hookList
+		if err := build(&appended); err != nil {
+			return err
+		}
+		started, err := startAll(ctx, appended.all())
+		if err == nil {
+			ready()
+			<-ctx.Done()
+		}
+		return errors.Join(err, stopAll(ctx, started))
+	})
+}
+
+type hookList struct {
+	mu    sync.Mutex // guards hooks
+	hooks []fx.Hook
+}
+
+func (l *hookList) Append(hook fx.Hook) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.hooks = append(l.hooks, hook)
+}
+
+func (l *hookList) all() []fx.Hook {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.hooks)
+}
+
+func startAll(ctx context.Context, hooks []fx.Hook) (started []fx.Hook, err error) {
+	for i, hook := range hooks {
+		if err = ctx.Err(); err == nil && hook.OnStart != nil {
+			err = <-lifecycle.Go(func() error { return hook.OnStart(ctx) })
+		}
+		if err != nil {
+			return hooks[:i], err
+		}
+	}
+	return hooks, nil
+}
+
+// stopAll returns only when every OnStop has, so that one that hangs gets the
+// generation abandoned instead of running on beside the next.
+func stopAll(ctx context.Context, hooks []fx.Hook) error {
+	ctx = lifecycle.StopContext(ctx)
+	deadline, limited := ctx.Deadline()
+	if !limited { // rolling back a failed start
+		deadline = time.Now().Add(lifecycle.DefaultStopLimit)
+	}
+	var errs []error
+	var overdue []<-chan error
+	for i, hook := range slices.Backward(hooks) {
+		if hook.OnStop == nil {
+			continue
+		}
+		share := time.Until(deadline)
+		if i > 0 {
+			share = share / 3 * 2
+		}
+		turn, cancel := context.WithTimeout(ctx, share)
+		result := lifecycle.Go(func() error { return hook.OnStop(turn) })
+		select {
+		case err := <-result:
+			errs = append(errs, err)
+		case <-turn.Done():
+			errs = append(errs, fmt.Errorf("OnStop of hook %d of %d overran: %w", i+1, len(hooks), turn.Err()))
+			overdue = append(overdue, result)
+		}
+		cancel()
+	}
+	for _, result := range overdue {
+		errs = append(errs, <-result)
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,262 @@
+package lifecycle
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+)
+
+// unit drives one service through its generations, for either layer. It has no
+// goroutine but the generation's: it moves when that calls ready or returns, when
+// its timer fires, or on request. Its methods need the group's lock unless they
+// say otherwise.
+type unit struct {
+	*group
+	name  string
+	svc   Service
+	spec  *spec
+	final atomic.Bool // it has been stopped for good, or is about to be
+
+	state   State
+	again   bool // run again once the generation that is stopping has returned
+	parked  bool // Waiting for a dependency, as opposed to a timer
+	number  uint32
+	lastUp  uint32 // the number of the latest generation that came up
+	since   time.Time
+	gen     *generation // from Run's call to its return, even if abandoned
+	timer   *time.Timer // the backoff, start timeout or stop deadline
+	watched signal      // of any change of state
+	stopErr error       // how the latest generation that was asked to stop ended
+	past    *past
+
+	node  *node // under a controller
+	child child // under a supervisor
+}
+
+// past is what most children never need, kept apart to keep them small.
+type past struct {
+	restarts, failures, panics, abandonments int
+
+	streak, counted int // consecutive failures: all, and those toward the limit
+	lastErr         error
+	checks          []*check
+	address         string
+	supervisors     []*Supervisor
+	supervising     uint32 // the number of the generation that ran supervisors
+}
+
+func (u *unit) history() *past {
+	if u.past == nil {
+		u.past = &past{}
+	}
+	return u.past
+}
+
+// newUnit needs no lock.
+func newUnit(in *group, name string, svc Service, opts []Option) (*unit, error) {
+	if name == "" {
+		return nil, errors.New("lifecycle: a service needs a name")
+	}
+	if f, isFunc := svc.(Func); svc == nil || isFunc && f == nil {
+		return nil, &ServiceError{Service: name, Err: errors.New("the service is nil")}
+	}
+	spec, err := newSpec(svc, opts)
+	if err != nil {
+		return nil, &ServiceError{Service: name, Err: err}
+	}
+	return &unit{group: in, name: name, svc: svc, spec: spec}, nil
+}
+
+// bind tells the unit's handles, and the unit itself if it is a supervisor, who
+// runs them. It must be called without the lock.
+func (u *unit) bind() {
+	for _, h := range u.spec.handles {
+		h.bind(u)
+	}
+	if s, ok := u.svc.(*Supervisor); ok {
+		s.host.Store(u)
+	}
+}
+
+func (u *unit) errorf(what string, err error) error {
+	return &ServiceError{Service: u.name, Err: err, what: what}
+}
+
+// move enters a state, and cancels the timer of the one before.
+func (u *unit) move(to State, now time.Time) {
+	from := u.state
+	u.state, u.since, u.parked = to, now, false
+	u.setTimer(0, nil)
+	u.watched.notify()
+	u.layer.changed(u, from)
+}
+
+// setTimer replaces the timer. f runs with the lock, unless it is replaced first.
+func (u *unit) setTimer(d time.Duration, f func()) {
+	if u.timer != nil {
+		u.timer.Stop()
+		u.timer = nil
+	}
+	if f == nil {
+		return
+	}
+	var timer *time.Timer
+	timer = time.AfterFunc(d, func() {
+		u.mu.Lock()
+		defer u.mu.Unlock()
+		if u.timer == timer {
+			u.timer = nil
+			f()
+		}
+	})
+	u.timer = timer
+}
+
+// launch begins the next generation.
+func (u *unit) launch() {
+	g := &generation{Context: u.scope.labelled(u.name), unit: u, scope: u.scope}
+	g.ctx, g.cancel = context.WithCancelCause(g)
+	g.ctx.Done() // makes the channel here, where there is stack to spare
+	u.gen, u.again, u.stopErr = g, false, nil
+	u.number++
+	u.emit(EventStarted, nil, 0)
+	u.move(Starting, time.Now())
+	if limit := u.spec.startTimeout; limit > 0 {
+		u.setTimer(limit, func() {
+			u.fail(fmt.Errorf("%s within %v: %w", u.notUpText(), limit, context.DeadlineExceeded))
+		})
+	}
+	go g.run()
+}
+
+// notUpText says what a service that is Starting has yet to do.
+func (u *unit) notUpText() string {
+	if _, isHooks := u.svc.(*hooks); isHooks {
+		return "its start hook did not return"
+	}
+	if u.spec.task {
+		return "did not finish"
+	}
+	return "did not call ready"
+}
+
+// resume restarts the service as soon as what it needs is up.
+func (u *unit) resume() {
+	if !u.layer.blocked(u) {
+		u.history().restarts++
+		u.launch()
+	} else if !u.parked {
+		u.move(Waiting, time.Now())
+		u.parked = true
+	}
+}
+
+func (u *unit) becomeUp(g *generation, as State) {
+	now := time.Now()
+	g.wasUp, u.lastUp = true, u.number
+	u.emit(EventReady, nil, now.Sub(u.since))
+	if u.past != nil {
+		u.startChecks(g)
+	}
+	u.move(as, now)
+}
+
+// returned is called, without the lock, when the Run of g has ended with err.
+func (u *unit) returned(g *generation, err error) {
+	// Whatever runs the error's own methods comes before the lock.
+	cause := context.Cause(g.ctx)
+	clean := err == nil || onlyCancellation(err, cause)
+	var panicked, excused, refused bool
+	if err != nil {
+		_, panicked = errors.AsType[*PanicError](err)
+		excused, refused = errors.Is(err, ErrUnavailable), errors.Is(err, ErrStopped)
+		if cause == nil {
+			err = frozen(err)
+		}
+	}
+
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.gen = nil
+	g.end(cmp.Or(err, ErrStopped))
+	if panicked {
+		u.history().panics++
+	}
+	if !g.wasUp && !panicked && (refused || g.failure != nil) {
+		clean = true // a start that was cut short is blamed once, for that
+	}
+	switch {
+	case u.state == Abandoned:
+		u.watched.notify()
+		u.layer.released(u)
+	case u.state == Stopping && g.failure != nil && u.again:
+		u.failed(g.failure, false)
+	case u.state == Stopping && clean:
+		u.stopped(nil)
+	case u.state == Stopping:
+		u.stopped(err)
+	case err == nil && (u.spec.task || u.spec.endsProgram):
+		u.becomeUp(g, Done)
+	case clean && g.scope.programStopping(): // it asked for the stop, or saw it coming
+		u.move(Stopping, time.Now())
+		u.stopped(nil)
+	default:
+		u.forgiveIfStable()
+		u.failed(cmp.Or(err, errReturned), excused)
+	}
+}
+
+func (u *unit) forgiveIfStable() {
+	if u.past != nil && u.state == Up && time.Since(u.since) >= stableAfter {
+		u.past.streak, u.past.counted = 0, 0
+	}
+}
+
+// failed applies the restart rule.
+func (u *unit) failed(err error, excused bool) {
+	p := u.history()
+	p.failures++
+	p.streak++
+	p.lastErr = err
+	if !excused && !u.layer.blocked(u) {
+		p.counted++
+	}
+	u.emit(EventFailed, err, 0)
+	switch {
+	case u.node != nil && !u.node.passed:
+		u.giveUp("failed to start", err)
+	case u.spec.noRestart:
+		u.giveUp("failed", err)
+	case !u.spec.policy.allows(p.counted):
+		u.giveUp(fmt.Sprintf("gave up after %d restarts", p.counted-1), err)
+	default:
+		delay := u.spec.policy.Delay(p.streak)
+		u.emit(EventRestarting, nil, delay)
+		u.move(Waiting, time.Now())
+		u.setTimer(delay, u.resume)
+	}
+}
+
+func (u *unit) giveUp(what string, err error) {
+	u.emit(EventGaveUp, err, 0)
+	u.lose(Failed, u.errorf(what, err))
+}
+
+// lose ends the service's run for good, and tells whoever asked to know.
+func (u *unit) lose(as State, err error) {
+	u.history().lastErr = err
+	u.move(as, time.Now())
+	if tell := u.spec.onFailure; tell != nil {
+		stream, event := u.scope.stream, u.event(EventFailed, nil, 0)
+		told := Go(func() error { tell(err); return nil })
+		go func() {
+			if err := <-told; err != nil {
+				event.Err = fmt.Errorf("OnFailure: %w", err)
+				stream.publish(event, notable)
+			}
+		}()
+	}
+}
