@@ -1,0 +1,106 @@
+package main
+
+import (
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+)
+
+// row is one piece of work, done by Keelson and its peers.
+type row struct {
+	group      int // rows print in order of group, then of registration
+	name       string
+	contenders []contender // Keelson first
+	// Keelson meets the target if it costs at most 1/target of what the contender
+	// named against does. A row with no target is only reported.
+	against string
+	target  float64
+	bytes   bool // the cost is in bytes, not nanoseconds
+}
+
+// contender does a row's work once a round, on a fresh set-up each time.
+type contender struct {
+	name string
+	run  func(*meter)
+}
+
+const keelson = "keelson"
+
+var rows []row
+
+// add registers rows. Each file of rows calls it from init.
+func add(more ...row) { rows = append(rows, more...) }
+
+// meter takes one sample.
+type meter struct {
+	cost   float64 // of one operation
+	allocs float64 // of one operation, in the whole process
+}
+
+// time measures work, which does ops operations.
+func (m *meter) time(ops int, work func()) {
+	var before, after runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&before)
+	began := time.Now()
+	work()
+	took := time.Since(began)
+	runtime.ReadMemStats(&after)
+	m.cost, m.allocs = float64(took)/float64(ops), float64(after.Mallocs-before.Mallocs)/float64(ops)
+}
+
+// loop measures ops calls of op, shared among the callers, after a tenth as many to
+// warm up. Each call is given a number that no other is.
+func (m *meter) loop(callers, ops int, op func(n int)) {
+	each := ops / callers
+	spread := func(first, each int) {
+		var wg sync.WaitGroup
+		for caller := range callers {
+			wg.Go(func() {
+				for i := range each {
+					op(first + caller*each + i)
+				}
+			})
+		}
+		wg.Wait()
+	}
+	spread(ops, each/10+1)
+	m.time(each*callers, func() { spread(0, each) })
+}
+
+// measure runs the contenders in turn, round after round and starting with another
+// each time, so that drift falls on all alike. It returns their medians.
+func (r row) measure(rounds int) []meter {
+	costs, allocs := make([][]float64, len(r.contenders)), make([][]float64, len(r.contenders))
+	for round := range rounds {
+		for turn := range r.contenders {
+			i := (round + turn) % len(r.contenders)
+			var m meter
+			r.contenders[i].run(&m)
+			costs[i], allocs[i] = append(costs[i], m.cost), append(allocs[i], m.allocs)
+		}
+	}
+	medians := make([]meter, len(r.contenders))
+	for i := range medians {
+		medians[i] = meter{median(costs[i]), median(allocs[i])}
+	}
+	return medians
+}
+
+func median(values []float64) float64 {
+	slices.Sort(values)
+	return (values[len(values)/2] + values[(len(values)-1)/2]) / 2
+}
+
+// check stops the run at an error, since a figure for failed work means nothing.
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}

@@ -1,0 +1,54 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"runtime/pprof"
+	"strings"
+)
+
+// runRow measures and prints one row, and returns 1 if it misses its target.
+func runRow(r row, rounds int, profile string) int {
+	if profile != "" {
+		check(pprof.StartCPUProfile(must(os.Create(profile))))
+		defer pprof.StopCPUProfile()
+	}
+	line, met := r.report(r.measure(rounds))
+	fmt.Println(line)
+	if !met {
+		return 1
+	}
+	return 0
+}
+
+func (r row) report(medians []meter) (line string, met bool) {
+	var others []string
+	var ratio, target string
+	met = true
+	for i, c := range r.contenders[1:] {
+		theirs := medians[i+1]
+		others = append(others, c.name+" "+r.format(theirs))
+		if c.name != r.against {
+			continue
+		}
+		times := theirs.cost / medians[0].cost
+		ratio = fmt.Sprintf("%.2fx %s", times, c.name)
+		if met = times >= r.target; !met {
+			target = fmt.Sprintf("%gx **missed**", r.target)
+		} else if r.target > 0 {
+			target = fmt.Sprintf("%gx met", r.target)
+		}
+	}
+	return fmt.Sprintf("| %s | %s | %s | %s | %s |", r.name, r.format(medians[0]), strings.Join(others, "; "), ratio, target), met
+}
+
+func (r row) format(m meter) string {
+	if r.bytes {
+		return fmt.Sprintf("%.2f kB", m.cost/1000)
+	}
+	cost, units := m.cost, []string{"ns", "µs", "ms", "s"}
+	for cost >= 999.5 && len(units) > 1 {
+		cost, units = cost/1000, units[1:]
+	}
+	return fmt.Sprintf("%.3g %s (%.0f allocs)", cost, units[0], m.allocs)
+}
