@@ -16,10 +16,12 @@ import (
 
 // commandLine is what the program was asked to do.
 type commandLine struct {
-	file                              string
-	help, version, printConfig, check bool
+	file                                     string
+	help, version, printConfig, check, graph bool
 
-	answer string // if set, all there is to do is print it
+	command *command // if set, it runs instead of the application
+	args    []string
+	answer  string // if set, all there is to do is print it
 }
 
 func (line *commandLine) flags(program string) *pflag.FlagSet {
@@ -29,6 +31,7 @@ func (line *commandLine) flags(program string) *pflag.FlagSet {
 	flags.StringVar(&line.file, "config", "", "read the YAML `file` [$"+config.Variable(program, "config")+"]")
 	flags.BoolVar(&line.check, "check", false, "validate the configuration and the wiring, open nothing, and exit")
 	flags.BoolVar(&line.printConfig, "print-config", false, "print the values in force, with secrets masked, and exit")
+	flags.BoolVar(&line.graph, "graph", false, "print the start order and the dependency graph, as DOT, and exit")
 	flags.BoolVar(&line.version, "version", false, "print build information and exit")
 	flags.BoolVarP(&line.help, "help", "h", false, "print this help and exit")
 	return flags
@@ -43,6 +46,10 @@ func (p *program) configure(args []string) (*commandLine, error) {
 	if p.store, err = defineAll(found.Sections); err != nil {
 		return nil, err
 	}
+	known, err := sortCommands(found.Commands)
+	if err != nil {
+		return nil, err
+	}
 	line := &commandLine{}
 	flags := line.flags(p.name)
 	usage := ""
@@ -55,7 +62,7 @@ func (p *program) configure(args []string) (*commandLine, error) {
 	})
 	line.file = os.Getenv(config.Variable(p.name, "config"))
 	p.store.AddFlags(flags)
-	if err := parse(flags, args); err != nil {
+	if err := line.parse(flags, known, args); err != nil {
 		return nil, fmt.Errorf("%w; see --help", err)
 	}
 
@@ -64,8 +71,8 @@ func (p *program) configure(args []string) (*commandLine, error) {
 		line.answer = version(p.name)
 	case line.help:
 		err = found.Core.edit(p.store)
-		line.answer = fmt.Sprintf("Usage: %s [flags]\n\n%s\nEach key below is read from its flag, or else its variable, or else the file.\n%s",
-			p.name, usage, p.store.Help(p.name))
+		line.answer = fmt.Sprintf("%s\nFlags:\n%s\nEach key below is read from its flag, or else its variable, or else the file.\n%s",
+			known.synopsis(p.name), usage, p.store.Help(p.name))
 	default:
 		if err = p.load(line.file, flags, found.Core); line.printConfig {
 			line.answer = p.store.YAML()
@@ -74,7 +81,7 @@ func (p *program) configure(args []string) (*commandLine, error) {
 	return line, err
 }
 
-func parse(flags *pflag.FlagSet, args []string) error {
+func (line *commandLine) parse(flags *pflag.FlagSet, known commands, args []string) error {
 	err := flags.Parse(args)
 	if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok {
 		var names []string
@@ -85,9 +92,13 @@ func parse(flags *pflag.FlagSet, args []string) error {
 		}
 		return fmt.Errorf("unknown flag %s%s (the nearest is --%s)", dashes, name, config.Nearest(name, names))
 	}
-	if err == nil && flags.NArg() > 0 {
-		return fmt.Errorf("unexpected argument %q", flags.Arg(0))
+	if err != nil || flags.NArg() == 0 {
+		return err
 	}
+	if line.command, err = known.choose(flags.Args()); err == nil && (line.check || line.graph) {
+		return fmt.Errorf("--check and --graph do not apply to the command %s", line.command.name)
+	}
+	line.args = flags.Args()[1:]
 	return err
 }
 

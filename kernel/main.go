@@ -34,6 +34,9 @@ func Main(name string, opts ...fx.Option) {
 	os.Exit(code)
 }
 
+// Name is the name given to [Main]. Nothing else provides it.
+type Name string
+
 // program is one call of Main.
 type program struct {
 	name    string
@@ -55,15 +58,22 @@ func (p *program) run(args []string) (int, error) {
 		fmt.Print(line.answer)
 		return 0, nil
 	}
+	if line.command != nil {
+		return line.command.execute(p, line.args), nil
+	}
 
 	var k *core
 	var log Logger
-	app := fx.New(fx.Supply(p), fx.Decorate(func() fx.Shutdowner { return p }), p.options, fx.Populate(&k, &log))
+	app := fx.New(fx.Supply(p, Name(p.name)), fx.Decorate(func() fx.Shutdowner { return p }), p.options, fx.Populate(&k, &log))
 	if err := app.Err(); err != nil {
 		return 0, explain(err)
 	}
 	if err := k.controller.Validate(); err != nil {
 		return 0, err
+	}
+	if line.graph {
+		fmt.Print(graph(p.name, k.controller.Status().Services))
+		return 0, nil
 	}
 	if line.check {
 		fmt.Println("configuration and wiring are valid")
@@ -75,10 +85,19 @@ func (p *program) run(args []string) (int, error) {
 
 var errSurveyed = errors.New("surveyed")
 
-// survey learns the configuration sections and edits without running any of the
+// surveyed is what the options declare.
+type surveyed struct {
+	fx.In
+	Core     *core
+	Sections []section `group:"kernel.sections"`
+	Edits    []edit    `group:"kernel.edits"`
+	Commands []command `group:"kernel.commands"`
+}
+
+// survey learns the configuration and the commands without running any of the
 // program's own code, by building the application only as far as its first invoke.
-func (p *program) survey() (found basicsParams, err error) {
-	stop := fx.Module("survey", fx.Invoke(func(params basicsParams) error {
+func (p *program) survey() (found surveyed, err error) {
+	stop := fx.Module("survey", fx.Invoke(func(params surveyed) error {
 		found = params
 		return errSurveyed
 	}))
