@@ -1,0 +1,101 @@
+package bus
+
+import (
+	"context"
+	"iter"
+	"time"
+
+	"go.uber.org/zap"
+)
+
+// Backend carries messages for a [Bus]. The bus checks what it is given, and runs the
+// handlers; a backend only moves and stores.
+type Backend interface {
+	// Durable reports whether Open returns a [Store].
+	Durable() bool
+	// Open begins one generation of the service "bus", and returns once the streams
+	// exist. ctx ends when that generation is asked to stop.
+	Open(ctx context.Context, setup Setup) (Conn, error)
+}
+
+// Setup is what a bus gives its backend.
+type Setup struct {
+	Streams []StreamConfig
+	// Timeout bounds any wait whose context has no deadline.
+	Timeout time.Duration
+	Log     *zap.Logger
+	// Warn logs that something, by name, was lost and has been made again, and keeps
+	// the bus degraded for a while so that it is seen.
+	Warn func(name, problem string)
+}
+
+// Conn is an open backend. It is safe for concurrent use, and keeps no reference to
+// a message that it is given once the call has returned.
+type Conn interface {
+	// Publish sends m at most once.
+	Publish(ctx context.Context, m Message) error
+	// Request sends m with a ReplyTo, and returns the first answer.
+	Request(ctx context.Context, m Message) (Message, error)
+	// Subscribe returns once whatever is published next will be put in the inbox.
+	// ctx bounds that, and has the values of the subscriber's generation.
+	Subscribe(ctx context.Context, spec Spec, inbox *Inbox) (Feed, error)
+	// Close sends what is buffered, and fails the inboxes of the feeds still open.
+	Close(ctx context.Context) error
+}
+
+// Store is the [Conn] of a durable backend.
+type Store interface {
+	Conn
+	// Append returns once m is stored in the stream.
+	Append(ctx context.Context, stream string, m Message) (Receipt, error)
+	// DeadLetters lists a subscription's dead letters, oldest first, or those of all
+	// the stream's subscriptions if the name is empty.
+	DeadLetters(ctx context.Context, stream, subscription string) iter.Seq2[DeadLetter, error]
+	// DropDeadLetter deletes one.
+	DropDeadLetter(ctx context.Context, number uint64) error
+	// Forget deletes a subscription's position, if it has one.
+	Forget(ctx context.Context, stream, subscription string) error
+}
+
+// Spec is a subscription, as its backend sees it.
+type Spec struct {
+	Name    string
+	Subject string
+	Group   string
+
+	// Stream is set for a durable subscription, and the rest apply only then.
+	Stream      string
+	Concurrency int
+	Prefetch    int
+	AckWait     time.Duration
+	InOrder     bool
+	// Reopened says that this process has had the subscription open before, so its
+	// position should exist.
+	Reopened bool
+}
+
+// Feed is the backend's end of an open subscription. The bus calls Stop and then
+// Close, once each.
+type Feed interface {
+	// Lag is the number of a durable subscription's messages that are yet to be
+	// handled, as last known. It only reads memory.
+	Lag() int64
+	// Stop returns when nothing more will be put in the inbox, and every [Claim] that
+	// has not begun is handed back. Handlers may still be running.
+	Stop(ctx context.Context)
+	// Close follows the last handler, and confirms the acknowledgements.
+	Close(ctx context.Context) error
+}
+
+// Claim is a feed's hold on a durable message, which it keeps from redelivery. After
+// Begin, the bus ends it with Ack or Retry.
+type Claim interface {
+	// Begin reports whether the handler may run: not if the message was handed back.
+	Begin() bool
+	// Ack marks the message as handled.
+	Ack(ctx context.Context) error
+	// Retry has the message delivered again after the delay.
+	Retry(ctx context.Context, delay time.Duration) error
+	// Bury stores the message, as it was received, as a dead letter.
+	Bury(ctx context.Context, cause string) error
+}

@@ -1,0 +1,115 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/keelson/keelson/lifecycle"
+)
+
+// DeadLetter is a durable message on which a subscription gave up.
+type DeadLetter struct {
+	Message             // as it was last delivered
+	Number       uint64 // its place among the dead letters
+	Subscription string
+	Cause        string // the text of the handler's last error
+	Time         time.Time
+}
+
+// DeadLetters lists the dead letters of a subscription, attached or not, oldest first.
+// With an empty name it lists those of every subscription, stream by stream. An error
+// ends the list.
+func (b *Bus) DeadLetters(ctx context.Context, subscription string) iter.Seq2[DeadLetter, error] {
+	return func(yield func(DeadLetter, error) bool) {
+		// The caller's loop may be slow, so it runs under no lease.
+		var store Store
+		if err := b.withStore(ctx, func(s Store) error { store = s; return nil }); err != nil {
+			yield(DeadLetter{}, fmt.Errorf("bus: listing dead letters: %w", err))
+			return
+		}
+		for _, stream := range b.streams {
+			for letter, err := range store.DeadLetters(ctx, stream.Name, subscription) {
+				if err != nil {
+					yield(DeadLetter{}, fmt.Errorf("bus: listing dead letters: %w", err))
+					return
+				}
+				if letter.hideReserved(); !yield(letter, nil) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Replay gives a dead letter to the handler of its subscription, and to no other. That
+// must be open in this process. If the handler succeeds the letter is deleted; if not,
+// it stays, and Replay returns the handler's error.
+func (b *Bus) Replay(ctx context.Context, letter DeadLetter) error {
+	err := b.rehandle(ctx, letter)
+	if err != nil {
+		return about(letter.Subscription, fmt.Errorf("replaying dead letter %d: %w", letter.Number, err))
+	}
+	return b.DropDeadLetter(ctx, letter)
+}
+
+func (b *Bus) rehandle(ctx context.Context, letter DeadLetter) error {
+	s := b.table.find(letter.Subscription)
+	if s == nil {
+		return errNoSubscription
+	}
+	s.mu.Lock()
+	r := s.run
+	s.mu.Unlock()
+	if r == nil {
+		return fmt.Errorf("it is not open: %w", lifecycle.ErrUnavailable)
+	}
+	if runOf(ctx) == r {
+		return errors.New("a handler cannot wait for its own subscription")
+	}
+	m, claim := letter.Message, &replay{ctx, make(chan error, 1)}
+	m.Data, m.Header, m.Attempt = append([]byte(nil), m.Data...), m.Header.Clone(), m.Attempt+1
+	r.inbox.Put(m, claim)
+	select {
+	case err := <-claim.result:
+		return err
+	case <-r.work.Done():
+		if len(claim.result) > 0 {
+			return <-claim.result
+		}
+		return fmt.Errorf("it has %w", lifecycle.ErrStopped)
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// DropDeadLetter deletes a dead letter without handling it.
+func (b *Bus) DropDeadLetter(ctx context.Context, letter DeadLetter) error {
+	if err := b.withStore(ctx, func(s Store) error { return s.DropDeadLetter(ctx, letter.Number) }); err != nil {
+		return fmt.Errorf("bus: deleting dead letter %d: %w", letter.Number, err)
+	}
+	return nil
+}
+
+func (b *Bus) withStore(ctx context.Context, f func(Store) error) error {
+	return b.conn.Use(ctx, func(conn Conn) error {
+		store, ok := conn.(Store)
+		if !ok {
+			return fmt.Errorf("the backend stores nothing: %w", errors.ErrUnsupported)
+		}
+		return f(store)
+	})
+}
+
+// replay is the claim on a dead letter, whose fate is up to the caller of Replay.
+type replay struct {
+	caller context.Context
+	result chan error
+}
+
+func (r *replay) Begin() bool                              { return r.caller.Err() == nil }
+func (*replay) Ack(context.Context) error                  { return nil }
+func (*replay) Retry(context.Context, time.Duration) error { return nil }
+func (*replay) Bury(context.Context, string) error         { return nil }

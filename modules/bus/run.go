@@ -1,0 +1,148 @@
+package bus
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/keelson/keelson/lifecycle"
+)
+
+// run is a subscription while it is open.
+type run struct {
+	*subscription
+	ctx     context.Context // ends when the subscription is asked to stop
+	work    context.Context // the handlers', which outlives ctx
+	endWork context.CancelFunc
+	handler Handler // in its middleware
+	inbox   *Inbox
+	feed    Feed
+	lanes   *lanes // nil if handlers run one at a time
+
+	unwatch   func() bool
+	endIntake func() // once
+	drainBy   func() time.Time
+}
+
+type runKey struct{}
+
+// runOf returns the run whose handler was given ctx, if one was.
+func runOf(ctx context.Context) *run {
+	r, _ := ctx.Value(runKey{}).(*run)
+	return r
+}
+
+// stopOf returns the channel that tells of the stop of a handler's subscription, or nil.
+func stopOf(ctx context.Context) <-chan struct{} {
+	if r := runOf(ctx); r != nil {
+		return r.ctx.Done()
+	}
+	return nil
+}
+
+var errIntakeEnded = errors.New("the intake has ended")
+
+func (s *subscription) open(ctx context.Context, spec Spec) (*run, error) {
+	r := &run{subscription: s, ctx: ctx, handler: s.bus.wrap(s.handler, s.middleware)}
+	r.inbox = s.bus.newInbox(&s.options, func() { s.discard(1, "the buffer is full") }, func(err error) {
+		if !s.supervised {
+			r.inbox.Fail(err)
+		}
+	})
+	var err error
+	if r.feed, err = s.bus.openFeed(ctx, spec, r.inbox); err != nil {
+		return nil, err
+	}
+	if s.Concurrency > 1 {
+		r.lanes = newLanes(r)
+	}
+	r.work, r.endWork = context.WithCancel(context.WithValue(lifecycle.StopContext(ctx), runKey{}, r))
+	r.drainBy = sync.OnceValue(r.drainDeadline)
+	r.endIntake = sync.OnceFunc(func() {
+		r.feed.Stop(r.work)
+		r.inbox.Fail(errIntakeEnded)
+	})
+	r.unwatch = context.AfterFunc(ctx, func() {
+		if _, limited := lifecycle.StopContext(ctx).Deadline(); !limited {
+			// Whoever cancelled a Consume set no deadline for its handlers.
+			limit := time.AfterFunc(s.bus.timeout, r.endWork)
+			context.AfterFunc(r.work, func() { limit.Stop() })
+		}
+		r.endIntake()
+	})
+	return r, nil
+}
+
+func (b *Bus) openFeed(ctx context.Context, spec Spec, inbox *Inbox) (feed Feed, err error) {
+	err = b.conn.Use(ctx, func(conn Conn) (err error) {
+		feed, err = conn.Subscribe(ctx, spec, inbox)
+		return err
+	})
+	return feed, err
+}
+
+// pump hands out messages until the inbox has failed and is empty.
+func (r *run) pump() error {
+	for {
+		taken, err := r.inbox.take()
+		switch {
+		case errors.Is(err, errIntakeEnded), err != nil && r.ctx.Err() != nil:
+			return nil
+		case err != nil:
+			return err
+		case taken == nil:
+			<-r.inbox.wake
+			continue
+		}
+		for i := range taken.items {
+			d := &taken.items[i]
+			r.bus.received(&d.Message)
+			if r.lanes != nil {
+				r.lanes.dispatch(*d)
+			} else {
+				r.deliver(d, r.handler)
+			}
+			*d = delivery{}
+		}
+		r.inbox.recycle(taken)
+	}
+}
+
+func (r *run) close() error {
+	defer r.endWork()
+	defer r.unwatch()
+	r.endIntake()
+	if r.lanes != nil {
+		r.lanes.workers.Wait()
+	}
+	if left := r.inbox.count.Swap(0); left > 0 { // a handler ended the pump's goroutine
+		r.discard(left, "the subscription failed")
+	}
+	return r.feed.Close(r.work)
+}
+
+// admit reports whether the handler should run. Once a stop has begun, a durable
+// message is left for the feed to hand back. Any other has nowhere to go back to, so it
+// is handled while there is time.
+func (r *run) admit(d *delivery) bool {
+	stopping := r.ctx.Err() != nil
+	if d.claim != nil {
+		return !stopping && d.claim.Begin()
+	}
+	r.inbox.leave(d)
+	if stopping && (r.detached.Load() || !time.Now().Before(r.drainBy()) || lifecycle.Ended(r.ctx)) {
+		r.discard(1, "the subscription stopped")
+		return false
+	}
+	return true
+}
+
+// drainDeadline leaves half of a stop's time for the last handlers to finish.
+func (r *run) drainDeadline() time.Time {
+	deadline, limited := lifecycle.StopContext(r.ctx).Deadline()
+	if !limited {
+		return time.Time{}
+	}
+	return time.Now().Add(time.Until(deadline) / 2)
+}
