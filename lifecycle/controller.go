@@ -18,6 +18,7 @@ import (
 type Controller struct {
 	group
 	probes   *probes.Registry
+	report   func() // tells probes that a service has changed
 	stream   stream
 	history  *reader
 	profiler profiler
@@ -34,7 +35,6 @@ type Controller struct {
 
 // node is what a unit needs only under a controller.
 type node struct {
-	gate       *probes.Gate
 	needs      []*unit // what it is directly after
 	neededBy   []*unit
 	waitingFor int  // how many of needs have yet to come up in this run
@@ -66,6 +66,7 @@ func NewController(opts ...ControllerOption) *Controller {
 	c.layer = c
 	c.history = c.stream.subscribe(routine, historyCapacity)
 	c.probes.Hold("not started")
+	c.report = c.probes.Source(c.results)
 	// Neither can fail on a new controller.
 	_ = c.probes.Section("lifecycle", func() any { return c.Status() })
 	_ = c.Configure(opts...)
@@ -117,16 +118,11 @@ func (c *Controller) add(u *unit) error {
 	if c.byName[u.name] != nil {
 		return u.errorf("cannot register", ErrDuplicate)
 	}
-	gate, err := c.probes.Gate("service:"+u.name, probes.Readiness)
-	if err != nil {
-		return u.errorf("cannot register", err)
-	}
 	if err := u.addChecks(c.probes); err != nil {
-		gate.Remove()
 		return err
 	}
-	gate.Close(u.trouble())
-	u.node = &node{gate: gate}
+	u.node, u.since = &node{}, c.since
+	c.report()
 	c.units, c.byName[u.name] = append(c.units, u), u
 	return nil
 }
@@ -252,11 +248,7 @@ func (c *Controller) changed(u *unit, from State) {
 	r := c.run
 	r.states[from]--
 	r.states[u.state]++
-	if u.state.up() {
-		u.node.gate.Open()
-	} else {
-		u.node.gate.Close(u.trouble())
-	}
+	c.report()
 	switch {
 	case u.state.lost():
 		c.lost(u)
@@ -271,6 +263,9 @@ func (c *Controller) changed(u *unit, from State) {
 	}
 	if u.state != Starting && u.state != Stopping {
 		c.settle()
+	}
+	if u == r.current && !u.state.running() {
+		c.stopNext()
 	}
 }
 

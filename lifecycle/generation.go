@@ -10,19 +10,23 @@ import (
 // generation is one call of a service's Run. It is also a link in the chain of
 // its own context, which is how a context tells whose work it is.
 type generation struct {
-	context.Context // the scope's values and the service's labels; never ends
+	context.Context // the scope's values; never ends
 
+	labels context.Context
 	unit   *unit
 	scope  *scope
 	ctx    context.Context // what Run is given
 	cancel context.CancelCauseFunc
 	ended  atomic.Bool
+	crowd  crowd
+	grace  grace
 
 	// The unit's lock guards the rest.
-	wasUp   bool
-	failure error     // why it is being stopped, if that counts as its failure
-	stopBy  time.Time // when it is abandoned; zero until it is asked to stop
-	grace   *grace    // nil until someone asks for a StopContext
+	wasUp       bool
+	hookStarted bool      // see runsAsHooks
+	resting     bool      // between its two hooks, with no goroutine
+	failure     error     // why it is being stopped, if that counts as its failure
+	stopBy      time.Time // when it is abandoned; zero until it is asked to stop
 }
 
 type generationKey struct{}
@@ -30,6 +34,9 @@ type generationKey struct{}
 func (g *generation) Value(key any) any {
 	if key == (generationKey{}) {
 		return g
+	}
+	if labels := g.labels.Value(key); labels != nil {
+		return labels
 	}
 	return g.Context.Value(key)
 }
@@ -42,9 +49,19 @@ func generationOf(ctx context.Context) *generation {
 // run keeps its frame small: an idle child should fit in a minimal stack.
 func (g *generation) run() {
 	err := errNoReturn
-	defer func() { g.unit.returned(g, ending(err, recover())) }()
-	pprof.SetGoroutineLabels(g.Context)
+	defer func() { g.finish(ending(err, recover())) }()
+	pprof.SetGoroutineLabels(g.labels)
 	err = g.unit.svc.Run(g.ctx, g.ready)
+}
+
+func (g *generation) finish(err error) {
+	x := g.exit(err)
+	if g.depart(x) {
+		return
+	}
+	g.unit.mu.Lock()
+	defer g.unit.mu.Unlock()
+	g.unit.returned(g, x)
 }
 
 func (g *generation) ready() {
@@ -58,11 +75,11 @@ func (g *generation) ready() {
 
 // end withdraws the generation's access to handles and ends its contexts.
 func (g *generation) end(cause error) {
-	g.ended.Store(true)
-	g.cancel(cause)
-	if g.grace != nil {
-		g.grace.end(context.Canceled)
+	if g.ended.Swap(true) {
+		return
 	}
+	g.cancel(cause)
+	g.grace.end(context.Canceled)
 }
 
 // within reports whether g is a live generation of u, or runs under one. Such a

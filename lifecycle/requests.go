@@ -22,9 +22,7 @@ func (u *unit) ask(now, by time.Time) bool {
 		return false
 	}
 	g.stopBy = by
-	if g.grace != nil {
-		g.grace.limit(by)
-	}
+	g.grace.limit(now, by)
 	return true
 }
 
@@ -33,9 +31,13 @@ func (u *unit) ask(now, by time.Time) bool {
 func (u *unit) interrupt(cause error, limit time.Duration) {
 	now := time.Now()
 	if u.ask(now, now.Add(limit)) {
-		u.setTimer(limit, u.abandon)
+		u.setAlarm(limit, (*unit).abandon)
 	}
-	u.gen.cancel(cause)
+	g := u.gen
+	if g.cancel(cause); g.resting {
+		g.resting = false
+		u.pass(g)
+	}
 }
 
 // halt stops the service with no generation to follow.
@@ -127,10 +129,11 @@ func (u *unit) stopped(err error) {
 // abandon stops waiting for a generation that is Stopping.
 func (u *unit) abandon() {
 	g := u.gen
-	err := &AbandonedError{Waited: time.Since(u.since), stack: g.scope.profiler.stacksOf(g)}
-	if g.grace != nil {
-		g.grace.end(context.DeadlineExceeded)
+	if g.crowd.departed() {
+		return
 	}
+	err := &AbandonedError{Waited: time.Since(u.since), stack: g.scope.profiler.stacksOf(g)}
+	g.grace.end(context.DeadlineExceeded)
 	g.end(err)
 	u.history().abandonments++
 	u.stopErr = u.errorf("", err)

@@ -27,12 +27,17 @@ type group struct {
 	mu    sync.Mutex // guards the layer and all its units and generations
 	layer layer
 	scope *scope // nil while the layer has never run
+
+	alarms   []*alarm // stopped, and kept for reuse
+	relaying bool     // a hook's goroutine holds the lock, and is free to take baton
+	baton    *generation
 }
 
 // scope is what the generations of one group share during one run of it. It does
 // not change once it is built.
 type scope struct {
 	ctx        context.Context // values only
+	id         string          // the label "lifecycle"
 	controller *Controller     // nil under a supervisor that is run directly
 	host       *generation     // the supervisor's own generation, if any
 	children   bool            // the group is a supervisor
@@ -61,11 +66,13 @@ func (sc *scope) path(unit string) string {
 	return unit
 }
 
-func (sc *scope) labelled(unit string) context.Context {
+// labels returns a context that holds only the profiler labels of one of the group's
+// units. Setting them all at once is cheaper than adding to those of sc.ctx.
+func (sc *scope) labels(unit string) context.Context {
 	if sc.children {
-		return pprof.WithLabels(sc.ctx, pprof.Labels(labelChild, sc.prefix+unit))
+		return pprof.WithLabels(context.Background(), pprof.Labels(labelChild, sc.prefix+unit, labelLifecycle, sc.id, labelService, sc.service))
 	}
-	return pprof.WithLabels(sc.ctx, pprof.Labels(labelService, unit))
+	return pprof.WithLabels(context.Background(), pprof.Labels(labelLifecycle, sc.id, labelService, unit))
 }
 
 func (sc *scope) programStopping() bool { return closed(sc.stopping) }

@@ -42,29 +42,6 @@ func (w worker) Run(ctx context.Context, ready func()) error {
 	return w(ctx)
 }
 
-// Hooks returns a service that calls start, is up once that succeeds, and calls
-// stop with a [StopContext] when asked to stop. Either may be nil. After a failed
-// start, stop is not called.
-func Hooks(start, stop func(context.Context) error) Service { return &hooks{start, stop} }
-
-type hooks struct{ start, stop func(context.Context) error }
-
-func (h *hooks) Run(ctx context.Context, ready func()) error {
-	if h.start != nil {
-		if err := h.start(ctx); err != nil {
-			return err
-		}
-	}
-	ready()
-	<-ctx.Done()
-	if h.stop != nil {
-		if err := h.stop(StopContext(ctx)); err != nil {
-			return stopFailure{err}
-		}
-	}
-	return nil
-}
-
 // Go runs f on a new goroutine and delivers its result. A panic or
 // runtime.Goexit arrives as a [*PanicError], so that a service can fail with it
 // instead of crashing the program.

@@ -71,7 +71,7 @@ func (p *profiler) read() map[stackOwner]string {
 			labels[m[1]], _ = strconv.Unquote(m[2]) // pprof quotes with %q
 		}
 		owner := stackOwner{labels[labelLifecycle], labels[labelService], labels[labelChild]}
-		if stack := asTraceback(frames); strings.Contains(stack, "lifecycle.(*generation).run\n") {
+		if stack := asTraceback(frames); strings.Contains(stack, "lifecycle.(*generation).run") {
 			stacks[owner] = stack + "\n" + stacks[owner] // Run's own goroutine leads
 		} else {
 			stacks[owner] += stack + "\n"

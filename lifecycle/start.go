@@ -32,6 +32,7 @@ type run struct {
 	stopBegan time.Time
 	stopBy    time.Time
 	current   *unit // whose turn it is to stop
+	unstopped int   // how much of order has yet to have its turn
 	outcome   Outcome
 	ended     chan struct{} // closed once outcome is final
 }
@@ -103,7 +104,7 @@ func (c *Controller) open(ctx context.Context) (*run, error) {
 
 	values := pprof.WithLabels(context.WithoutCancel(ctx), pprof.Labels(labelLifecycle, c.ID()))
 	c.scope = &scope{
-		ctx: values, controller: c, stopLimit: c.settings.stopLimit, stopping: make(chan struct{}),
+		ctx: values, id: c.ID(), controller: c, stopLimit: c.settings.stopLimit, stopping: make(chan struct{}),
 		probes: c.probes, stream: &c.stream, profiler: &c.profiler,
 	}
 	r.began, r.order, r.journal = time.Now(), order, c.openJournal(values)
@@ -111,8 +112,7 @@ func (c *Controller) open(ctx context.Context) (*run, error) {
 	for _, u := range order {
 		u.final.Store(false)
 		u.state, u.since, u.stopErr = Pending, r.began, nil
-		*u.node = node{gate: u.node.gate, needs: u.node.needs, neededBy: u.node.neededBy, waitingFor: len(u.node.needs)}
-		u.node.gate.Close(u.trouble())
+		*u.node = node{needs: u.node.needs, neededBy: u.node.neededBy, waitingFor: len(u.node.needs)}
 		if p := u.past; p != nil {
 			p.streak, p.counted, p.failures, p.lastErr = 0, 0, 0, nil
 		}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/keelson/keelson/probes"
 )
 
 // mostListed bounds the children listed in a status, however many there are.
@@ -73,6 +75,20 @@ func (c *Controller) Status() Status {
 	c.mu.Unlock()
 	status.Services = finishAll(drafts)
 	return status
+}
+
+// results gives each service as a readiness check.
+func (c *Controller) results() []probes.Result {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	results := make([]probes.Result, len(c.units))
+	for i, u := range c.units {
+		results[i] = probes.Result{Name: "service:" + u.name, Since: u.since}
+		if !u.state.up() {
+			results[i].Status, results[i].Reason = probes.Down, u.trouble()
+		}
+	}
+	return results
 }
 
 // Status describes the children. Its cost does not grow with their number.

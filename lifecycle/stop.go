@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 )
 
@@ -107,19 +106,9 @@ func (c *Controller) openStop(cause error, drainDelay time.Duration) {
 func (c *Controller) shutDown(r *run, drainDelay time.Duration) {
 	c.mu.Lock()
 	c.drain(r, drainDelay)
-	for _, u := range slices.Backward(r.order) {
-		r.current = u
-		lostEarlier := u.state.lost()
-		if u.state != Stopping && u.state != Stopped {
-			u.stopErr, u.node.stopTook = nil, 0 // from an earlier restart
-		}
-		c.halt(u)
-		_ = u.watched.await(context.Background(), &c.mu, func() bool { return !u.state.running() })
-		if lostEarlier && u.node.passed && r.outcome.Failure == nil {
-			r.outcome.Failure = u.past.lastErr
-		}
-	}
-	r.current = nil
+	r.unstopped = len(r.order)
+	c.stopNext()
+	_ = r.watched.await(context.Background(), &c.mu, func() bool { return r.current == nil })
 	r.conclude()
 	c.enter(Stopped, EventStopped, r.outcome.Err(), r.outcome.Duration)
 	r.journal.events.close()
@@ -132,6 +121,27 @@ func (c *Controller) shutDown(r *run, drainDelay time.Duration) {
 
 	awaitLine(r.journal.done, patience)
 	close(r.ended)
+}
+
+// stopNext gives the turn to the next service that is still running. Its return
+// calls stopNext again.
+func (c *Controller) stopNext() {
+	r := c.run
+	for r.current = nil; r.unstopped > 0; {
+		r.unstopped--
+		u := r.order[r.unstopped]
+		if u.state.lost() && u.node.passed && r.outcome.Failure == nil { // under WithStayUp
+			r.outcome.Failure = u.past.lastErr
+		}
+		if u.state != Stopping && u.state != Stopped {
+			u.stopErr, u.node.stopTook = nil, 0 // from an earlier restart
+		}
+		if c.halt(u); u.state.running() {
+			r.current = u
+			return
+		}
+	}
+	r.watched.notify()
 }
 
 // drain lets the delay pass. A caller of Stop may shorten it meanwhile.

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"context"
+	"sync"
 	"time"
 )
 
@@ -15,62 +16,85 @@ func StopContext(ctx context.Context) context.Context {
 	if g == nil {
 		return values
 	}
-	g.unit.mu.Lock()
-	defer g.unit.mu.Unlock()
-	if g.grace == nil {
-		g.grace = &grace{}
-		g.grace.ctx, g.grace.cancel = context.WithCancelCause(context.Background())
-		if g.ended.Load() {
-			g.grace.end(context.DeadlineExceeded)
-		} else if !g.stopBy.IsZero() {
-			g.grace.limit(g.stopBy)
-		}
-	}
-	return &stopContext{values, g.grace.ctx, g.grace.deadline}
+	g.grace.mu.Lock()
+	defer g.grace.mu.Unlock()
+	return &stopContext{values, &g.grace, g.grace.deadline}
 }
 
-// grace is what all the stop contexts of one generation share. The unit's lock
-// guards it.
+// grace is what all the stop contexts of one generation share.
 type grace struct {
-	ctx      context.Context
-	cancel   context.CancelCauseFunc
-	deadline time.Time
-	timer    *time.Timer
+	mu       sync.Mutex // guards the rest; no other lock is taken under it
+	deadline time.Time  // zero until the generation is asked to stop
+	ended    error
+	live     *liveGrace // made on first use, since most stops never look at their context
 }
 
-// limit ends the grace early enough to leave the service time to return: by a
-// fifth of what is left, and at most a second.
-func (gr *grace) limit(abandonAt time.Time) {
-	left := time.Until(abandonAt)
-	margin := min(left/5, time.Second)
-	deadline := abandonAt.Add(-margin)
-	if gr.timer != nil {
-		if deadline.After(gr.deadline) {
-			return
-		}
-		gr.timer.Stop()
+type liveGrace struct {
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	timer  *time.Timer
+}
+
+// limit ends the grace early enough to leave the service time to return: by a fifth
+// of what is left, and at most a second.
+func (gr *grace) limit(now, abandonAt time.Time) {
+	gr.mu.Lock()
+	defer gr.mu.Unlock()
+	if deadline := abandonAt.Add(-min(abandonAt.Sub(now)/5, time.Second)); gr.deadline.IsZero() || deadline.Before(gr.deadline) {
+		gr.deadline = deadline
+		gr.update()
 	}
-	gr.deadline = deadline
-	gr.timer = time.AfterFunc(left-margin, func() { gr.cancel(context.DeadlineExceeded) })
 }
 
 func (gr *grace) end(cause error) {
-	if gr.timer != nil {
-		gr.timer.Stop()
+	gr.mu.Lock()
+	if gr.ended == nil {
+		gr.ended = cause
+		gr.update()
 	}
-	gr.cancel(cause)
+	gr.mu.Unlock()
+}
+
+func (gr *grace) context() context.Context {
+	gr.mu.Lock()
+	defer gr.mu.Unlock()
+	if gr.live == nil {
+		gr.live = &liveGrace{}
+		gr.live.ctx, gr.live.cancel = context.WithCancelCause(context.Background())
+		gr.update()
+	}
+	return gr.live.ctx
+}
+
+func (gr *grace) update() {
+	live := gr.live
+	if live == nil {
+		return
+	}
+	if live.timer != nil {
+		live.timer.Stop()
+	}
+	switch left := time.Until(gr.deadline); {
+	case gr.ended != nil:
+		live.cancel(gr.ended)
+	case gr.deadline.IsZero():
+	case left <= 0:
+		live.cancel(context.DeadlineExceeded)
+	default:
+		live.timer = time.AfterFunc(left, func() { live.cancel(context.DeadlineExceeded) })
+	}
 }
 
 // stopContext joins a caller's values to the generation's grace.
 type stopContext struct {
 	context.Context
-	grace    context.Context
+	grace    *grace
 	deadline time.Time
 }
 
 func (c *stopContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
-func (c *stopContext) Done() <-chan struct{}       { return c.grace.Done() }
-func (c *stopContext) Err() error                  { return context.Cause(c.grace) }
+func (c *stopContext) Done() <-chan struct{}       { return c.grace.context().Done() }
+func (c *stopContext) Err() error                  { return context.Cause(c.grace.context()) }
 
 // AfterFunc lets derived contexts follow this one without a goroutine each.
-func (c *stopContext) AfterFunc(f func()) func() bool { return context.AfterFunc(c.grace, f) }
+func (c *stopContext) AfterFunc(f func()) func() bool { return context.AfterFunc(c.grace.context(), f) }

@@ -222,7 +222,7 @@ func (s *Supervisor) detach(u *unit) {
 	if u.state != Abandoned || u.gen == nil {
 		u.stopErr = nil // from an earlier restart
 	}
-	u.setTimer(0, nil)
+	u.clearAlarm()
 	u.watched.notify()
 	if u.gen == nil {
 		s.remove(u)

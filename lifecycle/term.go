@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/pprof"
 	"slices"
 	"time"
 
@@ -64,8 +63,7 @@ func (s *Supervisor) scopeUnder(ctx context.Context) (*scope, *unit) {
 	values := context.WithoutCancel(ctx)
 	g := generationOf(ctx)
 	if g == nil {
-		values = pprof.WithLabels(values, pprof.Labels(labelLifecycle, fmt.Sprintf("%p", s)))
-		return &scope{ctx: values, children: true, stopLimit: DefaultStopLimit, stream: &stream{}, profiler: &profiler{}}, nil
+		return &scope{ctx: values, id: fmt.Sprintf("%p", s), children: true, stopLimit: DefaultStopLimit, stream: &stream{}, profiler: &profiler{}}, nil
 	}
 	sc := *g.scope
 	sc.ctx, sc.host, sc.children = values, g, true
@@ -105,19 +103,14 @@ func (s *Supervisor) close(t *term) error {
 	}
 	// Cancel outside the lock, or every child would wake only to queue for it.
 	cause := context.Cause(t.ctx)
-	for _, cancel := range s.askAll(t, deadline) {
+	cancels, departures := s.askAll(t, deadline)
+	for _, cancel := range cancels {
 		cancel(cause)
 	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.quiet.await(ctx, &s.mu, func() bool { return s.runningChildren() == 0 }) != nil {
-		for u := s.first; u != nil; u = u.child.next {
-			if u.state == Stopping {
-				u.abandon()
-			}
-		}
-	}
+	s.gather(ctx.Done(), departures)
 	if t.gate != nil {
 		t.gate.Remove()
 	}
@@ -127,12 +120,13 @@ func (s *Supervisor) close(t *term) error {
 
 // askAll moves every running child to Stopping. They share the supervisor's
 // deadline, so only one with a shorter StopTimeout needs a timer.
-func (s *Supervisor) askAll(t *term, deadline time.Time) []context.CancelCauseFunc {
+func (s *Supervisor) askAll(t *term, deadline time.Time) ([]context.CancelCauseFunc, chan departure) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	t.stopping = true
 	now := time.Now()
 	cancels := make([]context.CancelCauseFunc, 0, s.runningChildren())
+	departures := make(chan departure, s.runningChildren())
 	for u := s.first; u != nil; u = u.child.next {
 		u.again = false
 		switch own := u.spec.stopTimeout; {
@@ -141,14 +135,15 @@ func (s *Supervisor) askAll(t *term, deadline time.Time) []context.CancelCauseFu
 			continue
 		case own > 0 && now.Add(own).Before(deadline):
 			if u.ask(now, now.Add(own)) {
-				u.setTimer(own, u.abandon)
+				u.setAlarm(own, (*unit).abandon)
 			}
 		default:
 			u.ask(now, deadline)
 		}
+		u.gen.crowd.join(departures)
 		cancels = append(cancels, u.gen.cancel)
 	}
-	return cancels
+	return cancels, departures
 }
 
 // report names the troubled children in the supervisor's check.

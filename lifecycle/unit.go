@@ -27,7 +27,7 @@ type unit struct {
 	lastUp  uint32 // the number of the latest generation that came up
 	since   time.Time
 	gen     *generation // from Run's call to its return, even if abandoned
-	timer   *time.Timer // the backoff, start timeout or stop deadline
+	alarm   *alarm      // the backoff, start timeout or stop deadline
 	watched signal      // of any change of state
 	stopErr error       // how the latest generation that was asked to stop ended
 	past    *past
@@ -89,46 +89,29 @@ func (u *unit) errorf(what string, err error) error {
 func (u *unit) move(to State, now time.Time) {
 	from := u.state
 	u.state, u.since, u.parked = to, now, false
-	u.setTimer(0, nil)
+	u.clearAlarm()
 	u.watched.notify()
 	u.layer.changed(u, from)
 }
 
-// setTimer replaces the timer. f runs with the lock, unless it is replaced first.
-func (u *unit) setTimer(d time.Duration, f func()) {
-	if u.timer != nil {
-		u.timer.Stop()
-		u.timer = nil
-	}
-	if f == nil {
-		return
-	}
-	var timer *time.Timer
-	timer = time.AfterFunc(d, func() {
-		u.mu.Lock()
-		defer u.mu.Unlock()
-		if u.timer == timer {
-			u.timer = nil
-			f()
-		}
-	})
-	u.timer = timer
-}
-
 // launch begins the next generation.
 func (u *unit) launch() {
-	g := &generation{Context: u.scope.labelled(u.name), unit: u, scope: u.scope}
+	g := &generation{Context: u.scope.ctx, labels: u.scope.labels(u.name), unit: u, scope: u.scope}
 	g.ctx, g.cancel = context.WithCancelCause(g)
-	g.ctx.Done() // makes the channel here, where there is stack to spare
 	u.gen, u.again, u.stopErr = g, false, nil
 	u.number++
 	u.emit(EventStarted, nil, 0)
 	u.move(Starting, time.Now())
 	if limit := u.spec.startTimeout; limit > 0 {
-		u.setTimer(limit, func() {
+		u.setAlarm(limit, func(u *unit) {
 			u.fail(fmt.Errorf("%s within %v: %w", u.notUpText(), limit, context.DeadlineExceeded))
 		})
 	}
+	if u.runsAsHooks() {
+		u.pass(g)
+		return
+	}
+	g.ctx.Done() // makes the channel here, where there is stack to spare
 	go g.run()
 }
 
@@ -164,29 +147,34 @@ func (u *unit) becomeUp(g *generation, as State) {
 	u.move(as, now)
 }
 
-// returned is called, without the lock, when the Run of g has ended with err.
-func (u *unit) returned(g *generation, err error) {
-	// Whatever runs the error's own methods comes before the lock.
-	cause := context.Cause(g.ctx)
-	clean := err == nil || onlyCancellation(err, cause)
-	var panicked, excused, refused bool
-	if err != nil {
-		_, panicked = errors.AsType[*PanicError](err)
-		excused, refused = errors.Is(err, ErrUnavailable), errors.Is(err, ErrStopped)
-		if cause == nil {
-			err = frozen(err)
-		}
-	}
+// exit is how a Run ended. It is worked out before the lock is taken, since that
+// runs the error's own methods.
+type exit struct {
+	err                               error
+	clean, panicked, excused, refused bool
+}
 
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.gen = nil
-	g.end(cmp.Or(err, ErrStopped))
-	if panicked {
-		u.history().panics++
+func (g *generation) exit(err error) exit {
+	if err == nil {
+		return exit{clean: true}
 	}
-	if !g.wasUp && !panicked && (refused || g.failure != nil) {
-		clean = true // a start that was cut short is blamed once, for that
+	cause := context.Cause(g.ctx)
+	x := exit{err: err, clean: onlyCancellation(err, cause), excused: errors.Is(err, ErrUnavailable), refused: errors.Is(err, ErrStopped)}
+	_, x.panicked = errors.AsType[*PanicError](err)
+	if cause == nil {
+		x.err = frozen(err)
+	}
+	return x
+}
+
+// returned moves on from a generation whose Run is over.
+func (u *unit) returned(g *generation, x exit) {
+	u.gen = nil
+	g.end(cmp.Or(x.err, ErrStopped))
+	if x.panicked {
+		u.history().panics++
+	} else if !g.wasUp && (x.refused || g.failure != nil) {
+		x.clean = true // a start that was cut short is blamed once, for that
 	}
 	switch {
 	case u.state == Abandoned:
@@ -194,18 +182,18 @@ func (u *unit) returned(g *generation, err error) {
 		u.layer.released(u)
 	case u.state == Stopping && g.failure != nil && u.again:
 		u.failed(g.failure, false)
-	case u.state == Stopping && clean:
+	case u.state == Stopping && x.clean:
 		u.stopped(nil)
 	case u.state == Stopping:
-		u.stopped(err)
-	case err == nil && (u.spec.task || u.spec.endsProgram):
+		u.stopped(x.err)
+	case x.err == nil && (u.spec.task || u.spec.endsProgram):
 		u.becomeUp(g, Done)
-	case clean && g.scope.programStopping(): // it asked for the stop, or saw it coming
+	case x.clean && g.scope.programStopping(): // it asked for the stop, or saw it coming
 		u.move(Stopping, time.Now())
 		u.stopped(nil)
 	default:
 		u.forgiveIfStable()
-		u.failed(cmp.Or(err, errReturned), excused)
+		u.failed(cmp.Or(x.err, errReturned), x.excused)
 	}
 }
 
@@ -236,7 +224,7 @@ func (u *unit) failed(err error, excused bool) {
 		delay := u.spec.policy.Delay(p.streak)
 		u.emit(EventRestarting, nil, delay)
 		u.move(Waiting, time.Now())
-		u.setTimer(delay, u.resume)
+		u.setAlarm(delay, (*unit).resume)
 	}
 }
 

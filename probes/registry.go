@@ -17,7 +17,8 @@ type Registry struct {
 	hold atomic.Pointer[Result]
 	view atomic.Pointer[view] // nil from a change until the next read
 
-	mu       sync.Mutex // guards gates and sections
+	mu       sync.Mutex // guards the rest
+	sources  []func() []Result
 	gates    map[string]*Gate
 	sections map[string]func() any
 }
@@ -63,6 +64,17 @@ func (r *Registry) Changed() <-chan struct{} { return r.current().outdated }
 // Results returns every check, worst first and then by name.
 func (r *Registry) Results() []Result {
 	return r.collect(func(*Result) bool { return true })
+}
+
+// Source adds a set of checks whose owner already keeps their state, so that it need
+// not copy each change into a gate. It calls changed after each change instead, and
+// results, which must only read memory, is called when a probe next needs them.
+func (r *Registry) Source(results func() []Result) (changed func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.sources = append(r.sources, results)
+	r.invalidate()
+	return r.invalidate
 }
 
 // Section adds a member to the status document. Each request calls describe,
@@ -167,7 +179,11 @@ func (r *Registry) collect(want func(*Result) bool) []Result {
 			results = append(results, *res)
 		}
 	}
+	sources := r.sources
 	r.mu.Unlock()
+	for _, source := range sources {
+		results = append(results, slices.DeleteFunc(source(), func(res Result) bool { return !want(&res) })...)
+	}
 	slices.SortFunc(results, func(a, b Result) int {
 		return cmp.Or(cmp.Compare(b.Status, a.Status), cmp.Compare(a.Name, b.Name))
 	})

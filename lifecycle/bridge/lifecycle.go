@@ -141,11 +141,7 @@ func (h *hooks) onStart(start hookFunc) hookFunc {
 		deadline, limited := h.start.Deadline()
 		h.mu.Unlock()
 		if limited {
-			// As under fx, the context stays live when the hook returns. It is
-			// released at the deadline, or when the hook is stopped.
-			var release context.CancelFunc
-			ctx, release = context.WithDeadline(ctx, deadline)
-			_ = release
+			ctx = &withDeadline{Context: ctx, deadline: deadline}
 		}
 		return start(ctx)
 	}
@@ -161,17 +157,4 @@ func (h *hooks) onStop(stop hookFunc) hookFunc {
 		h.mu.Unlock()
 		return stop(withValues{ctx, values})
 	}
-}
-
-// withValues falls back on a second context's values.
-type withValues struct {
-	context.Context
-	more context.Context
-}
-
-func (c withValues) Value(key any) any {
-	if v := c.Context.Value(key); v != nil {
-		return v
-	}
-	return c.more.Value(key)
 }
