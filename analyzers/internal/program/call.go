@@ -1,0 +1,349 @@
+package program
+
+import (
+	"cmp"
+	"go/token"
+	"go/types"
+	"slices"
+	"strings"
+
+	"golang.org/x/tools/go/ssa"
+)
+
+// target is a function that a call may reach.
+type target struct {
+	body *ssa.Function // nil if it is not in this package
+	obj  *types.Func   // nil for a literal
+	recv ssa.Value     // of a method value
+	via  []Step        // from the receiver to the embedded field that has the method
+}
+
+// targetOf returns the function that v names, if it names one.
+func (m *model) targetOf(v ssa.Value) (target, bool) {
+	var t target
+	v = unwrap(v)
+	if closure, ok := v.(*ssa.MakeClosure); ok {
+		if v = closure.Fn; v.Parent() == nil {
+			t.recv = closure.Bindings[0]
+		}
+	}
+	fn, ok := v.(*ssa.Function)
+	if !ok {
+		return t, false
+	}
+	if t.obj = objectOf(fn); fn.Parent() != nil {
+		t.body = fn
+	} else {
+		t.body = m.bodyOf(t.obj)
+	}
+	return t, true
+}
+
+// methodOf returns the method that a value of type t has under name.
+func (m *model) methodOf(t types.Type, name string) (target, bool) {
+	obj, index, _ := types.LookupFieldOrMethod(t, true, m.pass.Pkg, name)
+	method, ok := obj.(*types.Func)
+	if !ok {
+		return target{}, false
+	}
+	var via []Step
+	for _, i := range index[:len(index)-1] {
+		via = append(via, valueOf(t, i)...)
+		_, embedded := field(t, i)
+		t = embedded.Type()
+	}
+	return target{body: m.bodyOf(method), obj: method.Origin(), via: via}, true
+}
+
+func (t target) isAbstract() bool {
+	return t.obj != nil && t.obj.Signature().Recv() != nil && types.IsInterface(t.obj.Signature().Recv().Type())
+}
+
+// effectsOf returns the effects of t, in its own terms.
+func (s *summarizer) effectsOf(t target) []Effect {
+	effects := s.marked(t.obj)
+	marked := len(effects) > 0
+	if t.body != nil && known(t.obj) == nil {
+		s.reaches = append(s.reaches, t.body)
+		effects = append(effects, s.summaryOf(t.body).effects...)
+	} else if t.obj != nil {
+		s.writes = append(s.writes, s.factOf(t.obj).Writes...)
+		effects = append(effects, s.declared(t.obj)...)
+	}
+	if act := actOf(t.obj); act != "" {
+		s.writes = append(s.writes, act)
+	}
+	effects = slices.DeleteFunc(effects, func(e Effect) bool { // the directive speaks for the type's parts
+		return marked && e.Kind == UsesUp && e.Thing != Marked && e.Ref.Param == 1
+	})
+	for i := range effects {
+		if r := &effects[i].Ref; r.Param == 1 {
+			r.Path = slices.Concat(t.via, r.Path)
+		}
+	}
+	return effects
+}
+
+func (s *summarizer) call(call ssa.CallInstruction) []Effect {
+	c, callee := call.Common(), calleeOf(call)
+	if isBuiltin(call, "close") {
+		return s.restated(call, target{}, []Effect{usesUp(Channel, "close", Ref{Param: 1})}, c.Args)
+	} else if _, builtin := c.Value.(*ssa.Builtin); builtin {
+		return nil
+	}
+	if fullName(callee) == "sync.Once.Do" {
+		return s.once(call)
+	}
+
+	var effects []Effect
+	if c.IsInvoke() {
+		effects = s.invoke(call, c.Method, c.Value, c.Args)
+	} else {
+		effects = s.callValue(call, c.Value, c.Args)
+	}
+	effects = slices.Concat(effects, s.usedContexts(call), s.signals(call))
+	if callee != nil && callee.Name() == "Register" && !failsOnDuplicate(call) {
+		effects = slices.DeleteFunc(effects, func(e Effect) bool { return e.Thing == Registry && e.Name == "Register" })
+	}
+	_, spawned := call.(*ssa.Go)
+	for i := range effects {
+		if e := &effects[i]; e.Kind == Serves {
+			s.followError(e, call)
+		}
+	}
+	if spawned {
+		effects = inBackground(effects, call.Pos())
+	}
+
+	mode := Sometime
+	if slices.Contains(spawners, fullName(callee)) {
+		mode = Background
+	}
+	for _, arg := range c.Args {
+		effects = append(effects, s.callback(call, arg, mode)...)
+		if pointer, ok := arg.Type().(*types.Pointer); ok && s.keyOf(arg) != "" && !isAggregate(pointer.Elem()) {
+			s.write(call, arg) // f(&s.field)
+		}
+	}
+	return effects
+}
+
+func inBackground(effects []Effect, at token.Pos) []Effect {
+	for i := range effects {
+		e := &effects[i]
+		if e.Mode == Inline && e.Ref.valid() && (e.Kind == UsesContext || e.Kind == Loops || e.Kind == Waits) {
+			e.Use = at
+		}
+		e.Mode = max(e.Mode, Background)
+	}
+	return append(effects, Effect{Kind: starts, Mode: Background})
+}
+
+// callback returns the effects of a function that is handed on, not called. One that
+// becomes a service has a life of its own.
+func (s *summarizer) callback(at ssa.Instruction, v ssa.Value, mode Mode) []Effect {
+	t, ok := s.targetOf(v)
+	if !ok || s.adapted[t.body] {
+		return nil
+	}
+	effects := s.apply(at, t, nil)
+	for i := range effects {
+		if e := &effects[i]; e.Fate == Returned {
+			e.Fate = Handled
+		}
+	}
+	if mode == Background {
+		return inBackground(effects, at.Pos())
+	}
+	return withMode(effects, mode)
+}
+
+func withMode(effects []Effect, mode Mode) []Effect {
+	for i := range effects {
+		effects[i].Mode = max(effects[i].Mode, mode)
+	}
+	return effects
+}
+
+// apply returns the effects of calling t, in the caller's terms.
+func (s *summarizer) apply(at ssa.Instruction, t target, args []ssa.Value) []Effect {
+	if t.recv != nil && t.isAbstract() {
+		return s.invoke(at, t.obj, t.recv, args)
+	} else if t.recv != nil {
+		args = slices.Concat([]ssa.Value{t.recv}, args)
+	}
+	return s.restated(at, t, s.effectsOf(t), args)
+}
+
+// callValue returns the effects of calling the function value v.
+func (s *summarizer) callValue(at ssa.Instruction, v ssa.Value, args []ssa.Value) []Effect {
+	if t, ok := s.targetOf(v); ok {
+		return s.apply(at, t, args)
+	}
+	pending := Effect{Kind: calls, Ref: Ref{Param: 1}}
+	if strings.HasPrefix(typeName(v.Type()), "context.Cancel") {
+		pending.Thing = Cancel
+	}
+	return s.resolve(at, pending, v, args)
+}
+
+// invoke returns the effects of calling an interface's method.
+func (s *summarizer) invoke(at ssa.Instruction, method *types.Func, recv ssa.Value, args []ssa.Value) []Effect {
+	abstract := target{obj: method}
+	if effects, ok := s.dispatch(at, method.Name(), s.localOrigins(recv), recv, nil, args); ok {
+		return append(effects, s.restated(at, abstract, s.marked(method), []ssa.Value{recv})...)
+	}
+	effects := s.effectsOf(abstract)
+	if startsOrStops.MatchString(method.Name()) || method.Name() == "GracefulStop" {
+		if !slices.ContainsFunc(effects, func(e Effect) bool { return e.Kind == UsesUp }) {
+			for _, r := range s.refs(at, recv) {
+				return append(s.restated(at, abstract, effects, slices.Concat([]ssa.Value{recv}, args)),
+					Effect{Kind: calls, Name: method.Name(), Ref: r, Pos: at.Pos(), Use: at.Pos()})
+			}
+		}
+	}
+	return s.restated(at, abstract, effects, slices.Concat([]ssa.Value{recv}, args))
+}
+
+const maxDynamicNesting = 4
+
+// dispatch calls a method on what lies at path from recv, which is one of the
+// origins. It fails if the type of none of them is known.
+func (s *summarizer) dispatch(at ssa.Instruction, name string, origins []ssa.Value, recv ssa.Value, path []Step, args []ssa.Value) (effects []Effect, ok bool) {
+	if s.nesting == maxDynamicNesting {
+		return nil, true
+	}
+	s.nesting++
+	defer func() { s.nesting-- }()
+	var seen []*types.Func
+	for _, origin := range origins {
+		t, found := s.methodOf(origin.Type(), name)
+		if !found || slices.Contains(seen, t.obj) || t.isAbstract() && known(t.obj) == nil {
+			continue
+		}
+		seen, t.via = append(seen, t.obj), slices.Concat(path, t.via)
+		effects = append(effects, s.restated(at, t, s.effectsOf(t), slices.Concat([]ssa.Value{recv}, args))...)
+	}
+	return effects, len(seen) > 0
+}
+
+// resolve retries a call whose code was not known, on what lies at its path from v.
+// If that is still unknown, the call is left for the next caller.
+func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, args []ssa.Value) []Effect {
+	refs := s.refs(at, v, pending.Ref.Path...)
+	var origins []ssa.Value
+	if len(pending.Ref.Path) == 0 {
+		origins = s.localOrigins(v)
+	} else if len(refs) > 0 {
+		origins = s.originsOf(refs[0])
+	}
+
+	var effects []Effect
+	resolved := false
+	if pending.Name != "" {
+		effects, resolved = s.dispatch(at, pending.Name, origins, v, pending.Ref.Path, args)
+	} else if s.nesting < maxDynamicNesting {
+		s.nesting++
+		for _, origin := range origins {
+			if t, ok := s.targetOf(origin); ok {
+				effects, resolved = append(effects, s.applyStored(at, t, args, refs)...), true
+			} else if strings.HasPrefix(typeName(origin.Type()), "context.Cancel") {
+				pending.Thing = Cancel
+			}
+		}
+		s.nesting--
+	}
+	if resolved {
+		for i := range effects {
+			if e := &effects[i]; pending.Thing == Listener && e.Thing == Listener {
+				e.Name = cmp.Or(pending.Via, e.Name)
+			}
+		}
+		return withMode(effects, pending.Mode)
+	}
+
+	switch pending.Thing { // the static type says enough
+	case Listener:
+		pending.Kind, pending.Name, pending.Via = UsesUp, pending.Via, ""
+	case Cancel:
+		pending.Kind, pending.Name, pending.Weak = UsesUp, "the call", !s.besideContext(v)
+	}
+	for _, r := range refs {
+		pending.Ref, pending.Pos, pending.Use = r, at.Pos(), at.Pos()
+		effects = append(effects, pending)
+	}
+	return effects
+}
+
+// applyStored is apply for a function that may have been made elsewhere, and is held
+// in holders. What it captured there lives as long as they do.
+func (s *summarizer) applyStored(at ssa.Instruction, t target, args []ssa.Value, holders []Ref) []Effect {
+	madeHere := t.recv == nil || t.recv.Parent() == at.Parent()
+	if t.recv == nil && t.body != nil && t.body.Parent() != nil {
+		madeHere = encloses(t.body.Parent(), at.Parent())
+	}
+	if madeHere {
+		return s.apply(at, t, args)
+	}
+	var effects []Effect
+	for _, e := range s.effectsOf(t) {
+		captured := e.Ref.cell != nil || t.recv != nil && e.Ref.Param == 1
+		if e.Pos = at.Pos(); !e.Ref.valid() {
+			e.Use = cmp.Or(e.Use, e.Pos)
+			effects = append(effects, e)
+		} else if e.Kind == UsesUp && captured && len(holders) > 0 {
+			e.Guards, e.Ref, e.Use = slices.Concat(e.Guards, e.Ref.keys()), holders[0], e.Pos
+			effects = append(effects, e)
+		}
+	}
+	return effects
+}
+
+// restated turns the effects of t into those of a call of it with args.
+func (s *summarizer) restated(at ssa.Instruction, t target, effects []Effect, args []ssa.Value) []Effect {
+	var out []Effect
+	for _, e := range effects {
+		// A helper that works on what it is given is not at fault: its caller is.
+		given := e.Ref.Param > 0 && len(e.Ref.keys()) == 0 && e.Kind == UsesUp
+		if e.Pos = cmp.Or(at.Pos(), e.Pos); given || !e.Use.IsValid() {
+			e.Use = e.Pos
+		}
+		var root ssa.Value
+		if e.Ref.cell != nil {
+			root = e.Ref.cell
+		} else if 0 < e.Ref.Param && e.Ref.Param <= len(args) {
+			root = args[e.Ref.Param-1]
+		}
+		switch {
+		case !e.Ref.valid():
+			out = append(out, e)
+		case e.Kind == calls && root != nil:
+			out = append(out, s.resolve(at, e, root, nil)...)
+		case e.Kind == Loops || e.Kind == Waits:
+			out = append(out, s.until(at, root, e)...)
+		default:
+			if e.Kind == KeepsContext {
+				into := s.restate(at, e.Into, args, new(int))
+				if len(into) == 0 {
+					continue
+				}
+				e.Into = into[0]
+			}
+			if e.Kind == UsesUp && e.Ref.cell == nil {
+				e.Guards = union(e.Guards, e.Ref.keys())
+			}
+			e.Weak = e.Weak && (e.Thing != Once || t.obj == nil || !startsOrStops.MatchString(t.obj.Name()))
+			for _, r := range s.restate(at, e.Ref, args, new(int)) {
+				e.Ref = r
+				out = append(out, e)
+			}
+		}
+	}
+	return out
+}
+
+func union(a, b []string) []string {
+	all := slices.Concat(a, b)
+	slices.Sort(all)
+	return slices.Compact(all)
+}

@@ -1,0 +1,51 @@
+package program
+
+import (
+	"slices"
+
+	"golang.org/x/tools/go/ssa"
+)
+
+// once returns the effects of a call of sync.Once.Do.
+func (s *summarizer) once(call ssa.CallInstruction) []Effect {
+	once, f := call.Common().Args[0], call.Common().Args[1]
+	held := s.refs(call, once)
+	if len(held) == 0 {
+		return s.callValue(call, f, nil)
+	}
+	// What f assigns is assigned once, so its writes go to a summary that is dropped.
+	inner := &summarizer{model: s.model, fn: s.fn}
+	effects := slices.DeleteFunc(inner.callValue(call, f, nil), func(e Effect) bool { return e.harmsByRepeating() })
+
+	sure := slices.ContainsFunc(effects, func(e Effect) bool {
+		callsReady := e.Kind == calls && e.Name == "" && takesReady(s.fn.Signature) && e.Ref.equal(Ref{Param: len(s.fn.Params)})
+		runsWithContext := e.Kind == Loops || e.Kind == UsesContext && e.Mode == Background
+		return callsReady || e.Kind == Serves || e.Kind == UsesUp && e.Name == "Start" ||
+			runsWithContext && e.Ref.Param > 0 && len(e.Ref.Path) == 0
+	})
+	if !sure && !slices.ContainsFunc(effects, func(e Effect) bool { return e.Kind == starts }) {
+		return effects
+	}
+	// A goroutine that a helper starts once may be meant to last: see usedUp.
+	guard := Effect{Kind: UsesUp, Thing: Once, Name: "Do", Ref: held[0], Weak: !sure, Pos: call.Pos(), Use: call.Pos()}
+	return append(slices.DeleteFunc(effects, func(e Effect) bool { return e.Kind == UsesUp }), guard)
+}
+
+// failsOnDuplicate reports whether the error of a call of Register is used, by a
+// function that does not look for Prometheus's AlreadyRegisteredError.
+func failsOnDuplicate(call ssa.CallInstruction) bool {
+	if call.Value() == nil || len(*call.Value().Referrers()) == 0 {
+		return false
+	}
+	const tolerated = prometheusPath + ".AlreadyRegisteredError"
+	return !has(call.Parent(), func(instr ssa.Instruction) bool {
+		switch instr := instr.(type) {
+		case *ssa.TypeAssert:
+			return typeName(instr.AssertedType) == tolerated
+		case *ssa.Call:
+			callee := calleeOf(instr)
+			return fullName(callee) == "errors.As" || fullName(callee) == "errors.AsType"
+		}
+		return false
+	})
+}

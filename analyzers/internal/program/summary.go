@@ -1,0 +1,232 @@
+package program
+
+import (
+	"go/token"
+	"go/types"
+	"maps"
+	"slices"
+
+	"golang.org/x/tools/go/ssa"
+)
+
+// summary is what one function does.
+type summary struct {
+	effects []Effect
+	writes  []string        // keys that it gives a new value, itself or in another package
+	reaches []*ssa.Function // whose writes count as its own
+}
+
+// summarizer builds a summary.
+type summarizer struct {
+	*model
+	fn *ssa.Function
+	summary
+	nesting int // of dynamic calls being resolved
+}
+
+// summaryOf returns an empty summary to a recursive call.
+func (m *model) summaryOf(fn *ssa.Function) *summary {
+	if s := m.summaries[fn]; s != nil {
+		return s
+	}
+	m.summaries[fn] = &summary{}
+	s := &summarizer{model: m, fn: fn}
+	var set effectSet
+	for instr := range instructions[ssa.Instruction](fn) {
+		set.add(s.guarded(instr, s.instruction(instr))...)
+	}
+	set.add(s.endlessLoop()...)
+	s.effects = s.joined(set.list)
+	m.summaries[fn] = &s.summary
+	return &s.summary
+}
+
+func (s *summarizer) instruction(instr ssa.Instruction) []Effect {
+	switch instr := instr.(type) {
+	case ssa.CallInstruction:
+		return s.call(instr)
+	case *ssa.Store:
+		s.write(instr, instr.Addr)
+		return append(s.keptContexts(instr), s.callback(instr, instr.Val, Sometime)...)
+	case *ssa.MapUpdate:
+		s.write(instr, loadedFrom(instr.Map))
+	case *ssa.Return:
+		var effects []Effect
+		for _, v := range instr.Results {
+			effects = append(effects, s.callback(instr, v, Sometime)...)
+		}
+		return effects
+	case *ssa.UnOp:
+		if ctx := doneOf(instr.X); instr.Op == token.ARROW && ctx != nil && !isConditional(instr) {
+			return s.until(instr, ctx, Effect{Kind: Waits, Name: "waiting for the context to end", Pos: instr.Pos(), Use: instr.Pos()})
+		}
+	case *ssa.Select:
+		if instr.Blocking && len(instr.States) == 0 {
+			return []Effect{{Kind: Waits, Name: "an empty select", Pos: instr.Pos(), Use: instr.Pos()}}
+		}
+	}
+	return nil
+}
+
+// isConditional reports whether more than the absence of errors decides if instr runs.
+func isConditional(instr ssa.Instruction) bool {
+	for cond, holds := range conditions(instr.Block()) {
+		tested, null := nilTest(cond, holds)
+		if (tested == nil || !null || !isError(tested.Type())) && instr.Block().Comment != "rangeindex.done" {
+			return true
+		}
+	}
+	return false
+}
+
+// write records that instr gives addr a new value, unless it fills in a new struct
+// or is a lazy first assignment.
+func (s *summarizer) write(instr ssa.Instruction, addr ssa.Value) {
+	if addr == nil || s.isNew(instr.Parent(), addr) {
+		return
+	}
+	key := s.keyOf(addr)
+	if key == "" { // *p = T{}
+		key = Step{Owner: ownerName(addr.Type()), Name: load.Name}.key()
+		if held := s.keyOf(loadedFrom(addr)); held != "" {
+			s.writes = append(s.writes, held)
+		}
+	}
+	for cond, holds := range conditions(instr.Block()) {
+		if tested, null := nilTest(cond, holds); null && s.keyOf(loadedFrom(tested)) == key {
+			s.writes = append(s.writes, firstWrite(key))
+			return
+		}
+	}
+	s.writes = append(s.writes, key)
+}
+
+// firstWrite is the key of a write that happens only while the place is nil.
+func firstWrite(key string) string { return "first " + key }
+
+// isNew reports whether addr is within something that fn has just made.
+func (m *model) isNew(fn *ssa.Function, addr ssa.Value) bool {
+	base, _ := m.placeOf(addr)
+	local, ok := base.(*ssa.Alloc)
+	return ok && local.Parent() == fn
+}
+
+// written returns the wanted keys that the functions may write, directly or not.
+func (m *model) written(wanted func(string) bool, fns ...*ssa.Function) []string {
+	keys, seen := map[string]bool{}, map[*ssa.Function]bool{}
+	for queue := slices.Clone(fns); len(queue) > 0; queue = queue[1:] {
+		if fn := queue[0]; !seen[fn] {
+			seen[fn] = true
+			s := m.summaryOf(fn)
+			queue = append(queue, s.reaches...)
+			for _, key := range s.writes {
+				if wanted(key) {
+					keys[key] = true
+				}
+			}
+		}
+	}
+	return slices.Sorted(maps.Keys(keys))
+}
+
+// guarded weighs the effects of instr against the conditions under which it runs.
+func (s *summarizer) guarded(instr ssa.Instruction, effects []Effect) []Effect {
+	kept := effects[:0]
+	for _, e := range effects {
+		keep := true
+		for cond := range conditions(instr.Block()) {
+			switch {
+			case e.harmsByRepeating():
+				keys, polls := s.stateIn(cond, 0)
+				e.Guards, keep = slices.Concat(e.Guards, keys), keep && !polls
+			case e.Kind == Serves, e.Kind == Loops, e.Kind == Waits, e.Kind == Exits:
+				_, chosenByCaller := cond.(*ssa.Parameter)
+				keep = keep && !chosenByCaller
+			}
+		}
+		if keep {
+			kept = append(kept, e)
+		}
+	}
+	return kept
+}
+
+// stateIn returns the keys that a condition reads. It is opaque if it polls a
+// channel or asks a function, either of which may tell a first run from the rest.
+func (s *summarizer) stateIn(v ssa.Value, depth int) (keys []string, opaque bool) {
+	const maxOperators = 6
+	instr, ok := v.(ssa.Instruction)
+	if !ok || depth > maxOperators || isError(v.Type()) {
+		return nil, false
+	}
+	switch v := v.(type) {
+	case *ssa.Select:
+		return nil, !v.Blocking
+	case *ssa.Call:
+		_, builtin := v.Call.Value.(*ssa.Builtin)
+		callee := calleeOf(v)
+		return nil, !builtin && is[*types.Basic](v.Type()) && (callee == nil || callee.Pkg() == nil || callee.Pkg().Path() != "errors")
+	}
+	if key := s.keyOf(loadedFrom(v)); key != "" {
+		return []string{key, firstWrite(key)}, false
+	}
+	for _, operand := range instr.Operands(nil) {
+		more, hidden := s.stateIn(*operand, depth+1)
+		keys, opaque = append(keys, more...), opaque || hidden
+	}
+	return keys, opaque
+}
+
+// joined accounts for what the function does about its goroutines.
+func (s *summarizer) joined(effects []Effect) []Effect {
+	inBackground := func(e Effect) bool { return e.Mode == Background }
+	if !slices.ContainsFunc(effects, inBackground) {
+		return effects
+	}
+	awaited := has(s.fn, func(call ssa.CallInstruction) bool {
+		_, spawned := call.(*ssa.Go)
+		callee := calleeOf(call)
+		return !spawned && callee != nil && callee.Name() == "Wait"
+	})
+	talks := s.communicates(s.fn, 0)
+	for i := range effects {
+		e := &effects[i]
+		switch {
+		case e.Mode == Inline && e.Kind == Serves && isOptional(*e, effects):
+			e.Mode = Sometime
+		case e.Mode != Background || e.Kind == starts || e.Kind == calls:
+		case awaited && e.Kind == Serves && e.Fate != Dropped:
+			e.Mode = Inline
+		case awaited, talks && (e.Kind == UsesContext || e.Kind == Waits):
+			e.Mode = Sometime
+		}
+	}
+	return effects
+}
+
+// isOptional reports whether the function can also make the same call in the background.
+func isOptional(serve Effect, effects []Effect) bool {
+	return slices.ContainsFunc(effects, func(e Effect) bool {
+		return e.Kind == Serves && e.Mode == Background && e.Name == serve.Name && e.Pos != serve.Pos && serve.Use == e.Use
+	})
+}
+
+// communicates reports whether fn receives from or closes a channel, which may be
+// how it learns that a goroutine is done, or tells it to end.
+func (m *model) communicates(fn *ssa.Function, depth int) bool {
+	matters := func(ch ssa.Value) bool { return doneOf(ch) == nil && !carriesTime(ch) }
+	return has(fn, func(instr ssa.Instruction) bool {
+		switch instr := instr.(type) {
+		case *ssa.UnOp:
+			return instr.Op == token.ARROW && matters(instr.X)
+		case *ssa.Select:
+			return slices.ContainsFunc(instr.States, func(s *ssa.SelectState) bool { return matters(s.Chan) })
+		case *ssa.Go:
+			return false
+		case ssa.CallInstruction:
+			body := m.staticBody(instr)
+			return isBuiltin(instr, "close") || body != nil && depth == 0 && m.communicates(body, 1)
+		}
+		return false
+	})
+}

@@ -1,0 +1,19 @@
+// Package signalowner defines an analyzer that finds code which competes with the
+// kernel for the end of the process.
+//
+// # Analyzer signalowner
+//
+// signalowner: report a service or hook that takes stop signals or exits the process
+//
+// The kernel stops services in order, after the drain delay. A service that listens
+// for SIGINT or SIGTERM stops out of turn, and one that exits skips every stop:
+//
+//	if err != nil {
+//		log.Fatal(err) // nothing drains, and the service is not restarted
+//	}
+//
+// Wait for the context in place of a signal, and return an error in place of os.Exit
+// or a logger's Fatal. To end the program, call lifecycle.RequestStop or fx.Shutdowner.
+//
+// An fx hook is checked only in a package that imports Keelson.
+package signalowner
