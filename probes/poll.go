@@ -19,6 +19,9 @@ type Check struct {
 	Interval time.Duration // between the end of one run and the next; zero means 5 s
 	Timeout  time.Duration // of one run; zero means 2 s
 	Run      func(context.Context) error
+	// Wake, if set, cuts the interval short each time it delivers, for a check whose
+	// owner knows when the answer has changed.
+	Wake <-chan struct{}
 }
 
 // Poller runs one [Check] in the background. A run that hangs or panics turns
@@ -81,6 +84,7 @@ func (p *Poller) Run(ctx context.Context, observe func(Result)) {
 		}
 		select {
 		case <-time.After(p.check.Interval):
+		case <-p.check.Wake:
 		case <-ctx.Done():
 		}
 	}
