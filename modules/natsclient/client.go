@@ -1,0 +1,178 @@
+package natsclient
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
+)
+
+// ErrDisconnected says that the broker is out of reach. It wraps
+// [lifecycle.ErrUnavailable].
+var ErrDisconnected = fmt.Errorf("the NATS broker is %w", lifecycle.ErrUnavailable)
+
+// Client is a stable handle to the connection, which each generation of its service
+// builds anew. It is safe for concurrent use.
+type Client struct {
+	config   Config
+	embedded nats.InProcessConnProvider // nil with a URL
+	log      *zap.Logger
+
+	handle  lifecycle.Handle[*Conn]
+	state   atomic.Pointer[State]
+	recheck chan struct{} // wakes the readiness check
+}
+
+// Conn is one generation's connection. It reconnects by itself and keeps its
+// subscriptions when it does. Its users must not close or drain it, or replace its
+// handlers.
+type Conn struct {
+	NATS      *nats.Conn
+	JetStream jetstream.JetStream
+
+	done chan struct{}
+}
+
+// Done is closed when the client stops, restarts or finds the connection closed for
+// good. Whoever keeps a lease must then release it, and subscribe again on the next.
+func (c *Conn) Done() <-chan struct{} { return c.done }
+
+// State is the link to the broker at one moment.
+type State struct {
+	// Conn is the current connection, and nil between generations. It is here to be
+	// compared: a different one means that the connection was rebuilt.
+	Conn *Conn
+	// Err is nil while connected. Otherwise it wraps [ErrDisconnected] and says why.
+	Err error
+
+	changed chan struct{}
+}
+
+// Changed is closed once this state is no longer the current one, however briefly
+// the link was lost.
+func (s State) Changed() <-chan struct{} { return s.changed }
+
+// New returns a client for cfg.URL or, if that is empty, for the embedded server.
+// embedded and log may be nil.
+func New(cfg Config, embedded nats.InProcessConnProvider, log *zap.Logger) (*Client, error) {
+	if err := cfg.Validate(); err != nil {
+		return nil, err
+	}
+	if cfg.URL != "" {
+		embedded = nil
+	} else if embedded == nil {
+		return nil, errors.New("there is no broker: set --nats.url, or list natsserver.Module")
+	}
+	c := &Client{config: cfg, embedded: embedded, log: cmp.Or(log, zap.NewNop()), recheck: make(chan struct{}, 1)}
+	c.state.Store(&State{Err: ErrDisconnected, changed: make(chan struct{})})
+	return c, nil
+}
+
+// LifecycleOptions makes the client a [lifecycle.Configured], ready while connected.
+func (c *Client) LifecycleOptions() []lifecycle.Option {
+	connected := probes.Check{Wake: c.recheck, Run: func(context.Context) error { return c.State().Err }}
+	return []lifecycle.Option{lifecycle.Provides(&c.handle), lifecycle.Checks(connected)}
+}
+
+// Replicas is nats.replicas, for the streams and buckets that the program creates.
+func (c *Client) Replicas() int { return c.config.Replicas }
+
+// State returns the state of the link. It takes no lock and allocates nothing. To
+// follow disconnects, reconnects and rebuilds, wait on its Changed and call it again.
+func (c *Client) State() State { return *c.state.Load() }
+
+// Connected reports whether the broker is within reach, as cheaply as State.
+func (c *Client) Connected() bool { return c.state.Load().Err == nil }
+
+// WaitConnected returns once the broker is within reach, or fails as Acquire does.
+func (c *Client) WaitConnected(ctx context.Context) error {
+	return c.Use(ctx, func(*Conn) error { return nil })
+}
+
+// Acquire leases the connection, waiting within ctx until it is connected; an error
+// from that wait wraps [lifecycle.ErrUnavailable]. A wait that could never end fails at
+// once, as [lifecycle.Handle.Acquire] says. A lease may be kept across reconnects, until
+// [Conn.Done].
+func (c *Client) Acquire(ctx context.Context) (lifecycle.Lease[*Conn], error) {
+	lease, _, err := c.acquire(ctx)
+	return lease, err
+}
+
+func (c *Client) acquire(ctx context.Context) (lifecycle.Lease[*Conn], *State, error) {
+	for {
+		lease, err := c.handle.Acquire(ctx)
+		if err != nil {
+			return lease, nil, err
+		}
+		state, conn := c.state.Load(), lease.Value()
+		if state.Err == nil && state.Conn == conn {
+			return lease, state, nil
+		}
+		lease.Release()
+		select {
+		case <-state.changed:
+		case <-conn.done:
+		case <-ctx.Done():
+			return lifecycle.Lease[*Conn]{}, nil, fmt.Errorf("%w: %w", cmp.Or(state.Err, ErrDisconnected), ctx.Err())
+		}
+	}
+}
+
+// Use calls f with the connection, under a lease. See [Client.Acquire].
+func (c *Client) Use(ctx context.Context, f func(*Conn) error) error {
+	lease, err := c.Acquire(ctx)
+	if err != nil {
+		return err
+	}
+	defer lease.Release()
+	return f(lease.Value())
+}
+
+// WhileConnected is Use for work that an outage spoils, such as a watch. The context
+// that f gets also ends when the link is lost or the client stops. If f then fails, the
+// error wraps [ErrDisconnected], so a service that returns it is restarted without limit.
+func (c *Client) WhileConnected(ctx context.Context, f func(context.Context, *Conn) error) error {
+	lease, state, err := c.acquire(ctx)
+	if err != nil {
+		return err
+	}
+	defer lease.Release()
+	linked, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		select {
+		case <-state.changed:
+			cancel(ErrDisconnected)
+		case <-linked.Done():
+		}
+	}()
+	err = f(linked, lease.Value())
+	if err == nil || ctx.Err() != nil || c.state.Load() == state {
+		return err
+	}
+	if errors.Is(err, context.Canceled) {
+		return ErrDisconnected
+	}
+	return fmt.Errorf("%w: %w", ErrDisconnected, err)
+}
+
+// setState records that conn is connected or, with a cause, that it is not.
+func (c *Client) setState(conn *Conn, cause error) {
+	next := &State{Conn: conn, changed: make(chan struct{})}
+	if cause != nil {
+		next.Err = fmt.Errorf("%w: %w", ErrDisconnected, cause)
+	}
+	close(c.state.Swap(next).changed)
+	select {
+	case c.recheck <- struct{}{}:
+	default:
+	}
+}

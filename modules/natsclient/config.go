@@ -1,0 +1,85 @@
+package natsclient
+
+import (
+	"errors"
+	"fmt"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/keelson/keelson/kernel/config"
+)
+
+// Config is the client's part of the section "nats". Start from [DefaultConfig].
+type Config struct {
+	URL  config.URL `help:"servers to connect to, separated by commas; empty means the embedded server"`
+	Name string     `help:"the connection's name on the server; empty means the program's"`
+
+	User      string        `help:"user to connect as, with nats.password"`
+	Password  config.Secret `help:"password of nats.user"`
+	Token     config.Secret `help:"token to connect with"`
+	CredsFile string        `help:"credentials file that holds a user's JWT and seed"`
+	NkeyFile  string        `help:"file that holds an nkey seed"`
+	TLS       TLS
+
+	Replicas        int           `help:"copies of each stream and bucket that the program creates, from 1 to 5"`
+	StartUnready    bool          `help:"come up at once, live and unready, and wait for the broker however long it takes"`
+	PingInterval    time.Duration `help:"time between pings; a broker that leaves two unanswered is lost"`
+	ReconnectBuffer config.Size   `help:"how much may be published while reconnecting, to be sent later; 0 refuses such publishes"`
+}
+
+// TLS secures the connection to nats.url. A tls:// URL is enough for a server whose
+// certificate the system trusts. The files are read again for each connection.
+type TLS struct {
+	CAFile         string `koanf:"ca-file" help:"certificates to trust instead of the system's"`
+	CertFile       string `help:"client certificate"`
+	KeyFile        string `help:"key of the client certificate"`
+	HandshakeFirst bool   `help:"begin with the TLS handshake, for a server that does"`
+}
+
+// DefaultConfig returns the defaults.
+func DefaultConfig() Config {
+	return Config{Replicas: 1, PingInterval: 5 * time.Second, ReconnectBuffer: 8 << 20}
+}
+
+// Validate reports a setting that cannot work.
+func (c Config) Validate() error {
+	ways := slices.DeleteFunc([]string{c.User, string(c.Token), c.CredsFile, c.NkeyFile}, func(s string) bool { return s == "" })
+	switch {
+	case len(ways) > 1:
+		return errors.New("set only one of nats.user, nats.token, nats.creds-file and nats.nkey-file")
+	case c.Password != "" && c.User == "":
+		return errors.New("nats.password needs nats.user")
+	case (c.TLS.CertFile == "") != (c.TLS.KeyFile == ""):
+		return errors.New("nats.tls.cert-file and nats.tls.key-file need each other")
+	case c.Replicas < 1 || c.Replicas > 5:
+		return fmt.Errorf("nats.replicas must be from 1 to 5, and is %d", c.Replicas)
+	case c.PingInterval <= 0:
+		return fmt.Errorf("nats.ping-interval must be positive, and is %v", c.PingInterval)
+	case c.ReconnectBuffer < 0:
+		return fmt.Errorf("nats.reconnect-buffer must not be negative, and is %v", c.ReconnectBuffer)
+	}
+	if c.URL != "" && slices.ContainsFunc(strings.Split(string(c.URL), ","), malformed) {
+		// Neither the URL nor the parser's error is quoted: a password that has broken
+		// the URL cannot be told from the rest of it.
+		return errors.New("nats.url must be one or more URLs such as nats://host:4222, separated by commas, with any punctuation in credentials percent-encoded")
+	}
+	return nil
+}
+
+func malformed(server string) bool {
+	if server = strings.TrimSpace(server); !strings.Contains(server, "://") {
+		server = "nats://" + server
+	}
+	u, err := url.Parse(server)
+	if err != nil || u.Hostname() == "" || !slices.Contains([]string{"nats", "tls", "ws", "wss"}, u.Scheme) {
+		return true
+	}
+	if strings.Contains(u.Path+u.RawQuery+u.Fragment, "@") { // credentials were read as the host
+		return true
+	}
+	port, err := strconv.ParseUint(u.Port(), 10, 16)
+	return u.Port() != "" && (err != nil || port == 0)
+}

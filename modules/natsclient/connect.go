@@ -1,0 +1,133 @@
+package natsclient
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/lifecycle"
+)
+
+// connect waits for the broker. A refusal, such as of the credentials, ends the wait.
+func (c *Client) connect(ctx context.Context, handlers ...nats.Option) (*nats.Conn, error) {
+	options, err := c.options(ctx)
+	if err != nil {
+		return nil, err
+	}
+	options = append(options, handlers...)
+	for attempt := 1; ; attempt++ {
+		nc, err := nats.Connect(string(c.config.URL), options...)
+		if err == nil {
+			return nc, nil
+		}
+		if err = fmt.Errorf("connect to %s: %w", c.broker(), err); !outOfReach(err) {
+			return nil, err
+		}
+		c.setState(nil, err)
+		if attempt == 1 {
+			c.log.Warn("waiting for the broker", zap.Error(err))
+		}
+		select {
+		case <-time.After(c.delay(attempt)):
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%w: %w", err, ctx.Err())
+		}
+	}
+}
+
+// outOfReach tells a broker that is down, starting or full from one that refuses us.
+func outOfReach(err error) bool {
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		return op.Op != "remote error" // a TLS alert
+	}
+	for _, passing := range []error{nats.ErrNoServers, lifecycle.ErrUnavailable, io.EOF, io.ErrUnexpectedEOF, io.ErrClosedPipe} {
+		if errors.Is(err, passing) {
+			return true
+		}
+	}
+	// While connecting, nats.go gives the server's refusals only as text.
+	return strings.Contains(err.Error(), "connections exceeded")
+}
+
+// broker names the other end, without credentials.
+func (c *Client) broker() string {
+	if c.embedded != nil {
+		return "the embedded server"
+	}
+	return c.config.URL.String()
+}
+
+// delay is the wait after a round of failed attempts.
+func (c *Client) delay(attempt int) time.Duration {
+	policy := lifecycle.Policy{Initial: 20 * time.Millisecond, Max: time.Second}
+	if c.embedded != nil {
+		policy.Max = 100 * time.Millisecond
+	}
+	return policy.Delay(attempt)
+}
+
+func (c *Client) options(ctx context.Context) ([]nats.Option, error) {
+	cfg := c.config
+	buffer := int(cfg.ReconnectBuffer)
+	if buffer == 0 {
+		buffer = -1
+	}
+	options := []nats.Option{
+		nats.Name(cfg.Name),
+		nats.MaxReconnects(-1),
+		nats.CustomReconnectDelay(c.delay),
+		nats.ReconnectBufSize(buffer),
+		nats.PingInterval(cfg.PingInterval),
+		// A write to a broker that has stopped reading holds the connection's lock, and so
+		// keeps the pings from noticing.
+		nats.FlusherTimeout(2 * cfg.PingInterval),
+		nats.ReconnectOnFlusherError(),
+		nats.DrainTimeout(24 * time.Hour), // the stop's own deadline applies
+	}
+	switch {
+	case cfg.User != "":
+		options = append(options, nats.UserInfo(cfg.User, string(cfg.Password)))
+	case cfg.Token != "":
+		options = append(options, nats.Token(string(cfg.Token)))
+	case cfg.CredsFile != "":
+		options = append(options, nats.UserCredentials(cfg.CredsFile))
+	case cfg.NkeyFile != "":
+		nkey, err := nats.NkeyOptionFromSeed(cfg.NkeyFile)
+		if err != nil {
+			return nil, fmt.Errorf("nats.nkey-file: %w", err)
+		}
+		options = append(options, nkey)
+	default:
+		if server, ok := c.embedded.(interface{ Credentials() nats.Option }); ok {
+			options = append(options, server.Credentials())
+		}
+	}
+	if c.embedded != nil {
+		return append(options, nats.InProcessServer(c.embedded), nats.IgnoreDiscoveredServers()), nil
+	}
+	if cfg.TLS.CAFile != "" {
+		options = append(options, nats.RootCAs(cfg.TLS.CAFile))
+	}
+	if cfg.TLS.CertFile != "" {
+		options = append(options, nats.ClientCert(cfg.TLS.CertFile, cfg.TLS.KeyFile))
+	}
+	if cfg.TLS.HandshakeFirst {
+		options = append(options, nats.TLSHandshakeFirst())
+	}
+	// Leaving the look-up to the dialer puts it under the dialer's context and timeout.
+	return append(options, nats.SkipHostLookup(), nats.SetCustomDialer(dialer{lifecycle.StopContext(ctx)})), nil
+}
+
+// dialer keeps an attempt to connect from outlasting its generation.
+type dialer struct{ ctx context.Context }
+
+func (d dialer) Dial(network, address string) (net.Conn, error) {
+	return (&net.Dialer{Timeout: nats.DefaultTimeout}).DialContext(d.ctx, network, address)
+}

@@ -1,0 +1,52 @@
+package natsserver
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+
+	"go.uber.org/zap"
+)
+
+// logger sends the server's log to zap, and its fatal errors to Run.
+type logger struct {
+	*zap.SugaredLogger
+	fatal chan error // holds the first
+}
+
+func newLogger(log *zap.Logger) *logger {
+	return &logger{log.Sugar(), make(chan error, 1)}
+}
+
+// Noticef is at debug, since a start alone has some thirty notices.
+func (l *logger) Noticef(format string, args ...any) { l.Debugf(format, args...) }
+
+func (l *logger) Tracef(format string, args ...any) { l.Debugf(format, args...) }
+
+// Fatalf only records the error: the server may hold locks that Shutdown needs.
+func (l *logger) Fatalf(format string, args ...any) {
+	err := fatalError{text: fmt.Sprintf(format, args...)}
+	for _, arg := range args {
+		if cause, ok := arg.(error); ok {
+			err.cause = cause
+		}
+	}
+	if op, ok := errors.AsType[*net.OpError](err.cause); ok && strings.HasPrefix(format, "Error listening on port") {
+		err.text = op.Error() + " (set --nats.listen)"
+	}
+	select {
+	case l.fatal <- err:
+	default:
+		l.Error(err)
+	}
+}
+
+// fatalError has the server's words, and wraps the error that they quote.
+type fatalError struct {
+	text  string
+	cause error
+}
+
+func (e fatalError) Error() string { return e.text }
+func (e fatalError) Unwrap() error { return e.cause }
