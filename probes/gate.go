@@ -5,11 +5,23 @@ import (
 	"time"
 )
 
-// Gate is a pushed check that keeps what it was last told. Telling it what it
-// already says takes no lock and allocates nothing, so it suits hot paths.
+// Gate is a pushed check that keeps what it was last told. Telling it takes no
+// lock, and allocates only for something other than the last two things it said,
+// so it suits hot paths.
 type Gate struct {
 	registry *Registry
-	result   atomic.Pointer[Result]
+	name     string
+	kind     Kind
+	epoch    time.Time
+
+	says, said atomic.Pointer[verdict]
+	since      atomic.Int64 // the latest change of status, in nanoseconds since epoch
+}
+
+// verdict does not change once it is built.
+type verdict struct {
+	status Status
+	reason string
 }
 
 const noResult = "no result yet"
@@ -30,7 +42,7 @@ func (g *Gate) Close(reason string) { g.set(Down, reason) }
 
 // Remove takes the check out of the registry and frees its name.
 func (g *Gate) Remove() {
-	r, name := g.registry, g.result.Load().Name
+	r, name := g.registry, g.name
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.gates[name] == g {
@@ -40,19 +52,22 @@ func (g *Gate) Remove() {
 }
 
 func (g *Gate) set(status Status, reason string) {
-	for {
-		old := g.result.Load()
-		if old.Status == status && old.Reason == reason {
-			return
-		}
-		next := *old
-		next.Status, next.Reason = status, reason
-		if status != old.Status {
-			next.Since = time.Now()
-		}
-		if g.result.CompareAndSwap(old, &next) {
-			g.registry.invalidate()
-			return
-		}
+	if *g.says.Load() == (verdict{status, reason}) {
+		return
 	}
+	next := g.said.Load()
+	if *next != (verdict{status, reason}) {
+		next = &verdict{status, reason}
+	}
+	old := g.says.Swap(next)
+	g.said.Store(old)
+	if old.status != status {
+		g.since.Store(int64(time.Since(g.epoch)))
+	}
+	g.registry.invalidate()
+}
+
+func (g *Gate) result() Result {
+	v, since := g.says.Load(), g.epoch.Add(time.Duration(g.since.Load()))
+	return Result{Name: g.name, Kind: g.kind, Status: v.status, Reason: v.reason, Since: since}
 }

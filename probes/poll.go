@@ -80,7 +80,7 @@ func (p *Poller) Run(ctx context.Context, observe func(Result)) {
 			p.gate.Close(fmt.Sprint(err))
 		}
 		if observe != nil {
-			observe(*p.gate.result.Load())
+			observe(p.gate.result())
 		}
 		select {
 		case <-time.After(p.check.Interval):

@@ -63,7 +63,7 @@ func (r *Registry) Changed() <-chan struct{} { return r.current().outdated }
 
 // Results returns every check, worst first and then by name.
 func (r *Registry) Results() []Result {
-	return r.collect(func(*Result) bool { return true })
+	return r.collect(func(Result) bool { return true })
 }
 
 // Source adds a set of checks whose owner already keeps their state, so that it need
@@ -110,9 +110,9 @@ func (r *Registry) add(first Result) (*Gate, error) {
 	if first.Kind > Liveness {
 		return nil, fmt.Errorf("probes: check %q is neither Readiness nor Liveness", first.Name)
 	}
-	first.Since = time.Now()
-	g := &Gate{registry: r}
-	g.result.Store(&first)
+	g := &Gate{registry: r, name: first.Name, kind: first.Kind, epoch: time.Now()}
+	g.says.Store(&verdict{first.Status, first.Reason})
+	g.said.Store(g.says.Load())
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -155,7 +155,7 @@ func (r *Registry) answer(kind Kind) *answer {
 
 func (r *Registry) judge(kind Kind) Report {
 	hold := r.hold.Load()
-	problems := r.collect(func(res *Result) bool { return res.Kind == kind && res.Status != OK })
+	problems := r.collect(func(res Result) bool { return res.Kind == kind && res.Status != OK })
 	hold = cmp.Or(hold, r.hold.Load()) // held at either end of the reading
 	switch {
 	case hold != nil && kind == Readiness:
@@ -171,18 +171,18 @@ func (r *Registry) judge(kind Kind) Report {
 	return Report{Status: problems[0].Status, Problems: problems}
 }
 
-func (r *Registry) collect(want func(*Result) bool) []Result {
+func (r *Registry) collect(want func(Result) bool) []Result {
 	results := []Result{}
 	r.mu.Lock()
 	for _, g := range r.gates {
-		if res := g.result.Load(); want(res) {
-			results = append(results, *res)
+		if res := g.result(); want(res) {
+			results = append(results, res)
 		}
 	}
 	sources := r.sources
 	r.mu.Unlock()
 	for _, source := range sources {
-		results = append(results, slices.DeleteFunc(source(), func(res Result) bool { return !want(&res) })...)
+		results = append(results, slices.DeleteFunc(source(), func(res Result) bool { return !want(res) })...)
 	}
 	slices.SortFunc(results, func(a, b Result) int {
 		return cmp.Or(cmp.Compare(b.Status, a.Status), cmp.Compare(a.Name, b.Name))
