@@ -10,7 +10,7 @@ import (
 // Policy is the restart rule. Waits double from Initial to Max, each shortened
 // at random by up to a fifth so that services that failed together do not return
 // together. After Limit consecutive restarts the service gives up. A generation
-// that stays up for 30 s resets both the wait and the count.
+// that stays up for Stable resets both the wait and the count.
 //
 // Requested restarts never count, nor do failures that wrap [ErrUnavailable] or
 // happen while a service that this one is [After] is down.
@@ -20,9 +20,10 @@ type Policy struct {
 	Initial time.Duration // default 100 ms
 	Max     time.Duration // default 30 s
 	Limit   int           // default 10; negative means no limit
+	Stable  time.Duration // default 30 s; negative means that coming up is enough
 }
 
-// stableAfter is how long a generation must stay up to be forgiven its past.
+// stableAfter is the default of [Policy.Stable].
 const stableAfter = 30 * time.Second
 
 func (p Policy) validate() error {

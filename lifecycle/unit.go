@@ -198,7 +198,7 @@ func (u *unit) returned(g *generation, x exit) {
 }
 
 func (u *unit) forgiveIfStable() {
-	if u.past != nil && u.state == Up && time.Since(u.since) >= stableAfter {
+	if u.past != nil && u.state == Up && time.Since(u.since) >= cmp.Or(u.spec.policy.Stable, stableAfter) {
 		u.past.streak, u.past.counted = 0, 0
 	}
 }
