@@ -1,0 +1,116 @@
+package chain
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/keelson/keelson/lifecycle"
+)
+
+// Source is where a chain's payloads come from.
+//
+// Stream opens the stream, raises [Connected], emits the present state, raises
+// [Swept], and emits what follows. It returns when the stream is lost or ctx ends;
+// the chain then raises [Disconnected], and calls it again by the restart rule.
+type Source[T any] interface {
+	Stream(ctx context.Context, feed *Feed[T]) error
+}
+
+// SourceFunc adapts a function to [Source].
+type SourceFunc[T any] func(ctx context.Context, feed *Feed[T]) error
+
+// Stream calls f.
+func (f SourceFunc[T]) Stream(ctx context.Context, feed *Feed[T]) error { return f(ctx, feed) }
+
+var (
+	errEmptyCommand = errors.New("raised an empty command")
+	errStreamEnded  = errors.New("the stream ended")
+	errFeedClosed   = fmt.Errorf("the chain takes no more from this stream: %w", lifecycle.ErrStopped)
+)
+
+// Feed is the head of the chain, for one call of a source's Stream. It is safe for
+// concurrent use. It is not for plugins, which have their [Link].
+type Feed[T any] struct {
+	head    *head[T]
+	opened  func()
+	closed  atomic.Bool
+	listens atomic.Bool // the source has called Cooled
+}
+
+// Emit walks a payload through the synchronous plugins, as far as the first inbox,
+// and waits if that is full. An error means that the payload has not entered: ctx
+// had ended, or Stream has returned. A source that has something left to hand over
+// when it is asked to stop passes a [lifecycle.StopContext].
+func (f *Feed[T]) Emit(ctx context.Context, payload T) error {
+	h := f.head
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if f.shut() || h.walk.spilled.Load() >= mostSpilled {
+		return errFeedClosed
+	}
+	h.flush()
+	h.enter(Event[T]{Payload: payload})
+	h.flush()
+	return nil
+}
+
+// Raise walks a command as Emit does a payload. [Connected] also resets the
+// source's backoff, so it is for a stream that has really opened.
+func (f *Feed[T]) Raise(command Command) {
+	h := f.head
+	if command == "" {
+		h.walk.fail(fmt.Errorf("the source %w", errEmptyCommand))
+		return
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if f.shut() {
+		return
+	}
+	h.flush()
+	switch {
+	case command == Connected:
+		f.opened()
+	case command == Swept && f.listens.Load() && len(h.cooled) > 0:
+		return
+	}
+	h.command(command, nil)
+	h.flush()
+}
+
+// Cooled delivers a value when a plugin has turned the chain cold. A source that
+// can sweep again then raises [Cold], to mark where the new sweep begins, and does
+// so. Until it has taken the value its Swept is ignored, since that would end a
+// sweep of which the plugin has thrown part away.
+func (f *Feed[T]) Cooled() <-chan struct{} {
+	f.listens.Store(true)
+	return f.head.cooled
+}
+
+func (f *Feed[T]) shut() bool { return f.closed.Load() || f.head.walk.sourceOver.Load() }
+
+// stream is one generation of the source. It is up once it has connected.
+func (w *walk[T]) stream(ctx context.Context, ready func()) error {
+	w.streaming.Store(true)
+	defer w.streaming.Store(false)
+	select {
+	case <-w.head.cooled: // meant for an earlier stream
+	default:
+	}
+	feed := &Feed[T]{head: &w.head, opened: ready}
+	err := <-lifecycle.Go(func() error { return w.chain.source.Stream(ctx, feed) })
+	feed.closed.Store(true)
+	if ctx.Err() == nil {
+		err = cmp.Or(err, errStreamEnded)
+	}
+	if !w.sourceOver.Load() {
+		w.head.disconnect(cmp.Or(context.Cause(ctx), err))
+	}
+	return err
+}
