@@ -1,0 +1,173 @@
+package ops
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
+)
+
+const (
+	// remembered is how long a failure stays among the findings after recovery. A
+	// service in a crash loop is up at most of the moments when someone looks.
+	remembered = 10 * time.Minute
+	// mostNamed is how many of a supervisor's children get a finding each.
+	mostNamed = 3
+)
+
+// finding is one answer to "what is wrong, and why".
+type finding struct {
+	Tone       tone
+	Name, What string // they read as a sentence
+	When       string
+	Why, Stack string
+}
+
+// finder collects findings, and says each thing once.
+type finder struct {
+	*document
+	found []finding
+	told  map[string]bool // paths in the tree
+}
+
+// find returns the findings, worst first, and otherwise in start order, which
+// puts a cause before its effects.
+func (d *document) find(checks []probes.Result) []finding {
+	f := &finder{document: d, told: map[string]bool{}}
+	f.stop()
+	for _, s := range d.Lifecycle.Services {
+		f.service(newRow(s, nil))
+	}
+	f.checks(checks)
+	f.nestedSupervisors()
+	f.recovered()
+	f.handlers()
+	slices.SortStableFunc(f.found, func(a, b finding) int { return cmp.Compare(b.Tone, a.Tone) })
+	return f.found
+}
+
+func (f *finder) add(t tone, name, what string, since time.Time, why string) {
+	found := finding{Tone: t, Name: name, What: what, Why: why}
+	if !since.IsZero() {
+		found.When = "for " + f.Age(since)
+	}
+	if i := slices.IndexFunc(f.Events, func(e event) bool { return e.Error != "" && e.path() == name }); i >= 0 {
+		found.Stack = f.Events[i].Stack
+	}
+	f.found, f.told[name] = append(f.found, found), true
+}
+
+func (f *finder) stop() {
+	i := slices.IndexFunc(f.Events, func(e event) bool { return e.Kind == lifecycle.EventStopping })
+	if f.Lifecycle.State == lifecycle.Stopping && i >= 0 {
+		f.found = append(f.found, finding{Tone: warn, Name: f.Program.Name, What: "is stopping", When: "for " + f.Age(f.Lifecycle.Since), Why: f.Events[i].Error})
+	}
+}
+
+func (f *finder) service(r row) {
+	program, required := f.Lifecycle.State, r.Depth == 0
+	switch {
+	case r.State == lifecycle.Failed:
+		f.add(bad, r.Path, "gave up", r.Since, strings.TrimPrefix(r.LastError, r.Name+": "))
+	case r.State == lifecycle.Abandoned:
+		f.add(bad, r.Path, "did not stop, and was abandoned", r.Since, strings.TrimPrefix(r.LastError, r.Name+": "))
+	case r.Problem != "" && !isUp(r.ServiceStatus):
+		f.add(r.Tone, r.Path, fmt.Sprintf("is down and retrying (%s so far)", plural(r.Restarts, "restart", "restarts")), time.Time{}, r.LastError)
+	case !required:
+		if r.Problem != "" {
+			f.add(warn, r.Path, "fails a check", time.Time{}, r.Problem)
+		}
+	case r.State == lifecycle.Starting && program == lifecycle.Starting:
+		f.add(warn, r.Path, "is holding up the start", r.Since, "")
+	case r.State == lifecycle.Stopping && program == lifecycle.Stopping:
+		f.add(warn, r.Path, "is holding up the stop", r.Since, "")
+	case r.State == lifecycle.Waiting && program == lifecycle.Up:
+		f.add(warn, r.Path, "is waiting for what it needs", r.Since, strings.Join(r.After, ", "))
+	case !isUp(r.ServiceStatus) && program == lifecycle.Up:
+		f.add(bad, r.Path, "is "+r.State.String(), r.Since, r.LastError)
+	}
+	f.children(r)
+}
+
+func (f *finder) children(r row) {
+	if r.Children == nil {
+		return
+	}
+	f.told[childrenCheck+r.Path] = r.Children.Troubled > 0
+	named := 0
+	for _, child := range r.childRows() {
+		if child.Problem != "" {
+			if f.told[child.Path] = true; named == mostNamed {
+				continue
+			}
+			named++
+		}
+		f.service(child)
+	}
+	if n := r.Children.Troubled; n > named {
+		what := fmt.Sprintf("has %s of %s children in trouble", count(n), count(r.Children.Total))
+		f.add(warn, r.Path, what, time.Time{}, tally(r.Children.States))
+	}
+}
+
+// checks leaves out those that are only paused, because their service is down or
+// the program is starting or stopping.
+func (f *finder) checks(checks []probes.Result) {
+	down := map[string]bool{}
+	for _, s := range f.Lifecycle.Services {
+		down[s.Name] = !isUp(s)
+	}
+	for _, c := range checks {
+		paused := (c.Reason == "paused" || c.Reason == "no result yet") && (down[owner(c)] || f.Lifecycle.State != lifecycle.Up)
+		if c.Status != probes.OK && !paused {
+			f.found = append(f.found, finding{
+				Tone: toneOf(c.Status), Name: c.Name, What: fmt.Sprintf("%v check is %v", c.Kind, c.Status), When: "for " + f.Age(c.Since), Why: c.Reason,
+			})
+		}
+	}
+}
+
+// nestedSupervisors finds trouble below children that are too many to be listed.
+func (f *finder) nestedSupervisors() {
+	for _, c := range f.Checks {
+		name := strings.TrimRight(c.Name, "+") // a service's second supervisor has one
+		if path, ok := strings.CutPrefix(name, childrenCheck); ok && c.Status != probes.OK && !f.told[name] {
+			f.add(warn, path, "has children in trouble", c.Since, c.Reason)
+		}
+	}
+}
+
+func (f *finder) recovered() {
+	var latest []event
+	failures := map[string]int{}
+	for _, e := range f.Events {
+		if t, _ := e.retell(); t != bad || e.Kind == lifecycle.EventGaveUp || e.Service == "" || f.told[e.path()] || f.Program.Time.Sub(e.Time) > remembered {
+			continue
+		}
+		if failures[e.path()]++; failures[e.path()] == 1 {
+			latest = append(latest, e)
+		}
+	}
+	for _, e := range latest {
+		what := "failed " + plural(failures[e.path()], "time", "times") + " recently"
+		f.found = append(f.found, finding{Tone: note, Name: e.path(), What: what, When: "last " + f.Age(e.Time) + " ago", Why: e.Error, Stack: e.Stack})
+	}
+}
+
+// handlers finds subscriptions that are up and yet are not getting their work done.
+func (f *finder) handlers() {
+	if f.subscriptions == nil {
+		return
+	}
+	for _, s := range f.subscriptions.Listed {
+		if s.Failed+s.DeadLettered+s.Discarded == 0 {
+			continue
+		}
+		what := fmt.Sprintf("subscription has %s failed, %s dead-lettered, %s discarded; lag %s", count(s.Failed), count(s.DeadLettered), count(s.Discarded), count(s.Lag))
+		f.found = append(f.found, finding{Tone: note, Name: s.Name, What: what, Why: s.LastError})
+	}
+}

@@ -1,0 +1,99 @@
+package ops
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/lifecycle"
+)
+
+// Server is the ops server. It is a [lifecycle.Service] of the Ops phase.
+type Server struct {
+	config Config
+	mux    *http.ServeMux
+}
+
+// Options are what a [Server] can do without.
+type Options struct {
+	Program  string               // in the status and the metrics; by default, the executable's name
+	Registry *prometheus.Registry // served with Prometheus's default one; by default, a new one
+	Logger   *zap.Logger          // by default, nothing is logged
+	Level    *zap.AtomicLevel     // Logger's; without it, there is no /log/level
+}
+
+// New returns a server that reports on c, with which it is then to be registered.
+func New(cfg Config, c *lifecycle.Controller, opts Options) (*Server, error) {
+	if err := cfg.Validate(); err != nil {
+		return nil, err
+	}
+	program := cmp.Or(opts.Program, filepath.Base(os.Args[0]))
+	registry := cmp.Or(opts.Registry, prometheus.NewRegistry())
+	log := cmp.Or(opts.Logger, zap.NewNop()).Named("ops")
+	if err := registry.Register(newCollector(c, program)); err != nil {
+		return nil, fmt.Errorf("the registry already reports on a controller: %w", err)
+	}
+
+	s := &Server{config: cfg, mux: http.NewServeMux()}
+	for path, handler := range c.Probes().Routes() {
+		s.mux.Handle(path, handler)
+	}
+	s.mux.Handle("GET /status", newStatusHandler(c, program))
+	s.mux.Handle("GET /metrics", metricsHandler(registry, log))
+	s.mux.HandleFunc("GET /{$}", toStatus)
+	for pattern, handler := range (&admin{controller: c, log: log, level: opts.Level, writeTimeout: cfg.WriteTimeout}).routes(cfg.AdminToken) {
+		s.mux.Handle(pattern, handler)
+	}
+	return s, nil
+}
+
+// toStatus redirects by a relative address, which survives a proxy's path prefix.
+func toStatus(w http.ResponseWriter, _ *http.Request) {
+	w.Header().Set("Location", "status")
+	w.WriteHeader(http.StatusFound)
+}
+
+// Handle adds a route, in the syntax of [http.ServeMux]. A pattern that is malformed
+// or taken is an error.
+func (s *Server) Handle(pattern string, handler http.Handler) (err error) {
+	defer func() {
+		if refusal := recover(); refusal != nil {
+			err = fmt.Errorf("%v", refusal)
+		}
+	}()
+	s.mux.Handle(pattern, handler)
+	return nil
+}
+
+// LifecycleOptions puts the server in the Ops phase.
+func (s *Server) LifecycleOptions() []lifecycle.Option {
+	return []lifecycle.Option{lifecycle.InPhase(lifecycle.Ops)}
+}
+
+// Run serves until ctx ends.
+func (s *Server) Run(ctx context.Context, ready func()) error {
+	if s.config.Listen == "" {
+		ready()
+		<-ctx.Done()
+		return nil
+	}
+	l, err := net.Listen("tcp", s.config.Listen)
+	if err != nil {
+		return fmt.Errorf("%w (set --ops.listen)", err)
+	}
+	server := &http.Server{Handler: s.mux, ReadTimeout: s.config.ReadTimeout, WriteTimeout: s.config.WriteTimeout}
+	lifecycle.Announce(ctx, l.Addr().String())
+	defer context.AfterFunc(ctx, func() { server.Close() })()
+	ready()
+	if err := server.Serve(l); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
