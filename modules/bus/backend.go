@@ -39,7 +39,7 @@ type Conn interface {
 	// Subscribe returns once whatever is published next will be put in the inbox.
 	// ctx bounds that, and has the values of the subscriber's generation.
 	Subscribe(ctx context.Context, spec Spec, inbox *Inbox) (Feed, error)
-	// Close sends what is buffered, and fails the inboxes of the feeds still open.
+	// Close fails the inboxes of the feeds still open.
 	Close(ctx context.Context) error
 }
 

@@ -57,7 +57,8 @@ func (s *subscription) open(ctx context.Context, spec Spec) (*run, error) {
 	if s.Concurrency > 1 {
 		r.lanes = newLanes(r)
 	}
-	r.work, r.endWork = context.WithCancel(context.WithValue(lifecycle.StopContext(ctx), runKey{}, r))
+	work, endWork := context.WithCancel(lifecycle.StopContext(ctx))
+	r.work, r.endWork = context.WithValue(work, runKey{}, r), endWork
 	r.drainBy = sync.OnceValue(r.drainDeadline)
 	r.endIntake = sync.OnceFunc(func() {
 		r.feed.Stop(r.work)

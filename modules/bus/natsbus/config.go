@@ -1,0 +1,9 @@
+package natsbus
+
+// Config is the section "natsbus".
+type Config struct {
+	GroupCommit bool `help:"store durable publishes that queue behind a sync as one atomic batch"`
+}
+
+// DefaultConfig returns the defaults.
+func DefaultConfig() Config { return Config{GroupCommit: true} }

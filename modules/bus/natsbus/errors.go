@@ -1,0 +1,105 @@
+package natsbus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/bus"
+	"github.com/keelson/keelson/modules/natsclient"
+)
+
+// JetStream's error codes that nats.go does not name.
+const (
+	codeAccountFull     jetstream.ErrorCode = 10002
+	codeNoPeers         jetstream.ErrorCode = 10005
+	codeClusterNotReady jetstream.ErrorCode = 10008
+	codeNotLeader       jetstream.ErrorCode = 10009
+	codeServerFull      jetstream.ErrorCode = 10023
+	codeInvalidJSON     jetstream.ErrorCode = 10025
+	codeMessageTooLarge jetstream.ErrorCode = 10054
+	codeStoreFailed     jetstream.ErrorCode = 10077
+	codeStreamOffline   jetstream.ErrorCode = 10118
+	codeConsumerOffline jetstream.ErrorCode = 10119
+	codeDuplicateUnsure jetstream.ErrorCode = 10158
+	codeTooManyRequests jetstream.ErrorCode = 10167
+)
+
+// refusal returns the server's own answer, if err is one.
+func refusal(err error) *jetstream.APIError {
+	answer, _ := errors.AsType[*jetstream.APIError](err)
+	return answer
+}
+
+// unheard reports whether a request reached nobody.
+func unheard(err error) bool {
+	return errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrNoStreamResponse)
+}
+
+// unanswered reports whether a request may have taken effect, though no answer came.
+func unanswered(err error) bool {
+	return disconnected(err) || isAny(err, context.DeadlineExceeded, context.Canceled, nats.ErrTimeout)
+}
+
+func disconnected(err error) bool {
+	return isAny(err, natsclient.ErrDisconnected, nats.ErrDisconnected, nats.ErrReconnectBufExceeded,
+		nats.ErrConnectionClosed, nats.ErrConnectionDraining, nats.ErrConnectionReconnecting)
+}
+
+func isAny(err error, causes ...error) bool {
+	return err != nil && slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) })
+}
+
+// temporary reports whether err may pass by itself, as in an election.
+func temporary(err error) bool {
+	answer := refusal(err)
+	if answer == nil {
+		return unheard(err) || unanswered(err)
+	}
+	switch answer.ErrorCode {
+	case codeNoPeers, codeClusterNotReady, codeNotLeader, codeStreamOffline, codeConsumerOffline, codeDuplicateUnsure, codeTooManyRequests:
+		return true
+	}
+	return false
+}
+
+// classify adds the bus's own name for err.
+func classify(err error) error {
+	switch answer := refusal(err); {
+	case err == nil, errors.Is(err, lifecycle.ErrUnavailable), errors.Is(err, context.Canceled):
+	case temporary(err):
+		return fmt.Errorf("the broker is %w: %w", lifecycle.ErrUnavailable, err)
+	case answer == nil:
+	case answer.ErrorCode == codeMessageTooLarge:
+		return fmt.Errorf("%w: %w", bus.ErrTooLarge, err)
+	case answer.ErrorCode == codeAccountFull, answer.ErrorCode == codeServerFull,
+		answer.ErrorCode == codeStoreFailed && strings.HasPrefix(answer.Description, "maximum"):
+		return fmt.Errorf("the stream is %w: %w", bus.ErrFull, err)
+	}
+	return err
+}
+
+// pause waits after the nth failure, and reports whether ctx is still live.
+func pause(ctx context.Context, n int) bool {
+	select {
+	case <-time.After(lifecycle.Policy{Initial: 20 * time.Millisecond, Max: 500 * time.Millisecond}.Delay(n)):
+		return ctx.Err() == nil
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// gaveUp is the error of a call whose context ended while it was trying again.
+func gaveUp(ctx context.Context, last error) error {
+	if errors.Is(last, ctx.Err()) {
+		return classify(last)
+	}
+	return classify(fmt.Errorf("%w (after: %v)", ctx.Err(), last)) //nolint:errorlint // only the first says how it ended
+}
