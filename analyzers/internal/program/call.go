@@ -2,10 +2,8 @@ package program
 
 import (
 	"cmp"
-	"go/token"
 	"go/types"
 	"slices"
-	"strings"
 
 	"golang.org/x/tools/go/ssa"
 )
@@ -101,66 +99,29 @@ func (s *summarizer) call(call ssa.CallInstruction) []Effect {
 	} else {
 		effects = s.callValue(call, c.Value, c.Args)
 	}
-	effects = slices.Concat(effects, s.usedContexts(call), s.signals(call))
+	effects = slices.Concat(effects, s.usedContexts(call), s.startedCommand(call), s.signals(call))
 	if callee != nil && callee.Name() == "Register" && !failsOnDuplicate(call) {
 		effects = slices.DeleteFunc(effects, func(e Effect) bool { return e.Thing == Registry && e.Name == "Register" })
 	}
-	_, spawned := call.(*ssa.Go)
 	for i := range effects {
 		if e := &effects[i]; e.Kind == Serves {
 			s.followError(e, call)
 		}
 	}
-	if spawned {
-		effects = inBackground(effects, call.Pos())
+	if _, spawned := call.(*ssa.Go); spawned {
+		effects = append(inBackground(effects, call.Pos()), Effect{Kind: starts})
 	}
 
-	mode := Sometime
-	if slices.Contains(spawners, fullName(callee)) {
-		mode = Background
-	}
+	dynamic := c.StaticCallee() == nil
 	for _, arg := range c.Args {
-		effects = append(effects, s.callback(call, arg, mode)...)
-		if pointer, ok := arg.Type().(*types.Pointer); ok && s.keyOf(arg) != "" && !isAggregate(pointer.Elem()) {
+		effects = append(effects, s.argument(call, arg)...)
+		switch pointer, ok := arg.Type().(*types.Pointer); {
+		case !ok:
+		case !isAggregate(pointer.Elem()) && s.keyOf(arg) != "":
 			s.write(call, arg) // f(&s.field)
+		case dynamic:
+			s.writes = append(s.writes, wholeKey(pointer)) // s.builder.Build(s)
 		}
-	}
-	return effects
-}
-
-func inBackground(effects []Effect, at token.Pos) []Effect {
-	for i := range effects {
-		e := &effects[i]
-		if e.Mode == Inline && e.Ref.valid() && (e.Kind == UsesContext || e.Kind == Loops || e.Kind == Waits) {
-			e.Use = at
-		}
-		e.Mode = max(e.Mode, Background)
-	}
-	return append(effects, Effect{Kind: starts, Mode: Background})
-}
-
-// callback returns the effects of a function that is handed on, not called. One that
-// becomes a service has a life of its own.
-func (s *summarizer) callback(at ssa.Instruction, v ssa.Value, mode Mode) []Effect {
-	t, ok := s.targetOf(v)
-	if !ok || s.adapted[t.body] {
-		return nil
-	}
-	effects := s.apply(at, t, nil)
-	for i := range effects {
-		if e := &effects[i]; e.Fate == Returned {
-			e.Fate = Handled
-		}
-	}
-	if mode == Background {
-		return inBackground(effects, at.Pos())
-	}
-	return withMode(effects, mode)
-}
-
-func withMode(effects []Effect, mode Mode) []Effect {
-	for i := range effects {
-		effects[i].Mode = max(effects[i].Mode, mode)
 	}
 	return effects
 }
@@ -181,7 +142,7 @@ func (s *summarizer) callValue(at ssa.Instruction, v ssa.Value, args []ssa.Value
 		return s.apply(at, t, args)
 	}
 	pending := Effect{Kind: calls, Ref: Ref{Param: 1}}
-	if strings.HasPrefix(typeName(v.Type()), "context.Cancel") {
+	if isCancel(unwrap(v).Type()) {
 		pending.Thing = Cancel
 	}
 	return s.resolve(at, pending, v, args)
@@ -247,7 +208,7 @@ func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, ar
 		for _, origin := range origins {
 			if t, ok := s.targetOf(origin); ok {
 				effects, resolved = append(effects, s.applyStored(at, t, args, refs)...), true
-			} else if strings.HasPrefix(typeName(origin.Type()), "context.Cancel") {
+			} else if isCancel(origin.Type()) {
 				pending.Thing = Cancel
 			}
 		}
@@ -258,6 +219,9 @@ func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, ar
 			if e := &effects[i]; pending.Thing == Listener && e.Thing == Listener {
 				e.Name = cmp.Or(pending.Via, e.Name)
 			}
+		}
+		if pending.Mode == Background {
+			return inBackground(effects, at.Pos())
 		}
 		return withMode(effects, pending.Mode)
 	}

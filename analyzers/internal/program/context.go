@@ -80,6 +80,26 @@ func (s *summarizer) keptContexts(store *ssa.Store) []Effect {
 	return []Effect{{Kind: KeepsContext, Ref: kept[0], Into: into[0], Pos: store.Pos(), Use: store.Pos()}}
 }
 
+// startedCommand returns the context of a command that is started and not waited
+// for, and so is killed when that ends.
+func (s *summarizer) startedCommand(start ssa.CallInstruction) []Effect {
+	if fullName(calleeOf(start)) != "os/exec.Cmd.Start" ||
+		has(s.fn, func(call *ssa.Call) bool { return producer(call) == "os/exec.Cmd.Wait" }) {
+		return nil
+	}
+	var effects []Effect
+	for _, origin := range s.localOrigins(start.Common().Args[0]) {
+		if made, _ := resultOf(origin); producer(origin) == "os/exec.CommandContext" && made.Parent() == s.fn {
+			for _, r := range s.refs(made, made.Call.Args[0]) {
+				effects = append(effects, Effect{Kind: KeepsContext, Ref: r, Into: Ref{Global: "a running command"}, Pos: made.Pos(), Use: made.Pos()})
+			}
+		}
+	}
+	return effects
+}
+
+func isCancel(t types.Type) bool { return strings.HasPrefix(typeName(t), "context.Cancel") }
+
 // until returns e, which lasts until the context at its path from v ends, in the
 // terms of at; or nothing, if that context ends by itself.
 func (s *summarizer) until(at ssa.Instruction, v ssa.Value, e Effect) []Effect {
@@ -108,7 +128,7 @@ func (m *model) endsByItself(ctx ssa.Value, depth int) bool {
 		switch name := producer(origin); {
 		case call == nil, name == "context.Background", name == "context.TODO", name == "context.WithoutCancel":
 			return false
-		case name == "context.WithValue", strings.HasPrefix(name, "context.WithCancel") && m.putsCancelAway(call):
+		case name == "context.WithValue", name == errgroupPath+".WithContext", strings.HasPrefix(name, "context.WithCancel") && m.putsCancelAway(call):
 			return depth < maxParents && m.endsByItself(call.Call.Args[0], depth+1)
 		}
 		return true

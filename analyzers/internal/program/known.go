@@ -83,6 +83,12 @@ var spawners = []string{
 	errgroupPath + ".Group.Go", errgroupPath + ".Group.TryGo",
 }
 
+// keepers call their function argument later, for as long as the program runs.
+var keepers = []string{
+	"net/http.HandleFunc", "net/http.ServeMux.HandleFunc",
+	"github.com/nats-io/nats.go.Conn.Subscribe", "github.com/nats-io/nats.go.Conn.QueueSubscribe",
+}
+
 var loggers = []string{
 	"log", "log/slog", "go.uber.org/zap", "github.com/sirupsen/logrus", "github.com/rs/zerolog",
 	"github.com/rs/zerolog/log", "github.com/golang/glog", "k8s.io/klog/v2", grpcPath + "/grpclog",

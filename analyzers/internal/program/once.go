@@ -19,7 +19,7 @@ func (s *summarizer) once(call ssa.CallInstruction) []Effect {
 
 	sure := slices.ContainsFunc(effects, func(e Effect) bool {
 		callsReady := e.Kind == calls && e.Name == "" && takesReady(s.fn.Signature) && e.Ref.equal(Ref{Param: len(s.fn.Params)})
-		runsWithContext := e.Kind == Loops || e.Kind == UsesContext && e.Mode == Background
+		runsWithContext := e.Kind == Loops || e.Kind == Waits || e.Kind == UsesContext && e.Mode == Background
 		return callsReady || e.Kind == Serves || e.Kind == UsesUp && e.Name == "Start" ||
 			runsWithContext && e.Ref.Param > 0 && len(e.Ref.Path) == 0
 	})

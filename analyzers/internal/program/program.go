@@ -12,6 +12,7 @@ import (
 	"go/ast"
 	"go/token"
 	"go/types"
+	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
@@ -88,7 +89,14 @@ func isStandard(pass *analysis.Pass) bool {
 
 // isLibrary reports whether the package is a released dependency. Of those, only
 // the use of servers is followed: what else they close or reopen is their own affair.
-func (m *model) isLibrary() bool { return m.pass.Module != nil && m.pass.Module.Version != "" }
+// A module that is replaced by a directory has a version too, but not in its path.
+func (m *model) isLibrary() bool {
+	if m.pass.Module == nil || m.pass.Module.Version == "" || len(m.pass.Files) == 0 {
+		return false
+	}
+	file := filepath.ToSlash(m.pass.Fset.Position(m.pass.Files[0].Package).Filename)
+	return strings.Contains(file, "@v") || strings.Contains(file, "/vendor/")
+}
 
 // matters decides whether the package is worth its SSA form, which costs about as
 // much as the rest of a vet run.

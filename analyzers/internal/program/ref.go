@@ -6,6 +6,7 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"strings"
 
 	"golang.org/x/tools/go/ssa"
 )
@@ -69,7 +70,7 @@ func (r Ref) Spell(body *Body) string {
 	for _, step := range r.Path {
 		if step == element {
 			name += "[i]"
-		} else if step != load {
+		} else if step != load && !strings.HasPrefix(step.Owner, "net.") {
 			name += "." + step.Name
 		}
 	}
@@ -256,6 +257,9 @@ func (m *model) results(call *ssa.Call, index int, path []Step) []Ref {
 	obj := calleeOf(call)
 	if param, ok := passesThrough[fullName(obj)]; ok && index == 0 {
 		return []Ref{{Param: param, Path: path}}
+	}
+	if fullName(obj) == errgroupPath+".WithContext" && index == 1 {
+		return []Ref{{Param: 1, Path: path}}
 	}
 	if body := m.staticBody(call); body != nil {
 		return m.returned(body, index, path)

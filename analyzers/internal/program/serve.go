@@ -2,7 +2,6 @@ package program
 
 import (
 	"slices"
-	"strings"
 
 	"golang.org/x/tools/go/ssa"
 )
@@ -86,7 +85,7 @@ func reactsAfter(serve ssa.CallInstruction) bool {
 			if callee == nil || callee.Pkg() == nil {
 				return !isBuiltin(instr, "close")
 			}
-			bookkeeping := callee.Pkg().Path() == "sync" || callee.Name() == "Close" || strings.HasPrefix(fullName(callee), "fmt.")
+			bookkeeping := callee.Name() == "Close" || slices.Contains([]string{"sync", "fmt", "errors"}, callee.Pkg().Path())
 			return isFatal(callee) || !bookkeeping && !slices.Contains(loggers, callee.Pkg().Path())
 		}
 		return false

@@ -47,17 +47,17 @@ func (s *summarizer) instruction(instr ssa.Instruction) []Effect {
 		return s.call(instr)
 	case *ssa.Store:
 		s.write(instr, instr.Addr)
-		return append(s.keptContexts(instr), s.callback(instr, instr.Val, Sometime)...)
+		return append(s.keptContexts(instr), withMode(s.callback(instr, instr.Val), Sometime)...)
 	case *ssa.MapUpdate:
 		s.write(instr, loadedFrom(instr.Map))
 	case *ssa.Return:
 		var effects []Effect
 		for _, v := range instr.Results {
-			effects = append(effects, s.callback(instr, v, Sometime)...)
+			effects = append(effects, withMode(s.callback(instr, v), Sometime)...)
 		}
 		return effects
 	case *ssa.UnOp:
-		if ctx := doneOf(instr.X); instr.Op == token.ARROW && ctx != nil && !isConditional(instr) {
+		if ctx := doneOf(instr.X); instr.Op == token.ARROW && ctx != nil && !avoidable(instr) {
 			return s.until(instr, ctx, Effect{Kind: Waits, Name: "waiting for the context to end", Pos: instr.Pos(), Use: instr.Pos()})
 		}
 	case *ssa.Select:
@@ -68,15 +68,10 @@ func (s *summarizer) instruction(instr ssa.Instruction) []Effect {
 	return nil
 }
 
-// isConditional reports whether more than the absence of errors decides if instr runs.
-func isConditional(instr ssa.Instruction) bool {
-	for cond, holds := range conditions(instr.Block()) {
-		tested, null := nilTest(cond, holds)
-		if (tested == nil || !null || !isError(tested.Type())) && instr.Block().Comment != "rangeindex.done" {
-			return true
-		}
-	}
-	return false
+// avoidable reports whether its function can succeed without running instr.
+func avoidable(instr ssa.Instruction) bool {
+	fn := instr.Parent()
+	return has(fn, func(ret *ssa.Return) bool { return ret.Block() != fn.Recover && !precedes(instr, ret) && !fails(ret) })
 }
 
 // write records that instr gives addr a new value, unless it fills in a new struct
@@ -87,7 +82,7 @@ func (s *summarizer) write(instr ssa.Instruction, addr ssa.Value) {
 	}
 	key := s.keyOf(addr)
 	if key == "" { // *p = T{}
-		key = Step{Owner: ownerName(addr.Type()), Name: load.Name}.key()
+		key = wholeKey(addr.Type())
 		if held := s.keyOf(loadedFrom(addr)); held != "" {
 			s.writes = append(s.writes, held)
 		}
@@ -100,6 +95,9 @@ func (s *summarizer) write(instr ssa.Instruction, addr ssa.Value) {
 	}
 	s.writes = append(s.writes, key)
 }
+
+// wholeKey is the key of a write to any or all fields of a struct.
+func wholeKey(t types.Type) string { return Step{Owner: ownerName(t), Name: load.Name}.key() }
 
 // firstWrite is the key of a write that happens only while the place is nil.
 func firstWrite(key string) string { return "first " + key }
@@ -161,7 +159,7 @@ func (s *summarizer) stateIn(v ssa.Value, depth int) (keys []string, opaque bool
 	}
 	switch v := v.(type) {
 	case *ssa.Select:
-		return nil, !v.Blocking
+		return nil, !v.Blocking && slices.ContainsFunc(v.States, func(s *ssa.SelectState) bool { return doneOf(s.Chan) == nil })
 	case *ssa.Call:
 		_, builtin := v.Call.Value.(*ssa.Builtin)
 		callee := calleeOf(v)
@@ -175,58 +173,4 @@ func (s *summarizer) stateIn(v ssa.Value, depth int) (keys []string, opaque bool
 		keys, opaque = append(keys, more...), opaque || hidden
 	}
 	return keys, opaque
-}
-
-// joined accounts for what the function does about its goroutines.
-func (s *summarizer) joined(effects []Effect) []Effect {
-	inBackground := func(e Effect) bool { return e.Mode == Background }
-	if !slices.ContainsFunc(effects, inBackground) {
-		return effects
-	}
-	awaited := has(s.fn, func(call ssa.CallInstruction) bool {
-		_, spawned := call.(*ssa.Go)
-		callee := calleeOf(call)
-		return !spawned && callee != nil && callee.Name() == "Wait"
-	})
-	talks := s.communicates(s.fn, 0)
-	for i := range effects {
-		e := &effects[i]
-		switch {
-		case e.Mode == Inline && e.Kind == Serves && isOptional(*e, effects):
-			e.Mode = Sometime
-		case e.Mode != Background || e.Kind == starts || e.Kind == calls:
-		case awaited && e.Kind == Serves && e.Fate != Dropped:
-			e.Mode = Inline
-		case awaited, talks && (e.Kind == UsesContext || e.Kind == Waits):
-			e.Mode = Sometime
-		}
-	}
-	return effects
-}
-
-// isOptional reports whether the function can also make the same call in the background.
-func isOptional(serve Effect, effects []Effect) bool {
-	return slices.ContainsFunc(effects, func(e Effect) bool {
-		return e.Kind == Serves && e.Mode == Background && e.Name == serve.Name && e.Pos != serve.Pos && serve.Use == e.Use
-	})
-}
-
-// communicates reports whether fn receives from or closes a channel, which may be
-// how it learns that a goroutine is done, or tells it to end.
-func (m *model) communicates(fn *ssa.Function, depth int) bool {
-	matters := func(ch ssa.Value) bool { return doneOf(ch) == nil && !carriesTime(ch) }
-	return has(fn, func(instr ssa.Instruction) bool {
-		switch instr := instr.(type) {
-		case *ssa.UnOp:
-			return instr.Op == token.ARROW && matters(instr.X)
-		case *ssa.Select:
-			return slices.ContainsFunc(instr.States, func(s *ssa.SelectState) bool { return matters(s.Chan) })
-		case *ssa.Go:
-			return false
-		case ssa.CallInstruction:
-			body := m.staticBody(instr)
-			return isBuiltin(instr, "close") || body != nil && depth == 0 && m.communicates(body, 1)
-		}
-		return false
-	})
 }
