@@ -6,10 +6,8 @@ package kernel
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"slices"
-	"sync"
 	"time"
 
 	"go.uber.org/fx"
@@ -24,7 +22,7 @@ import (
 // Module runs every hook and every [Service] of an fx application on a
 // [*lifecycle.Controller]. It provides that, its [*probes.Registry], the
 // [*config.Store], a [Logger] and the [LogLevel]. It belongs at the top level of
-// the options, outside any fx.Module.
+// the options: inside an fx.Module, it sees only the hooks of that module.
 //
 // It reads no flags or environment and takes no signals. It provides no
 // *zap.Logger, and leaves fx.WithLogger alone. A service that gives up ends the
@@ -58,9 +56,7 @@ type core struct {
 	store      *config.Store
 	config     ownConfig
 	main       *program // nil except under Main
-
-	mu       sync.Mutex      // guards starting, and orders calls to fx.Shutdowner
-	starting context.Context // fx's, during the start
+	shutdowner fx.Shutdowner
 }
 
 func newCore() *core {
@@ -107,23 +103,17 @@ func newBasics(p basicsParams) (basics, error) {
 // connect configures the controller, and makes its start and stop the only hook
 // that fx itself runs.
 func (k *core) connect(_ fx.Lifecycle, shutdowner fx.Shutdowner, log Logger) error {
-	if k.fxOwn == nil {
-		return errors.New("kernel.Module must be listed outside any fx.Module")
-	}
+	k.shutdowner = shutdowner
 	k.origins.loggerBuilt()
 	k.fxOwn.Append(fx.Hook{OnStart: k.start, OnStop: k.hooks.Stop})
 	return k.controller.Configure(
 		lifecycle.WithLogger(slog.New(slogHandler(log.Logger))),
 		lifecycle.WithStartLimit(k.config.start.Timeout),
 		lifecycle.WithStopLimit(k.config.stop.Timeout),
-		lifecycle.WithOnStop(func(failure error) { k.stopBegan(shutdowner, failure) }),
 	)
 }
 
 func (k *core) start(fxCtx context.Context) error {
-	k.setStarting(fxCtx)
-	defer k.setStarting(nil)
-
 	// fx returns at its deadline whatever is going on, so give up in time to roll
 	// back and name the culprit.
 	limit := k.config.start.Timeout
@@ -133,16 +123,28 @@ func (k *core) start(fxCtx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(fxCtx, limit)
 	defer cancel()
-	if err := k.controller.Configure(lifecycle.WithDrainDelay(k.drainDelay())); err != nil {
+
+	stopping := make(chan struct{})
+	up := make(chan bool, 1)
+	onStop := func(failure error) {
+		close(stopping)
+		if <-up && k.main == nil {
+			_ = k.shutdowner.Shutdown(fx.ExitCode(lifecycle.Outcome{Failure: failure}.ExitCode())) // it fails only if its listener has been told already
+		}
+	}
+	if err := k.controller.Configure(lifecycle.WithDrainDelay(k.drainDelay()), lifecycle.WithOnStop(onStop)); err != nil {
 		return err
 	}
-	return k.hooks.Start(ctx)
-}
-
-func (k *core) setStarting(ctx context.Context) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	k.starting = ctx
+	var err error
+	started := lifecycle.Go(func() error { return k.hooks.Start(ctx) })
+	select {
+	case err = <-started:
+	case <-stopping:
+		_ = k.controller.Stop(fxCtx) // bounds the rollback by fx's deadline; Start has the error
+		err = <-started
+	}
+	up <- err == nil
+	return err
 }
 
 // drainDelay is what was set; or else, under Main, the default if there is ingress.
@@ -156,19 +158,4 @@ func (k *core) drainDelay() time.Duration {
 		return min(stop.DrainDelay, stop.Timeout/2)
 	}
 	return 0
-}
-
-// stopBegan keeps fx in step with a stop that the controller began by itself.
-func (k *core) stopBegan(shutdowner fx.Shutdowner, failure error) {
-	if k.main != nil {
-		return
-	}
-	code := lifecycle.Outcome{Failure: failure}.ExitCode()
-	k.mu.Lock()
-	starting := k.starting
-	_ = shutdowner.Shutdown(fx.ExitCode(code)) // it fails only if a listener has been told already
-	k.mu.Unlock()
-	if starting != nil {
-		_ = k.controller.Stop(starting) // bounds the rollback by fx's deadline; Start returns the error
-	}
 }

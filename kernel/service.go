@@ -14,8 +14,8 @@ import (
 	"github.com/keelson/keelson/probes"
 )
 
-// ErrDisabled, returned by the constructor of a [Service], leaves the service out of
-// this run. Its dependents get the constructor's other results.
+// ErrDisabled is what the constructor of a [Service] returns to leave the service out
+// of this run. Its dependents get the constructor's other results.
 var ErrDisabled = errors.New("disabled")
 
 // Service builds a [lifecycle.Service] with its dependencies injected, whether or not
@@ -41,12 +41,13 @@ func Service(name string, constructor any, opts ...lifecycle.Option) fx.Option {
 	provided := append(slices.DeleteFunc(slices.Clone(c.results), isPlain), namedIn[fx.Out, service](name, ""))
 	build := c.wrap(reflect.TypeFor[*core](), provided, func(first reflect.Value, args []reflect.Value) ([]reflect.Value, error) {
 		results, err := c.call(args)
-		if err == nil {
+		switch {
+		case err == nil:
 			k, _ := first.Interface().(*core)
 			err = k.register(name, serviceIn(results), args, opts)
-		} else if errors.Is(err, ErrDisabled) {
+		case errors.Is(err, ErrDisabled):
 			err = nil
-		} else {
+		default:
 			err = fmt.Errorf("%s: %w", name, err)
 		}
 		return slices.DeleteFunc(results, func(v reflect.Value) bool { return isPlain(v.Type()) }), err

@@ -131,3 +131,11 @@ func listNames(names []string, total int, sep string) string {
 	}
 	return strings.Join(names, sep)
 }
+
+// joinSome joins the first errors, and counts the rest.
+func joinSome(errs []error) error {
+	if more := len(errs) - mostNamed; more > 0 {
+		errs = append(errs[:mostNamed], fmt.Errorf("and %d more", more))
+	}
+	return errors.Join(errs...)
+}

@@ -121,7 +121,8 @@ func (w *world) fails(err, target error, parts ...string) {
 
 func (w *world) has(text string, parts ...string) {
 	w.Helper()
-	rest, found := text, false
+	rest := text
+	var found bool
 	for _, part := range parts {
 		if _, rest, found = strings.Cut(rest, part); !found {
 			w.Fatalf("%q lacks %q, in order", text, parts)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"path"
 	"regexp"
+	"runtime"
 	"runtime/pprof"
 	"strconv"
 	"strings"
@@ -90,14 +91,17 @@ func asTraceback(frames string) string {
 var (
 	tracePattern    = regexp.MustCompile(`(?m)^(\S+).*\n\t(.+:\d+)`)
 	plumbingPattern = regexp.MustCompile(`^(panic\(|created$|internal/|` +
-		`(runtime(/\w+)?|sync|time|context|syscall|os|io|net|bufio|reflect|testing)\.|.*/keelson/lifecycle(/bridge)?\.)`)
+		`(runtime(/\w+)?|sync|time|context|syscall|os|io|net|bufio|reflect|testing)\.)`)
 )
 
 // firstUserLine returns ", at file:line" for the innermost frame of a traceback
 // that is neither the runtime's nor ours, or nothing.
 func firstUserLine(stack string) string {
+	// Ours are told by their file, since inlining names a closure after its caller.
+	_, here, _, _ := runtime.Caller(0)
 	for _, frame := range tracePattern.FindAllStringSubmatch(stack, -1) {
-		if !plumbingPattern.MatchString(frame[1]) {
+		ours := strings.HasPrefix(frame[2], path.Dir(here)+"/") && !strings.Contains(frame[2], "_test.go:")
+		if !ours && !plumbingPattern.MatchString(frame[1]) {
 			dir, file := path.Split(frame[2])
 			return fmt.Sprintf(", at %s/%s", path.Base(dir), file)
 		}

@@ -60,7 +60,7 @@ func TestAChildThatGivesUpDegradesByNameAndTellsItsOwner(t *testing.T) {
 		told := make(chan error)
 		w.ok(s.Attach("a", failing(time.Second), lifecycle.OnFailure(func(err error) {
 			told <- err
-			<-told
+			w.ok(<-told)
 			w.ok(s.Detach(w.Context(), "a"))
 			w.ok(s.Attach("a", idle))
 		})))

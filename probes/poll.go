@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// ErrDegraded, wrapped in the error of a [Check], makes its result Degraded
-// instead of Down.
+// ErrDegraded makes the result of a [Check] whose error wraps it Degraded instead of
+// Down.
 var ErrDegraded = errors.New("degraded")
 
 // Check describes a polled check.

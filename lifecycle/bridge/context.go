@@ -30,15 +30,15 @@ func (c *withDeadline) real() context.Context {
 	return c.timed
 }
 
-// withValues falls back on a second context's values.
+// withValues adds the values of a second context.
 type withValues struct {
 	context.Context
 	more context.Context
 }
 
 func (c withValues) Value(key any) any {
-	if v := c.Context.Value(key); v != nil {
+	if v := c.more.Value(key); v != nil {
 		return v
 	}
-	return c.more.Value(key)
+	return c.Context.Value(key)
 }
