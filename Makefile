@@ -3,7 +3,7 @@ LINT := $(CURDIR)/.bin/golangci-lint-$(LINT_VERSION)/golangci-lint
 VET := $(CURDIR)/.bin/keelsonvet
 
 # Tools and benchmark peers live in modules of their own, out of users' dependencies.
-MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path '*/testdata/*' | sort))
+MODULES := $(patsubst %/go.mod,%,$(shell find . -name go.mod -not -path '*/testdata/*' -not -path './.bin/*' | sort))
 
 .PHONY: run test lint generate soak bench
 
