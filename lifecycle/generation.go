@@ -18,10 +18,12 @@ type generation struct {
 	ctx    context.Context // what Run is given
 	cancel context.CancelCauseFunc
 	ended  atomic.Bool
+	waits  atomic.Int32 // how many of its goroutines are waiting on a handle
 	crowd  crowd
 	grace  grace
 
 	// The unit's lock guards the rest.
+	excused     bool // its failure came while it waited on a handle
 	wasUp       bool
 	hookStarted bool      // see runsAsHooks
 	resting     bool      // between its two hooks, with no goroutine

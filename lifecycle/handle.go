@@ -149,6 +149,10 @@ func (h *Handle[T]) wait(ctx context.Context, caller *generation) error {
 	if never != "" {
 		return hopeless(never)
 	}
+	if caller != nil {
+		caller.waits.Add(1)
+		defer caller.waits.Add(-1)
+	}
 	select {
 	case <-published:
 	case <-changes[0]:

@@ -112,3 +112,18 @@ func TestAWaiterIsFreedWhenTheProviderStopsForGood(t *testing.T) {
 		w.fails(db.try(w.Context()), lifecycle.ErrStopped, "stopped for good")
 	})
 }
+
+func TestRunningOutOfTimeOnAHandleNeverCountsTowardGivingUp(t *testing.T) {
+	inWorld(t, func(w *world) {
+		db, s := &counter{}, lifecycle.NewSupervisor()
+		w.register("db", db, lifecycle.Restart(lifecycle.Policy{Initial: time.Hour}))
+		w.register("tenants", s)
+		w.start()
+		w.ok(w.c.Fail("db", errBoom))
+		time.Sleep(time.Second)
+		w.ok(s.Attach("a", lifecycle.Hooks(db.try, nil), lifecycle.StartTimeout(time.Second), lifecycle.Restart(lifecycle.Policy{Limit: 1})))
+		time.Sleep(2 * time.Hour)
+		child, _ := s.Child("a")
+		equal(w, "the child's state", child.State, lifecycle.Up)
+	})
+}

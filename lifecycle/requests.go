@@ -57,7 +57,7 @@ func (u *unit) fail(err error) {
 	if u.state != Starting && u.state != Up {
 		return
 	}
-	u.gen.failure, u.again = err, true
+	u.gen.failure, u.gen.excused, u.again = err, u.gen.waits.Load() > 0, true
 	if u.node != nil && !u.node.passed {
 		u.scope.controller.beginStop(u.errorf("failed to start", err), true, 0)
 	}

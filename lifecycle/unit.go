@@ -181,7 +181,7 @@ func (u *unit) returned(g *generation, x exit) {
 		u.watched.notify()
 		u.layer.released(u)
 	case u.state == Stopping && g.failure != nil && u.again:
-		u.failed(g.failure, false)
+		u.failed(g.failure, g.excused)
 	case u.state == Stopping && x.clean:
 		u.stopped(nil)
 	case u.state == Stopping:
