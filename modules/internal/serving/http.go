@@ -1,0 +1,136 @@
+package serving
+
+import (
+	"context"
+	"crypto/tls"
+	"log"
+	"net"
+	"net/http"
+	"strings"
+
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/lifecycle"
+)
+
+// RunHTTP is [Listener.Run] for an HTTP server, which must be new. The caller sets its
+// Handler, timeouts and Protocols, and its TLSConfig if it is to speak TLS. RunHTTP
+// owns BaseContext, ConnContext, ConnState and ErrorLog. A nil Handler answers 404.
+//
+// From the moment the program begins to stop, or the generation to drain, replies ask
+// clients to close their connection.
+func (l *Listener) RunHTTP(ctx context.Context, ready func(), server *http.Server) error {
+	return l.Run(ctx, ready, func(g *Generation) (Server, error) {
+		h := &httpHandler{gen: g, next: server.Handler, stopping: lifecycle.ProgramStopping(ctx)}
+		if h.next == nil { // never http.DefaultServeMux
+			h.next = http.NotFoundHandler()
+		}
+		server.Handler, server.ConnState = h, connState
+		server.ErrorLog = log.New(errorLog{l.log}, "", 0)
+		server.BaseContext = func(net.Listener) context.Context { return g.ctx }
+		server.ConnContext = func(ctx context.Context, c net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, &httpConn{rawConn(c), h})
+		}
+		return Server{
+			Serve: func(accepting net.Listener) error {
+				if server.TLSConfig != nil {
+					accepting = tls.NewListener(accepting, server.TLSConfig)
+				}
+				return server.Serve(accepting)
+			},
+			Shutdown: func() {
+				// This sends GOAWAY and closes idle connections. The drain does the waiting.
+				now, cancel := context.WithCancel(g.ctx)
+				cancel()
+				_ = server.Shutdown(now)
+			},
+			Close: func() { server.Close() },
+		}, nil
+	})
+}
+
+type connKey struct{}
+
+type httpConn struct {
+	*conn
+	handler *httpHandler
+}
+
+func rawConn(c net.Conn) *conn {
+	if secure, is := c.(*tls.Conn); is {
+		c = secure.NetConn()
+	}
+	raw, _ := c.(*conn)
+	return raw
+}
+
+func connState(nc net.Conn, state http.ConnState) {
+	switch c := rawConn(nc); state {
+	case http.StateActive:
+		c.active.Store(true)
+	case http.StateIdle:
+		if c.usage.Load() != unused { // HTTP/2's preface passes through both states
+			c.touch()
+		}
+		c.active.Store(false)
+	case http.StateHijacked: // it stays active until it is closed
+		c.usage.Store(hijacked)
+	}
+}
+
+type httpHandler struct {
+	gen      *Generation
+	next     http.Handler
+	stopping <-chan struct{}
+}
+
+func (h *httpHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	c, _ := r.Context().Value(connKey{}).(*httpConn)
+	use := multiplexed
+	if r.ProtoMajor == 1 {
+		use = serial
+	}
+	defer h.gen.begin(c.conn, use).End()
+	if h.retiring(r) && r.Header["Upgrade"] == nil { // an upgrade's reply has its own Connection
+		w.Header().Set("Connection", "close")
+	}
+	h.next.ServeHTTP(w, r)
+}
+
+// retiring spares HTTP/2 until the drain, since there the header means GOAWAY.
+func (h *httpHandler) retiring(r *http.Request) bool {
+	return isClosed(h.gen.draining) || r.ProtoMajor == 1 && isClosed(h.stopping)
+}
+
+// Retiring reports whether the reply to r should say "Connection: close". RunHTTP sets
+// that on requests that arrive late enough; a handler that asks again as it writes its
+// header spares the drain an [Allowance].
+func Retiring(r *http.Request) bool {
+	c, served := r.Context().Value(connKey{}).(*httpConn)
+	return served && c.handler.retiring(r)
+}
+
+func isClosed(ch <-chan struct{}) bool {
+	select {
+	case <-ch:
+		return true
+	default:
+		return false
+	}
+}
+
+// errorLog takes net/http's own messages. Those that any peer can cause are at debug,
+// so that strangers cannot fill the log.
+type errorLog struct{ log *zap.Logger }
+
+func (e errorLog) Write(p []byte) (int, error) {
+	line, level := strings.TrimSpace(string(p)), zap.WarnLevel
+	switch {
+	case strings.Contains(line, "panic serving"):
+		level = zap.ErrorLevel
+	case strings.HasPrefix(line, "http: TLS handshake error"), strings.HasPrefix(line, "http2: "), strings.HasPrefix(line, "timeout waiting for "):
+		level = zap.DebugLevel
+	}
+	e.log.Log(level, line)
+	return len(p), nil
+}

@@ -1,0 +1,89 @@
+package serving
+
+import (
+	"context"
+	"encoding/binary"
+	"encoding/hex"
+	"math/rand/v2"
+	"strings"
+
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/modules/internal/spans"
+)
+
+type (
+	drainingKey struct{}
+	requestKey  struct{}
+)
+
+// WithDraining returns ctx with the channel that [Draining] is to give.
+func WithDraining(ctx context.Context, draining <-chan struct{}) context.Context {
+	return context.WithValue(ctx, drainingKey{}, draining)
+}
+
+// Draining returns a channel that is closed when the server that handles the request of
+// ctx begins to drain. Outside a server it is nil, and so never closed.
+func Draining(ctx context.Context) <-chan struct{} {
+	draining, _ := ctx.Value(drainingKey{}).(<-chan struct{})
+	return draining
+}
+
+// Request is the context of one request. A server can embed it in its own state for the
+// request, and so spend one allocation on both.
+type Request struct {
+	context.Context
+	ID     string
+	Log    *zap.Logger  // the server's
+	Tracer spans.Tracer // may be nil
+}
+
+// Value lets [RequestID] and [Logger] find r.
+func (r *Request) Value(key any) any {
+	if key == (requestKey{}) {
+		return r
+	}
+	return r.Context.Value(key)
+}
+
+// RequestID returns the id of the request of ctx, or "" outside one.
+func RequestID(ctx context.Context) string {
+	if r, within := ctx.Value(requestKey{}).(*Request); within {
+		return r.ID
+	}
+	return ""
+}
+
+// Logger returns the server's logger with the request_id of ctx and, if it is traced,
+// its trace_id and span_id. Outside a request it is [zap.L].
+func Logger(ctx context.Context) *zap.Logger {
+	r, within := ctx.Value(requestKey{}).(*Request)
+	if !within {
+		return zap.L()
+	}
+	fields := []zap.Field{zap.String("request_id", r.ID)}
+	if r.Tracer != nil {
+		fields = append(fields, r.Tracer.LogFields(ctx)...)
+	}
+	return r.Log.WithLazy(fields...)
+}
+
+const maxRequestID = 128
+
+// ChooseRequestID returns the id that a client sent, if that is safe to log and to send
+// back: 1 to 128 ASCII letters, digits and "-_.:=+/@". Otherwise it returns a new one.
+func ChooseRequestID(sent string) string {
+	if sent != "" && len(sent) <= maxRequestID && !strings.ContainsFunc(sent, unsafeInID) {
+		return sent
+	}
+	var random [16]byte
+	var text [32]byte
+	binary.LittleEndian.PutUint64(random[:], rand.Uint64())
+	binary.LittleEndian.PutUint64(random[8:], rand.Uint64())
+	hex.Encode(text[:], random[:])
+	return string(text[:])
+}
+
+func unsafeInID(r rune) bool {
+	return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune("-_.:=+/@", r)
+}

@@ -1,0 +1,147 @@
+package serving
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+)
+
+// TLS is the "tls" part of a server's configuration. Its files are PEM.
+type TLS struct {
+	CertFile     string `help:"certificate chain; with key-file, turns TLS on"`
+	KeyFile      string `help:"private key of cert-file"`
+	ClientCAFile string `koanf:"client-ca-file" help:"authorities of client certificates; turns mutual TLS on"`
+}
+
+// Enabled reports whether the server speaks TLS.
+func (t TLS) Enabled() bool { return t.CertFile != "" }
+
+// Mutual reports whether the server demands client certificates.
+func (t TLS) Mutual() bool { return t.ClientCAFile != "" }
+
+// ValidateIn reports what is wrong, naming the keys of the given section.
+func (t TLS) ValidateIn(section string) error {
+	switch {
+	case (t.CertFile == "") != (t.KeyFile == ""):
+		return fmt.Errorf("%[1]s.tls.cert-file and %[1]s.tls.key-file must be set together", section)
+	case t.Mutual() && !t.Enabled():
+		return fmt.Errorf("%[1]s.tls.client-ca-file needs %[1]s.tls.cert-file and %[1]s.tls.key-file", section)
+	}
+	return nil
+}
+
+// renewalInterval is the least time between two looks at the files.
+const renewalInterval = time.Second
+
+// Certificates follows the files of a [TLS] as they are renewed. Handshakes do the
+// looking, so an idle server does nothing. Files that cannot be used, as when only one
+// of a pair has been replaced, leave the last good ones in force.
+type Certificates struct {
+	files     TLS
+	section   string
+	protocols []string
+	log       *zap.Logger
+
+	looking sync.Mutex // held while the files are read; guards the next three
+	looked  time.Time
+	content [3][]byte
+	problem string // the last that was logged
+
+	mu      sync.Mutex // guards current
+	current *tls.Config
+}
+
+// NewCertificates reads nothing yet. The protocols are offered by ALPN. log may be nil.
+func NewCertificates(files TLS, section string, log *zap.Logger, protocols ...string) *Certificates {
+	return &Certificates{files: files, section: section, protocols: protocols, log: cmp.Or(log, zap.NewNop())}
+}
+
+// Config reads the files, and returns the configuration for one generation: nil if TLS
+// is off. It fails if the files have never been usable.
+func (c *Certificates) Config() (*tls.Config, error) {
+	if !c.files.Enabled() {
+		return nil, nil
+	}
+	c.looking.Lock()
+	defer c.looking.Unlock()
+	if err := c.renew(); err != nil {
+		return nil, err
+	}
+	return &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: slices.Clone(c.protocols), GetConfigForClient: c.forClient}, nil
+}
+
+func (c *Certificates) forClient(*tls.ClientHelloInfo) (*tls.Config, error) {
+	if c.looking.TryLock() { // a slow disk holds up only one handshake
+		if time.Since(c.looked) >= renewalInterval {
+			_ = c.renew() // it fails only before Config has succeeded
+		}
+		c.looking.Unlock()
+	}
+	return c.inForce(), nil
+}
+
+func (c *Certificates) inForce() *tls.Config {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.current
+}
+
+func (c *Certificates) renew() error {
+	c.looked = time.Now()
+	err := c.load()
+	switch {
+	case err == nil:
+		c.problem = ""
+	case c.inForce() == nil:
+		return err
+	case err.Error() != c.problem:
+		c.problem = err.Error()
+		c.log.Warn("keeping the TLS certificates in use, since the new files are not usable", zap.Error(err))
+	}
+	return nil
+}
+
+func (c *Certificates) load() error {
+	var content [3][]byte
+	for i, file := range []struct{ key, path string }{
+		{"cert-file", c.files.CertFile}, {"key-file", c.files.KeyFile}, {"client-ca-file", c.files.ClientCAFile},
+	} {
+		if file.path == "" {
+			continue
+		}
+		var err error
+		if content[i], err = os.ReadFile(file.path); err != nil {
+			return fmt.Errorf("%s.tls.%s: %w", c.section, file.key, err)
+		}
+	}
+	renewal := c.inForce() != nil
+	if renewal && slices.EqualFunc(content[:], c.content[:], bytes.Equal) {
+		return nil
+	}
+	pair, err := tls.X509KeyPair(content[0], content[1])
+	if err != nil {
+		return fmt.Errorf("%[1]s.tls.cert-file and %[1]s.tls.key-file: %w", c.section, err)
+	}
+	config := &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: c.protocols, Certificates: []tls.Certificate{pair}}
+	if c.files.Mutual() {
+		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
+		if !config.ClientCAs.AppendCertsFromPEM(content[2]) {
+			return fmt.Errorf("%s.tls.client-ca-file: %s holds no PEM certificate", c.section, c.files.ClientCAFile)
+		}
+	}
+	c.mu.Lock()
+	c.current, c.content = config, content
+	c.mu.Unlock()
+	if renewal {
+		c.log.Info("renewed the TLS certificates", zap.String("file", c.files.CertFile))
+	}
+	return nil
+}
