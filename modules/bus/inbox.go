@@ -19,8 +19,8 @@ type Inbox struct {
 	spares           *sync.Pool  // of *batch, so that an idle inbox holds none
 	wake             chan struct{}
 
-	count, bytes atomic.Int64 // of the at-most-once messages that have not begun
-	interrupted  atomic.Bool
+	count, bytes        atomic.Int64 // of the at-most-once messages that have not begun
+	interrupted, failed atomic.Bool
 
 	mu       sync.Mutex // guards the rest
 	queue    *batch
@@ -72,8 +72,10 @@ func (in *Inbox) Put(m Message, claim Claim) {
 	}
 }
 
-// Fail says that the feed is lost for good. What is queued is still handled.
+// Fail says that the feed is lost for good. The at-most-once messages that are queued
+// are still handled, and the others are left for the feed to hand back.
 func (in *Inbox) Fail(err error) {
+	in.failed.Store(true)
 	in.mu.Lock()
 	in.err = cmp.Or(in.err, err)
 	in.unlockAndWake()

@@ -50,10 +50,10 @@ func (b *Bus) Listen(ctx context.Context, subject string, opts ...Option) (*List
 		return nil, l.failure(err)
 	}
 	l.release = sync.OnceFunc(func() {
-		l.inbox.Fail(cmp.Or(ctx.Err(), fmt.Errorf("the listener has %w", lifecycle.ErrStopped)))
 		closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), b.timeout)
 		defer cancel()
 		feed.Stop(closing)
+		l.inbox.Fail(cmp.Or(ctx.Err(), fmt.Errorf("the listener has %w", lifecycle.ErrStopped)))
 		_ = feed.Close(closing) // there is no acknowledgement to confirm
 	})
 	l.unwatch = context.AfterFunc(ctx, l.release)

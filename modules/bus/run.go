@@ -129,7 +129,7 @@ func (r *run) close() error {
 func (r *run) admit(d *delivery) bool {
 	stopping := r.ctx.Err() != nil
 	if d.claim != nil {
-		return !stopping && d.claim.Begin()
+		return !stopping && !r.inbox.failed.Load() && d.claim.Begin()
 	}
 	r.inbox.leave(d)
 	if stopping && (r.detached.Load() || !time.Now().Before(r.drainBy()) || lifecycle.Ended(r.ctx)) {

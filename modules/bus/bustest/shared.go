@@ -359,6 +359,6 @@ func abandonedHandler(t *trial) {
 		t.Errorf("its publish got %v", err)
 	}
 	if t.durable { // nor did its return acknowledge the message
-		t.expect(t.collect(p, "stuck", "t.a"), "1")
+		t.expect(t.collect(p, "stuck", "t.a", bus.AckWait(10*soon)), "1")
 	}
 }

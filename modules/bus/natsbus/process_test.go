@@ -1,0 +1,147 @@
+//go:build unix
+
+package natsbus_test
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.uber.org/fx"
+
+	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/bus"
+	"github.com/keelson/keelson/modules/bus/natsbus"
+	"github.com/keelson/keelson/modules/natsclient"
+	"github.com/keelson/keelson/modules/natsserver"
+)
+
+const roleVariable = "NATSBUS_TEST_ROLE"
+
+// TestMain turns the test binary into a program that reports on its standard output.
+func TestMain(m *testing.M) {
+	if role := os.Getenv(roleVariable); role != "" {
+		roles := map[string]fx.Option{"load": load(), "signalled": signalled()}
+		kernel.Main("child", natsserver.Module, natsclient.Module, natsbus.Module, orders, roles[role])
+	}
+	m.Run()
+}
+
+// brief is how long the killed program's messages stay with it.
+var brief = bus.AckWait(time.Second)
+
+func load() fx.Option {
+	return fx.Options(
+		bus.Subscription("worker", "orders.a", func() bus.HandlerFunc {
+			return func(_ context.Context, m bus.Message) error {
+				_, err := fmt.Println("handled", string(m.Data))
+				return err
+			}
+		}, brief),
+		kernel.Service("load", func(b *bus.Bus) lifecycle.Service {
+			return lifecycle.Worker(func(ctx context.Context) error {
+				var wg sync.WaitGroup
+				for caller := range 64 {
+					wg.Go(func() {
+						for i := range 10_000 {
+							if data := fmt.Sprint(caller, "/", i); b.Publish(ctx, "orders.a", []byte(data)) == nil {
+								fmt.Println("stored", data)
+							}
+						}
+					})
+				}
+				wg.Wait()
+				return nil
+			})
+		}, lifecycle.InPhase(lifecycle.Ingress)),
+	)
+}
+
+func signalled() fx.Option {
+	return fx.Options(
+		bus.Subscription("worker", "orders.a", func(b *bus.Bus) bus.HandlerFunc {
+			return func(ctx context.Context, _ bus.Message) error {
+				fmt.Println("handling")
+				for s, _ := b.StatusOf("worker"); s.State != lifecycle.Stopping; s, _ = b.StatusOf("worker") {
+					time.Sleep(time.Millisecond)
+				}
+				return b.Publish(ctx, "orders.b", []byte("from the handler"))
+			}
+		}),
+		kernel.Service("user", func(b *bus.Bus) lifecycle.Service {
+			return lifecycle.Hooks(
+				func(ctx context.Context) error { return b.Publish(ctx, "orders.a", []byte("first")) },
+				func(ctx context.Context) error { return b.Publish(ctx, "orders.b", []byte("from the stop")) },
+			)
+		}),
+	)
+}
+
+func spawn(t *testing.T, role, store string) (*exec.Cmd, *bufio.Scanner) {
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	t.Cleanup(cancel)
+	cmd := exec.CommandContext(ctx, os.Args[0], "--nats.store-dir", store, "--log.level", "warn")
+	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), t.Output()
+	out, err := cmd.StdoutPipe()
+	must(t, err)
+	must(t, cmd.Start())
+	return cmd, bufio.NewScanner(out)
+}
+
+func reopen(t *testing.T, store string) *program {
+	return start(t, natsserver.Module, natsclient.Module, natsbus.Module, orders, kernel.Set("nats.store-dir", store))
+}
+
+func TestEveryAcknowledgedMessageIsHandledAfterAKill(t *testing.T) {
+	t.Parallel()
+	store := t.TempDir()
+	cmd, lines := spawn(t, "load", store)
+	seen := map[string]map[string]bool{"stored": {}, "handled": {}}
+	for lines.Scan() {
+		what, data, _ := strings.Cut(lines.Text(), " ")
+		if seen[what][data] = true; what == "stored" && len(seen[what]) == 1500 {
+			must(t, cmd.Process.Kill())
+		}
+	}
+	owed := seen["stored"]
+	if err := cmd.Wait(); len(owed) < 1500 {
+		t.Fatalf("it ended with %v after %d publishes", err, len(owed))
+	}
+	for data := range seen["handled"] {
+		delete(owed, data)
+	}
+	t.Logf("%d were left to handle", len(owed))
+	for got := reopen(t, store).collect("worker", "orders.a", brief); len(owed) > 0; {
+		delete(owed, string(receive(t, got).Data))
+	}
+}
+
+func TestASignalInsideAHandlerLosesAndRepeatsNothing(t *testing.T) {
+	t.Parallel()
+	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGINT} {
+		store := t.TempDir()
+		cmd, lines := spawn(t, "signalled", store)
+		if !lines.Scan() {
+			t.Fatalf("it ended with %v before handling anything", cmd.Wait())
+		}
+		must(t, cmd.Process.Signal(signal))
+		must(t, cmd.Wait())
+
+		p := reopen(t, store)
+		must(t, p.Publish(t.Context(), "orders.a", []byte("second")))
+		// In order, a message that was not acknowledged would come before the next.
+		published, again := p.collect("reader", "orders.b"), p.collect("worker", "orders.a", bus.InOrder())
+		got := fmt.Sprintf("%s, %s, %s", receive(t, published).Data, receive(t, published).Data, receive(t, again).Data)
+		if got != "from the handler, from the stop, second" {
+			t.Errorf("%v: got %s", signal, got)
+		}
+	}
+}
