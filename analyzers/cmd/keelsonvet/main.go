@@ -97,7 +97,9 @@ func alone(args []string) int {
 	var found results
 	var err error
 	if *fix || *diff {
-		_, err = os.Stdout.Write(output)
+		if _, err = os.Stdout.Write(output); err == nil && len(output) > 0 {
+			return exitFindings // go vet fails when it has a patch
+		}
 	} else if found, err = parse(output); err == nil {
 		err = write(found) // also when some packages are broken
 	}
