@@ -1,7 +1,7 @@
 package chain
 
 // Command is an event that speaks of the chain and carries no payload. A plugin
-// may define its own, by custom "plugin/what", such as "index/ready".
+// may define its own, best named "plugin/what", such as "index/ready".
 type Command string
 
 // The commands that change the chain's state.

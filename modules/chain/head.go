@@ -15,12 +15,12 @@ type head[T any] struct {
 	first  *Link[T]
 	cooled chan struct{} // holds a token from a plugin's Cold until the source takes it
 
-	mu    sync.Mutex // held while an event is walked; guards state and batch
+	turn  turn // guards state and batch
 	state State
 	batch []Command
 
-	// Raising takes only queueMu, which is never held across a plugin's code.
-	queueMu sync.Mutex // guards queued
+	// Raising takes only mu, which is never held across a plugin's code.
+	mu      sync.Mutex // guards queued
 	queued  []Command
 	waiting atomic.Bool // queued is not empty
 	raised  chan struct{}
@@ -31,13 +31,13 @@ func (h *head[T]) queue(plugin string, command Command) {
 		h.walk.fail(fmt.Errorf("plugin %s: %w", plugin, errEmptyCommand))
 		return
 	}
-	h.queueMu.Lock()
+	h.mu.Lock()
 	full := len(h.queued) == mostQueued
 	if !full {
 		h.queued = append(h.queued, command)
 		h.waiting.Store(true)
 	}
-	h.queueMu.Unlock()
+	h.mu.Unlock()
 	if full {
 		h.walk.fail(fmt.Errorf("plugin %s: raised %q with %d commands already waiting to enter", plugin, command, mostQueued))
 	}
@@ -58,27 +58,27 @@ func (h *head[T]) pump() error {
 
 // settle lets in every command that is waiting.
 func (h *head[T]) settle() {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.turn.take()
+	defer h.turn.give()
 	h.flush()
 }
 
 // disconnect closes the connection, if one is open, after the commands it caused.
 func (h *head[T]) disconnect(cause error) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.turn.take()
+	defer h.turn.give()
 	h.flush()
 	h.command(Disconnected, cause)
 	h.flush()
 }
 
-// flush is settle for a caller that holds mu.
+// flush is settle for a caller that has the turn.
 func (h *head[T]) flush() {
 	for h.waiting.Load() && !h.walk.over.Load() {
-		h.queueMu.Lock()
+		h.mu.Lock()
 		h.batch, h.queued = h.queued, h.batch[:0]
 		h.waiting.Store(false)
-		h.queueMu.Unlock()
+		h.mu.Unlock()
 		for _, command := range h.batch {
 			if command == Cold || command == Disconnected {
 				nudge(h.cooled)

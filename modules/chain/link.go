@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
-	"sync"
 	"sync/atomic"
 
 	"github.com/keelson/keelson/lifecycle"
@@ -26,9 +25,9 @@ type Link[T any] struct {
 	answer <-chan error // from the start for Run, else from the asking
 
 	// out gives the synchronous plugins that follow one event at a time. Only a plugin
-	// that holds events takes it: any other runs under the lock of one that does, or
-	// of the head. That lock guards passed.
-	out    sync.Mutex
+	// that holds events takes it: any other runs in the turn of one that does, or
+	// of the head. That turn guards passed.
+	out    turn
 	passed bool // the current Handle has called Next
 
 	busy    atomic.Bool // the plugin's own code is on some stack
@@ -37,6 +36,13 @@ type Link[T any] struct {
 	failed  atomic.Bool
 	stuck   bool // it was busy when the drain ran out of patience; only the drain uses it
 }
+
+// turn is the right to walk an event. It is a channel, and not a mutex, because a wait for
+// it can be long, and must let the clock of testing/synctest advance in a plugin's tests.
+type turn chan struct{}
+
+func (t turn) take() { t <- struct{}{} }
+func (t turn) give() { <-t }
 
 func (l *Link[T]) receive(e Event[T]) {
 	switch {
@@ -48,8 +54,8 @@ func (l *Link[T]) receive(e Event[T]) {
 	case l.inbox != nil:
 		l.inbox.put(e)
 	default:
-		l.out.Lock()
-		defer l.out.Unlock()
+		l.out.take()
+		defer l.out.give()
 		l.handle(e)
 	}
 }
@@ -75,8 +81,8 @@ func (l *Link[T]) handle(e Event[T]) {
 
 // bypass hands on an event in the plugin's stead.
 func (l *Link[T]) bypass(e Event[T]) {
-	l.out.Lock()
-	defer l.out.Unlock()
+	l.out.take()
+	defer l.out.give()
 	l.next.receive(e)
 }
 
@@ -122,8 +128,8 @@ func (l *Link[T]) finish() error {
 	if l.plugin.Drain == nil {
 		return nil
 	}
-	l.out.Lock()
-	defer l.out.Unlock()
+	l.out.take()
+	defer l.out.give()
 	l.busy.Store(true)
 	defer l.busy.Store(false)
 	if !l.cut.Load() {
@@ -134,8 +140,8 @@ func (l *Link[T]) finish() error {
 
 // salvage hands on, as dropped, the inbox of a plugin that did not answer.
 func (l *Link[T]) salvage() error {
-	l.out.Lock()
-	defer l.out.Unlock()
+	l.out.take()
+	defer l.out.give()
 	for e, ok := l.inbox.take(); ok; e, ok = l.inbox.take() {
 		l.next.receive(l.mark(e))
 	}

@@ -52,8 +52,8 @@ func (p Plugin[T]) validate() error {
 // has room for it. A synchronous plugin may call it only during Handle or Drain.
 func (l *Link[T]) Next(e Event[T]) {
 	if l.inbox != nil {
-		l.out.Lock()
-		defer l.out.Unlock()
+		l.out.take()
+		defer l.out.give()
 	}
 	if !l.cut.Load() {
 		l.passed = true

@@ -46,8 +46,8 @@ type Feed[T any] struct {
 // when it is asked to stop passes a [lifecycle.StopContext].
 func (f *Feed[T]) Emit(ctx context.Context, payload T) error {
 	h := f.head
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.turn.take()
+	defer h.turn.give()
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -68,8 +68,8 @@ func (f *Feed[T]) Raise(command Command) {
 		h.walk.fail(fmt.Errorf("the source %w", errEmptyCommand))
 		return
 	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	h.turn.take()
+	defer h.turn.give()
 	if f.shut() {
 		return
 	}
@@ -106,11 +106,29 @@ func (w *walk[T]) stream(ctx context.Context, ready func()) error {
 	feed := &Feed[T]{head: &w.head, opened: ready}
 	err := <-lifecycle.Go(func() error { return w.chain.source.Stream(ctx, feed) })
 	feed.closed.Store(true)
-	if ctx.Err() == nil {
+	cause := context.Cause(ctx)
+	lost := cause == nil || errors.Is(err, lifecycle.ErrUnavailable)
+	if w.lost.Store(lost); lost {
 		err = cmp.Or(err, errStreamEnded)
 	}
 	if !w.sourceOver.Load() {
-		w.head.disconnect(cmp.Or(context.Cause(ctx), err))
+		w.head.disconnect(cmp.Or(cause, err))
+	}
+	if lost && ctx.Err() != nil {
+		return nil
 	}
 	return err
+}
+
+// supervise runs the source by the restart rule until the chain stops. A stream that
+// is lost just as that happens has not failed to stop.
+func (w *walk[T]) supervise() error {
+	s := lifecycle.NewSupervisor()
+	err := s.Attach("source", lifecycle.Func(w.stream), lifecycle.Restart(w.chain.config.policy()), lifecycle.OnFailure(w.fail))
+	if err != nil {
+		w.fail(err)
+	} else if err := s.Run(w.stopping, func() {}); !w.lost.Load() {
+		return err
+	}
+	return nil
 }

@@ -25,6 +25,7 @@ type walk[T any] struct {
 	spilled  atomic.Int64
 
 	streaming  atomic.Bool // the source's Stream is running
+	lost       atomic.Bool // the latest stream ended by itself
 	sourceOver atomic.Bool // nothing more is taken from the source
 	over       atomic.Bool // Run has returned
 
@@ -35,10 +36,10 @@ type walk[T any] struct {
 func newWalk[T any](ctx context.Context, c *Chain[T]) *walk[T] {
 	w := &walk[T]{chain: c, ctx: ctx}
 	w.stopping, w.stop = context.WithCancelCause(ctx)
-	w.head.walk, w.head.raised, w.head.cooled = w, make(chan struct{}, 1), make(chan struct{}, 1)
+	w.head = head[T]{walk: w, turn: make(turn, 1), raised: make(chan struct{}, 1), cooled: make(chan struct{}, 1)}
 	slot := &w.head.first
 	for i, p := range c.plugins {
-		l := &Link[T]{plugin: p, walk: w, dropped: &c.dropped[i], ask: make(chan struct{})}
+		l := &Link[T]{plugin: p, walk: w, dropped: &c.dropped[i], ask: make(chan struct{}), out: make(turn, 1)}
 		l.ctx, l.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
 		if p.Run != nil {
 			events := make(chan Event[T], cmp.Or(p.Inbox, DefaultInbox))
@@ -51,11 +52,6 @@ func newWalk[T any](ctx context.Context, c *Chain[T]) *walk[T] {
 }
 
 func (w *walk[T]) run(ready func()) error {
-	sources := lifecycle.NewSupervisor()
-	err := sources.Attach("source", lifecycle.Func(w.stream), lifecycle.Restart(w.chain.config.policy()), lifecycle.OnFailure(w.fail))
-	if err != nil {
-		return err
-	}
 	for _, l := range w.links {
 		if l.inbox != nil {
 			l.busy.Store(true)
@@ -64,7 +60,7 @@ func (w *walk[T]) run(ready func()) error {
 	}
 	pumped := lifecycle.Go(w.head.pump)
 	ready()
-	sourceEnded := lifecycle.Go(func() error { return errors.Join(sources.Run(w.stopping, func() {}), <-pumped) })
+	sourceEnded := lifecycle.Go(func() error { return errors.Join(w.supervise(), <-pumped) })
 
 	<-w.stopping.Done()
 	w.drain(sourceEnded)
