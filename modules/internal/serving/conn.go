@@ -82,6 +82,27 @@ type conn struct {
 	calls  atomic.Int32
 	active atomic.Bool  // the protocol has work beyond the calls, such as a reply to finish
 	since  atomic.Int64 // by the generation's clock: when it was accepted, or last had work
+	// farewell, if set, is asked before a drain closes the connection for being quiet.
+	farewell atomic.Pointer[func() bool]
+}
+
+// Follow is for a multiplexed protocol that knows more of a connection than its calls
+// tell. It reports through busy whether the connection has work, such as a reply to
+// finish. A drain calls farewell before it closes the connection for being quiet, and
+// leaves it open if that returns false. raw must come from a generation's listener.
+func Follow(raw net.Conn, farewell func() bool) (busy func(bool)) {
+	c := rawConn(raw)
+	c.farewell.Store(&farewell)
+	return func(busy bool) {
+		c.touch()
+		c.usage.Store(multiplexed)
+		c.active.Store(busy)
+	}
+}
+
+func (c *conn) mayClose() bool {
+	farewell := c.farewell.Load()
+	return farewell == nil || (*farewell)()
 }
 
 func (g *Generation) track(raw net.Conn) *conn {

@@ -93,7 +93,7 @@ func (g *Generation) closeQuiet(began, asked time.Duration) (none bool) {
 		if c.usage.Load() == unused {
 			from = max(since, began)
 		}
-		if quiet && now >= from+Allowance {
+		if quiet && now >= from+Allowance && c.mayClose() {
 			c.Close()
 		} else {
 			none = false

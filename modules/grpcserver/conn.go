@@ -1,0 +1,99 @@
+package grpcserver
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+
+	"github.com/keelson/keelson/lifecycle"
+)
+
+// Conn returns an in-process connection to the server, for any generated client. It
+// survives restarts: a call made during one waits, within its context.
+//
+// Calls run the server's interceptors, and behave as over a socket: messages are
+// copied, limits apply, and the handler has the caller's metadata, deadline and
+// cancellation but none of its context's values. The handler's peer is that of the
+// caller's context, if it has one. TLS does not apply.
+//
+// Unary calls are dispatched directly, unless the server has raw options. Streams use
+// an in-memory HTTP/2 connection.
+func (s *Server) Conn() grpc.ClientConnInterface { return conn{s} }
+
+type conn struct{ server *Server }
+
+func (c conn) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
+	g, release, err := c.acquire(ctx)
+	if err != nil {
+		return err
+	}
+	if d := g.prepare(ctx, method, request, opts); d != nil {
+		return d.invoke(ctx, reply, release)
+	}
+	defer release()
+	ctx, client, leave, err := g.pipe.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	return client.Invoke(ctx, method, request, reply, opts...)
+}
+
+func (c conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	g, release, err := c.acquire(ctx)
+	if err != nil {
+		return nil, err
+	}
+	ctx, client, leave, err := g.pipe.enter(ctx)
+	if err != nil {
+		release()
+		return nil, err
+	}
+	finish := sync.OnceFunc(func() { leave(); release() })
+	stream, err := client.NewStream(ctx, desc, method, append([]grpc.CallOption{grpc.OnFinish(func(error) { finish() })}, opts...)...)
+	if err != nil {
+		finish()
+	}
+	return stream, err
+}
+
+// acquire returns the generation that is to serve a call, which drains until release.
+func (c conn) acquire(ctx context.Context) (g *generation, release func(), err error) {
+	// A handler that calls its own server must not wait for the next generation, which
+	// is waiting for it.
+	if outer := callOf(ctx); outer != nil && outer.gen.server == c.server && !outer.ended.Load() {
+		return outer.gen, outer.gen.Begin(nil).End, nil
+	}
+	lease, err := c.server.current.Acquire(ctx)
+	switch {
+	case err == nil:
+		return lease.Value(), lease.Release, nil
+	case ctx.Err() != nil && !errors.Is(err, lifecycle.ErrStopped):
+		return nil, nil, status.FromContextError(ctx.Err()).Err()
+	}
+	return nil, nil, status.Error(codes.Unavailable, err.Error())
+}
+
+// origin is what an in-process call knows of its caller.
+type origin struct {
+	ctx  context.Context // only to ask whether the caller is draining
+	peer *peer.Peer
+}
+
+func originOf(ctx context.Context) origin {
+	if p, known := peer.FromContext(ctx); known {
+		return origin{ctx, p}
+	}
+	return origin{ctx, &peer.Peer{Addr: inProcess{}, LocalAddr: inProcess{}}}
+}
+
+// inProcess is the address of both ends of an in-process call.
+type inProcess struct{}
+
+func (inProcess) Network() string { return authority }
+func (inProcess) String() string  { return authority }

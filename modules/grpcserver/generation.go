@@ -1,0 +1,91 @@
+package grpcserver
+
+import (
+	"context"
+	"math"
+	"slices"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/encoding"
+	"google.golang.org/grpc/encoding/proto"
+	"google.golang.org/grpc/keepalive"
+
+	"github.com/keelson/keelson/modules/internal/serving"
+)
+
+// generation is one run of the server. Calls reach it in three ways: from the socket,
+// through the pipe, and directly.
+type generation struct {
+	*serving.Generation
+	server      *Server
+	drainingCtx context.Context // ends when the drain begins
+	unary       grpc.UnaryServerInterceptor
+	codec       encoding.CodecV2 // nil if the program has replaced it with an older kind
+	pipe        pipe
+	running     directCalls
+}
+
+func (s *Server) build(base *serving.Generation) (serving.Server, error) {
+	secure, err := s.certs.Config()
+	if err != nil {
+		return serving.Server{}, err
+	}
+	creds := insecure.NewCredentials()
+	if secure != nil {
+		creds = credentials.NewTLS(secure)
+	}
+	g := &generation{Generation: base, server: s, unary: chain(s.unary), codec: encoding.GetCodecV2(proto.Name)}
+	g.running.calls = map[*direct]struct{}{}
+	g.pipe.newServer = func() *grpc.Server { return g.newServer(grpc.MaxConcurrentStreams(math.MaxUint32)) }
+	c := s.config
+	socket := g.newServer(
+		grpc.Creds(wired{creds}),
+		grpc.MaxConcurrentStreams(c.MaxStreams),
+		grpc.ConnectionTimeout(c.HandshakeTimeout),
+		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: c.IdleTimeout, Time: c.Keepalive.Interval, Timeout: c.Keepalive.Timeout}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: c.Keepalive.MinClientInterval, PermitWithoutStream: true}),
+	)
+	g.publish()
+	return serving.Server{
+		Serve:    socket.Serve,
+		Shutdown: socket.GracefulStop,
+		Close: func() {
+			g.running.cutOff()
+			g.pipe.close()
+			socket.Stop()
+		},
+	}, nil
+}
+
+// publish takes in-process calls until the drain, and has that wait for them.
+func (g *generation) publish() {
+	var drainBegan context.CancelFunc
+	g.drainingCtx, drainBegan = context.WithCancel(context.Background())
+	held := g.Begin(nil)
+	g.server.current.Publish(g.Context(), g)
+	go func() {
+		defer held.End()
+		<-g.Draining()
+		drainBegan()
+		_ = g.server.current.Withdraw(g.Context()) // the drain reports calls that outlast it
+	}()
+}
+
+func (g *generation) newServer(transport ...grpc.ServerOption) *grpc.Server {
+	s := g.server
+	common := []grpc.ServerOption{
+		grpc.MaxRecvMsgSize(int(s.config.MaxRequestSize)),
+		grpc.MaxHeaderListSize(uint32(s.config.MaxHeaderSize)),
+		grpc.UnknownServiceHandler(unknownMethod),
+		grpc.ChainStreamInterceptor(g.serveStream),
+		grpc.ChainStreamInterceptor(s.stream...),
+	}
+	if g.unary != nil {
+		common = append(common, grpc.ChainUnaryInterceptor(g.unary))
+	}
+	server := grpc.NewServer(slices.Concat(common, transport, s.raw)...)
+	g.replay(server)
+	return server
+}

@@ -1,0 +1,123 @@
+package grpcserver
+
+import (
+	"context"
+	"net"
+	"strconv"
+	"sync"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/test/bufconn"
+)
+
+// pipe is a generation's in-memory connection, made when it is first needed. It leads
+// to a grpc.Server of its own, with the same services and interceptors as the one on
+// the socket, but no TLS and no limit on the streams that share it.
+type pipe struct {
+	newServer func() *grpc.Server
+
+	mu      sync.Mutex // guards the rest
+	server  *grpc.Server
+	conn    *grpc.ClientConn
+	origins map[string]*origin // by ticket, which can cross HTTP/2 in an origin's place
+	issued  uint64
+	closed  bool
+}
+
+const (
+	ticketKey  = "keelson-ticket"
+	pipeBuffer = 256 << 10
+)
+
+// enter readies the connection for a call, and gives that its ticket, until leave.
+func (p *pipe) enter(ctx context.Context) (_ context.Context, _ *grpc.ClientConn, leave func(), err error) {
+	from := originOf(ctx)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return nil, nil, nil, errCutOff()
+	}
+	if p.conn == nil {
+		if err := p.connect(); err != nil {
+			return nil, nil, nil, status.Error(codes.Internal, err.Error())
+		}
+	}
+	p.issued++
+	ticket := strconv.FormatUint(p.issued, 36)
+	p.origins[ticket] = &from
+	return metadata.AppendToOutgoingContext(ctx, ticketKey, ticket), p.conn, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.origins, ticket)
+		p.hangUp()
+	}, nil
+}
+
+func (p *pipe) connect() (err error) {
+	listener := bufconn.Listen(pipeBuffer)
+	p.conn, err = grpc.NewClient("passthrough:///"+authority,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithIdleTimeout(0),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			end, err := listener.DialContext(ctx)
+			return pipeEnd{end}, err
+		}))
+	if err == nil {
+		p.origins, p.server = map[string]*origin{}, p.newServer()
+		go p.server.Serve(pipeListener{listener}) //nolint:errcheck // it fails only by being stopped, which waits for it
+	}
+	return err
+}
+
+// close ends every call.
+func (p *pipe) close() {
+	p.mu.Lock()
+	p.closed = true
+	server := p.server
+	p.hangUp()
+	p.mu.Unlock()
+	if server != nil {
+		server.Stop()
+	}
+}
+
+// hangUp closes the client's end only after its last call, which would otherwise end
+// as cancelled and not as unavailable.
+func (p *pipe) hangUp() {
+	if p.closed && p.conn != nil && len(p.origins) == 0 {
+		go p.conn.Close() // the caller may hold a stream's lock
+	}
+}
+
+// arrive redeems a call's ticket. One that came from a socket counts for nothing.
+func (p *pipe) arrive(ctx context.Context) (context.Context, *origin) {
+	if from, _ := peer.FromContext(ctx); from == nil || from.LocalAddr != (inProcess{}) {
+		return ctx, nil
+	}
+	md, _ := metadata.FromIncomingContext(ctx)
+	tickets := md[ticketKey]
+	if len(tickets) == 0 {
+		return ctx, nil
+	}
+	delete(md, ticketKey)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return metadata.NewIncomingContext(ctx, md), p.origins[tickets[len(tickets)-1]] // ours comes last
+}
+
+type pipeListener struct{ net.Listener }
+
+func (l pipeListener) Accept() (net.Conn, error) {
+	end, err := l.Listener.Accept()
+	return pipeEnd{end}, err
+}
+
+type pipeEnd struct{ net.Conn }
+
+func (pipeEnd) LocalAddr() net.Addr  { return inProcess{} }
+func (pipeEnd) RemoteAddr() net.Addr { return inProcess{} }

@@ -1,0 +1,163 @@
+// Package grpcserver is a gRPC server that restarts and drains without losing a call.
+// It has the standard health service, TLS from files, limits, panic recovery, request
+// ids, logs and metrics, and can be called from inside the process through [Server.Conn].
+//
+// With fx, list [Module] and contribute with [Service]. Without, call [New], register
+// services with the [Server], and register that with a lifecycle.Controller.
+package grpcserver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/reflection"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/probes"
+)
+
+const defaultName = "grpc"
+
+// Options are what a [Server] works with. Each may be left out.
+type Options struct {
+	Name    string                // in logs, metrics and errors; "grpc" by default
+	Probes  *probes.Registry      // what the health service reports; without one, always serving
+	Logger  *zap.Logger           // zap.L() by default
+	Metrics prometheus.Registerer // without one, nothing is measured
+
+	tracer spans.Tracer
+}
+
+// Server is a [lifecycle.Service] in the Ingress phase. Services and interceptors are
+// added before it first runs, and each generation replays them on a new grpc.Server.
+type Server struct {
+	config   Config
+	log      *zap.Logger
+	tracer   spans.Tracer // may be nil
+	metrics  *metrics     // may be nil
+	health   *health
+	listener *serving.Listener
+	certs    *serving.Certificates
+	current  lifecycle.Handle[*generation]
+	unknown  method
+
+	mu       sync.Mutex // guards the rest, which is fixed once the server has run
+	started  bool
+	mistakes error
+	services []service
+	methods  map[string]*method
+	unary    []grpc.UnaryServerInterceptor
+	stream   []grpc.StreamServerInterceptor
+	raw      []grpc.ServerOption
+}
+
+// New returns a server, which opens nothing until it runs.
+func New(config Config, opts Options) (*Server, error) {
+	name := cmp.Or(opts.Name, defaultName)
+	config.section = name
+	if err := config.Validate(); err != nil {
+		return nil, err
+	}
+	log := cmp.Or(opts.Logger, zap.L()).With(zap.String("service", name))
+	s := &Server{
+		config:   config,
+		log:      log,
+		tracer:   opts.tracer,
+		health:   newHealth(cmp.Or(opts.Probes, probes.NewRegistry())),
+		listener: serving.NewListener(serving.Options{Section: name, Listen: config.Listen, RestartDrain: config.RestartDrain, Logger: log}),
+		certs:    serving.NewCertificates(config.TLS, name, log, "h2"),
+		unknown:  method{name: "unknown"},
+		methods:  map[string]*method{},
+	}
+	healthpb.RegisterHealthServer(builtIn{s, func(m *method) { m.probe = true }}, s.health)
+	if config.Reflection {
+		reflection.Register(builtIn{s, func(m *method) { m.endless = true }})
+	}
+	if opts.Metrics != nil {
+		var err error
+		if s.metrics, err = newMetrics(name, opts.Metrics); err != nil {
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+// InterceptUnary adds an interceptor inside those added before. Health calls skip it.
+func (s *Server) InterceptUnary(interceptor grpc.UnaryServerInterceptor) {
+	s.configure(func() { s.unary = append(s.unary, interceptor) })
+}
+
+// InterceptStream is [Server.InterceptUnary] for streams.
+func (s *Server) InterceptStream(interceptor grpc.StreamServerInterceptor) {
+	s.configure(func() { s.stream = append(s.stream, interceptor) })
+}
+
+// AddRawOption passes an option to each grpc.NewServer, after the server's own. Since it
+// may hide an interceptor, in-process calls are then no longer dispatched directly.
+func (s *Server) AddRawOption(option grpc.ServerOption) {
+	s.configure(func() { s.raw = append(s.raw, option) })
+}
+
+func (s *Server) configure(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.started {
+		panic("grpcserver: services, interceptors and options must be added before the server first runs")
+	}
+	change()
+}
+
+func (s *Server) note(mistake error) { s.mistakes = errors.Join(s.mistakes, mistake) }
+
+// Addr returns the bound address, or nil before the first start or if there is none.
+func (s *Server) Addr() net.Addr { return s.listener.Addr() }
+
+// Config returns the server's configuration.
+func (s *Server) Config() Config { return s.config }
+
+// Name returns the name of the server, and of its section of the configuration.
+func (s *Server) Name() string { return s.config.section }
+
+// LifecycleOptions implements [lifecycle.Configured].
+func (s *Server) LifecycleOptions() []lifecycle.Option {
+	return []lifecycle.Option{lifecycle.InPhase(lifecycle.Ingress), lifecycle.Provides(&s.current)}
+}
+
+// Run implements [lifecycle.Service].
+func (s *Server) Run(ctx context.Context, ready func()) error {
+	s.mu.Lock()
+	s.started = true
+	s.mu.Unlock()
+	if s.mistakes != nil {
+		return s.mistakes
+	}
+	err := s.listener.Run(ctx, ready, s.build)
+	if running := s.running(); err != nil && running != "" {
+		return fmt.Errorf("%w (in %s)", err, running)
+	}
+	return err
+}
+
+// running names the methods that have a call in flight.
+func (s *Server) running() string {
+	var names []string
+	for name, m := range s.methods {
+		if m.inFlight.Load() > 0 {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return strings.Join(names, ", ")
+}

@@ -1,0 +1,124 @@
+package grpcserver
+
+import (
+	"context"
+	"fmt"
+	"reflect"
+	"slices"
+	"sync/atomic"
+
+	"google.golang.org/grpc"
+
+	"github.com/keelson/keelson/probes"
+)
+
+// service is one registration, which every generation replays.
+type service struct {
+	desc *grpc.ServiceDesc
+	impl any
+	by   string
+}
+
+// method is what the server keeps for one method, across generations.
+type method struct {
+	name     string
+	impl     any
+	unary    grpc.MethodHandler // nil for a stream
+	probe    bool               // health: not intercepted, traced or logged
+	endless  bool               // reflection: a drain does not wait for it
+	inFlight atomic.Int64
+	series   seriesByCode
+}
+
+// RegisterService makes the server a [grpc.ServiceRegistrar], for the generated
+// Register functions. They cannot return an error, so a mistake fails the start.
+func (s *Server) RegisterService(desc *grpc.ServiceDesc, impl any) {
+	s.configure(func() { s.note(s.add(service{desc, impl, fmt.Sprintf("%T", impl)}, func(*method) {})) })
+}
+
+// add refuses what would make grpc-go exit the process.
+func (s *Server) add(svc service, mark func(*method)) error {
+	name := svc.desc.ServiceName
+	if i := slices.IndexFunc(s.services, func(other service) bool { return other.desc.ServiceName == name }); i >= 0 {
+		return fmt.Errorf("the service %s is registered twice: by %s and by %s", name, s.services[i].by, svc.by)
+	}
+	if svc.impl != nil {
+		if want := reflect.TypeOf(svc.desc.HandlerType).Elem(); !reflect.TypeOf(svc.impl).Implements(want) {
+			return fmt.Errorf("%s is not a %v", svc.by, want)
+		}
+	}
+	s.services, s.health.kinds[name] = append(s.services, svc), probes.Readiness
+	addMethod := func(short string, unary grpc.MethodHandler) {
+		m := &method{name: "/" + name + "/" + short, impl: svc.impl, unary: unary}
+		mark(m)
+		s.methods[m.name] = m
+	}
+	for _, m := range svc.desc.Methods {
+		addMethod(m.MethodName, m.Handler)
+	}
+	for _, m := range svc.desc.Streams {
+		addMethod(m.StreamName, nil)
+	}
+	return nil
+}
+
+// builtIn registers the server's own services.
+type builtIn struct {
+	server *Server
+	mark   func(*method)
+}
+
+func (b builtIn) RegisterService(desc *grpc.ServiceDesc, impl any) {
+	b.server.note(b.server.add(service{desc, impl, "grpcserver itself"}, b.mark))
+}
+
+// GetServiceInfo gives reflection the names of the services, which is all that it reads.
+func (b builtIn) GetServiceInfo() map[string]grpc.ServiceInfo {
+	all := map[string]grpc.ServiceInfo{}
+	for _, svc := range b.server.services {
+		all[svc.desc.ServiceName] = grpc.ServiceInfo{Metadata: svc.desc.Metadata}
+	}
+	return all
+}
+
+// replay registers every service with a new grpc.Server.
+func (g *generation) replay(into *grpc.Server) {
+	for _, svc := range g.server.services {
+		desc := *svc.desc
+		desc.Methods, desc.Streams = slices.Clone(desc.Methods), slices.Clone(desc.Streams)
+		find := func(short string) *method { return g.server.methods["/"+desc.ServiceName+"/"+short] }
+		for i, d := range desc.Methods {
+			m := find(d.MethodName)
+			desc.Methods[i].Handler = func(_ any, ctx context.Context, decode func(any) error, interceptor grpc.UnaryServerInterceptor) (any, error) {
+				return g.serveUnary(ctx, m, nil, decode, interceptor)
+			}
+		}
+		for i, d := range desc.Streams {
+			m := find(d.StreamName)
+			handler := innermost(m, d.Handler)
+			if desc.Streams[i].Handler = handler; m.probe {
+				// grpc-go runs no interceptor, not even one from a raw option, around a stream
+				// that declares neither direction.
+				info := &grpc.StreamServerInfo{FullMethod: m.name, IsServerStream: true}
+				desc.Streams[i] = grpc.StreamDesc{StreamName: d.StreamName, Handler: func(impl any, ss grpc.ServerStream) error {
+					return g.serveStream(impl, ss, info, handler)
+				}}
+			}
+		}
+		into.RegisterService(&desc, svc.impl)
+	}
+}
+
+// chain makes one interceptor of several, the first outermost; or nil, of none.
+func chain(all []grpc.UnaryServerInterceptor) grpc.UnaryServerInterceptor {
+	switch len(all) {
+	case 0:
+		return nil
+	case 1:
+		return all[0]
+	}
+	first, rest := all[0], chain(all[1:])
+	return func(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+		return first(ctx, request, info, func(ctx context.Context, request any) (any, error) { return rest(ctx, request, info, handler) })
+	}
+}
