@@ -50,6 +50,17 @@ func (r *origins) addService(svc lifecycle.Service, o *origin) {
 	}
 }
 
+// after orders a service after those of its predecessors that are registered.
+func (r *origins) after(predecessors []predecessor) (opts []lifecycle.Option) {
+	slices.Sort(predecessors) // fx shuffles them
+	for _, name := range predecessors {
+		if slices.ContainsFunc(r.all, func(o *origin) bool { return o.service == string(name) }) {
+			opts = append(opts, lifecycle.After(string(name)))
+		}
+	}
+	return opts
+}
+
 // loggerBuilt notes that the logger can only have been built from the services so far.
 func (r *origins) loggerBuilt() { r.logger = &origin{from: slices.Clone(r.all)} }
 

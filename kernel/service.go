@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/url"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 
 	"go.uber.org/fx"
@@ -39,12 +41,18 @@ func Service(name string, constructor any, opts ...lifecycle.Option) fx.Option {
 	}
 
 	provided := append(slices.DeleteFunc(slices.Clone(c.results), isPlain), namedIn[fx.Out, service](name, ""))
-	build := c.wrap(reflect.TypeFor[*core](), provided, func(first reflect.Value, args []reflect.Value) ([]reflect.Value, error) {
+	own := reflect.StructOf([]reflect.StructField{
+		{Name: "In", Type: reflect.TypeFor[fx.In](), Anonymous: true},
+		{Name: "Core", Type: reflect.TypeFor[*core]()},
+		{Name: "After", Type: reflect.TypeFor[[]predecessor](), Tag: reflect.StructTag("group:" + strconv.Quote(afterGroup(name)))},
+	})
+	build := c.wrap(own, provided, func(first reflect.Value, args []reflect.Value) ([]reflect.Value, error) {
 		results, err := c.call(args)
 		switch {
 		case err == nil:
-			k, _ := first.Interface().(*core)
-			err = k.register(name, serviceIn(results), args, opts)
+			k, _ := first.Field(1).Interface().(*core)
+			after, _ := first.Field(2).Interface().([]predecessor)
+			err = k.register(name, serviceIn(results), args, slices.Concat(opts, k.origins.after(after)))
 		case errors.Is(err, ErrDisabled):
 			err = nil
 		default:
@@ -55,6 +63,25 @@ func Service(name string, constructor any, opts ...lifecycle.Option) fx.Option {
 	need := reflect.FuncOf([]reflect.Type{namedIn[fx.In, service](name, "")}, nil, false)
 	return fx.Options(fx.Provide(build), fx.Invoke(reflect.MakeFunc(need, func([]reflect.Value) []reflect.Value { return nil }).Interface()))
 }
+
+// StartAfter makes one [Service] start after, and so stop before, another that it is
+// not built from, whatever the order of the options. It does nothing unless both are
+// in this run.
+func StartAfter(name, other string) fx.Option {
+	// Depending on the other has it registered first, so that it cannot come to be
+	// after this one as "everything registered earlier".
+	built := namedIn[fx.In, service](other, ` optional:"true"`)
+	signature := reflect.FuncOf([]reflect.Type{built}, []reflect.Type{reflect.TypeFor[predecessor]()}, false)
+	provide := reflect.MakeFunc(signature, func([]reflect.Value) []reflect.Value {
+		return []reflect.Value{reflect.ValueOf(predecessor(other))}
+	})
+	return fx.Provide(fx.Annotated{Group: afterGroup(name), Target: provide.Interface()})
+}
+
+// predecessor is the name of a service, given to [StartAfter].
+type predecessor string
+
+func afterGroup(name string) string { return "kernel.after." + url.QueryEscape(name) } // dig splits at commas
 
 // service, by name, stands for the building of one [Service].
 type service struct{}
