@@ -1,0 +1,57 @@
+package httpserver
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"sync/atomic"
+	"time"
+)
+
+// body is a request's, within the size limit. The read timeout bounds each wait for
+// more of it, so an upload may take any time, and so may its handler between reads.
+type body struct {
+	io.ReadCloser
+	x           *exchange
+	unread      atomic.Bool  // there may be more to come
+	ownDeadline atomic.Bool  // the handler has set one
+	refusal     atomic.Int32 // the status that its error deserves, if it is one of our limits
+}
+
+func (b *body) Read(p []byte) (int, error) {
+	armed := b.arm()
+	n, err := b.ReadCloser.Read(p)
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+		b.refusal.Store(http.StatusRequestEntityTooLarge)
+	} else if errors.Is(err, os.ErrDeadlineExceeded) {
+		b.refusal.Store(http.StatusRequestTimeout)
+		b.unread.Store(false)
+		return n, err // the deadline stays, so that nothing else waits for this client
+	} else if err != nil {
+		b.unread.Store(false)
+	}
+	b.disarm(armed)
+	return n, err
+}
+
+// Close may read what is left.
+func (b *body) Close() error {
+	defer b.disarm(b.arm())
+	return b.ReadCloser.Close()
+}
+
+// arm bounds the reads that follow. A deadline must not outlast them: once the body is
+// over, net/http takes its expiry for a client that has left.
+func (b *body) arm() bool {
+	if !b.unread.Load() || b.ownDeadline.Load() {
+		return false
+	}
+	return b.x.reply.setReadDeadline(time.Now().Add(b.x.pipeline.config.ReadTimeout))
+}
+
+func (b *body) disarm(armed bool) {
+	if armed && !b.ownDeadline.Load() {
+		b.x.reply.setReadDeadline(time.Time{})
+	}
+}

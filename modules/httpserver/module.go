@@ -1,0 +1,65 @@
+// Package httpserver is an HTTP server that restarts and drains without losing a
+// request. [Module] runs one, and any module adds to it with [Route] and [Middleware].
+// [Named] does the same for further servers. Without fx, register what [New] returns
+// with a lifecycle.Controller.
+package httpserver
+
+import (
+	"strconv"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/fx"
+
+	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/modules/internal/spans"
+)
+
+// Default is the server that [Module] runs.
+const Default Named = "http"
+
+// Module runs a [*Server] as the service "http", from the section "http", and provides it.
+var Module = Default.Module()
+
+// Named is the name of a server: of its service, of its configuration section, and in
+// its metrics. Its methods are this package's options for that server.
+//
+//	const internal httpserver.Named = "internal"
+//	fx.Options(internal.Module(), internal.Route("GET /debug", NewDebug))
+type Named string
+
+// Module runs the server, and provides it as a [*Server] tagged name:"<name>". Only
+// [Default] has a default port: any other takes a free one until its key listen is set.
+func (n Named) Module() fx.Option {
+	defaults, untagged := DefaultConfig(), fx.Provide(fx.Annotate(itself, fx.ParamTags(n.tag())))
+	if n != Default {
+		defaults.Name, defaults.Listen, untagged = string(n), "127.0.0.1:0", fx.Options()
+	}
+	build := func(cfg Config, log kernel.Logger, registerer prometheus.Registerer, tracer spans.Tracer) (*Server, error) {
+		return New(cfg, Options{Logger: log.Logger, Registerer: registerer, Tracer: tracer})
+	}
+	return fx.Module("httpserver",
+		kernel.Once(n.module()),
+		kernel.NamedConfig(string(n), defaults),
+		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(n.tag(), "", `optional:"true"`, `optional:"true"`), fx.ResultTags(n.tag()))),
+		untagged,
+	)
+}
+
+func itself(s *Server) *Server { return s }
+
+func (n Named) tag() string { return "name:" + strconv.Quote(string(n)) }
+
+// module is how the server's module is written in a list of options.
+func (n Named) module() string {
+	if n == Default {
+		return "httpserver.Module"
+	}
+	return n.qualifier() + ".Module()"
+}
+
+func (n Named) qualifier() string {
+	if n == Default {
+		return "httpserver"
+	}
+	return "httpserver.Named(" + strconv.Quote(string(n)) + ")"
+}

@@ -1,0 +1,194 @@
+package httpserver
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"sync"
+	"sync/atomic"
+
+	"github.com/keelson/keelson/modules/internal/serving"
+)
+
+// reply is the ResponseWriter that handlers get. It notes what was sent, and bounds
+// each wait for the client.
+type reply struct {
+	http.ResponseWriter
+	x        *exchange
+	status   int // zero until the final header is written
+	bytes    int64
+	hijacked net.Conn
+	replaced bool // the handler's body is dropped
+	aborted  bool // with http.ErrAbortHandler
+	duplex   bool
+
+	ownDeadline atomic.Bool // the handler has set one for writes
+	mu          sync.Mutex  // guards finished, against a body that is read in the background
+	finished    bool
+}
+
+func (w *reply) WriteHeader(code int) {
+	if w.replaced {
+		return
+	}
+	if w.status != 0 || w.hijacked != nil || code < http.StatusOK && code != http.StatusSwitchingProtocols {
+		w.ResponseWriter.WriteHeader(code)
+		return
+	}
+	if refusal := w.x.body.refusal.Load(); refusal != 0 && code >= http.StatusBadRequest {
+		code = int(refusal)
+	}
+	if code != http.StatusSwitchingProtocols && serving.Retiring(w.x.original) {
+		w.Header().Set("Connection", "close")
+	}
+	if code == http.StatusNotFound && w.wrongMethod() {
+		return
+	}
+	w.ResponseWriter.WriteHeader(code)
+	w.status = code
+}
+
+// wrongMethod answers 405 if only the fallback kept the mux from doing so.
+func (w *reply) wrongMethod() bool {
+	if rt := w.x.reached.Load(); rt == nil || rt.kind != fallback || w.x.reported.Load() != nil {
+		return false
+	}
+	h, pattern := w.x.pipeline.ordinary.Handler(w.x.original)
+	if pattern != "" {
+		return false
+	}
+	answer := httptest.NewRecorder()
+	if h.ServeHTTP(answer, w.x.original); answer.Code != http.StatusMethodNotAllowed {
+		return false
+	}
+	w.Header().Del("Content-Encoding")
+	w.Header().Set("Allow", answer.Header().Get("Allow"))
+	http.Error(w, http.StatusText(answer.Code), answer.Code)
+	w.replaced = true
+	return true
+}
+
+// begin writes the header that a first write implies.
+func (w *reply) begin() {
+	if w.status == 0 && w.hijacked == nil {
+		w.WriteHeader(http.StatusOK)
+	}
+}
+
+// piece is the most that a client must take within one write timeout.
+const piece = 256 << 10
+
+func (w *reply) Write(p []byte) (n int, err error) {
+	if w.begin(); w.replaced {
+		return len(p), nil
+	}
+	for {
+		next := p[n:min(n+piece, len(p))]
+		armed := w.arm(len(next))
+		wrote, err := w.ResponseWriter.Write(next)
+		w.disarm(armed)
+		w.bytes += int64(wrote)
+		if n += wrote; err != nil || n == len(p) {
+			return n, err
+		}
+	}
+}
+
+// ReadFrom keeps sendfile for files. Other sources may pause, which is no fault of the client's.
+func (w *reply) ReadFrom(r io.Reader) (n int64, err error) {
+	rest, limited := r.(*io.LimitedReader)
+	direct, can := w.ResponseWriter.(io.ReaderFrom)
+	if !limited || !can || w.status == 0 || w.replaced || !isRegularFile(rest.R) {
+		return io.Copy(struct{ io.Writer }{w}, r)
+	}
+	for sent := int64(piece); sent == piece && err == nil; n += sent {
+		armed := w.arm(piece)
+		sent, err = direct.ReadFrom(io.LimitReader(rest.R, min(rest.N, piece)))
+		w.disarm(armed)
+		rest.N, w.bytes = rest.N-sent, w.bytes+sent
+	}
+	return n, err
+}
+
+func (w *reply) FlushError() error {
+	if w.begin(); w.hijacked != nil {
+		return http.ErrHijacked
+	}
+	defer w.disarm(w.arm(piece))
+	return w.controller().Flush()
+}
+
+func (w *reply) Flush() { _ = w.FlushError() } // the next write reports a client that has gone
+
+func (w *reply) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffered, err := w.controller().Hijack()
+	if err == nil {
+		w.hijacked = conn
+		w.x.body.unread.Store(false)
+	}
+	return conn, buffered, err
+}
+
+// CloseNotify is deprecated, but gin and others still assert it.
+func (w *reply) CloseNotify() <-chan bool {
+	notifier, _ := w.ResponseWriter.(interface{ CloseNotify() <-chan bool })
+	return notifier.CloseNotify()
+}
+
+func (w *reply) EnableFullDuplex() error {
+	w.duplex = true
+	return w.controller().EnableFullDuplex()
+}
+
+func (w *reply) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+func (w *reply) controller() *http.ResponseController {
+	return http.NewResponseController(w.ResponseWriter)
+}
+
+// refuse answers for a request whose body is past a limit.
+func (w *reply) refuse(code int) {
+	text := "the request body did not arrive in time"
+	if code == http.StatusRequestEntityTooLarge {
+		text = fmt.Sprintf("the request body is over the limit of %v", w.x.pipeline.config.MaxRequestSize)
+	}
+	if w.x.original.ProtoMajor == 1 { // or net/http would wait for the body before it answers
+		w.Header().Set("Connection", "close")
+	}
+	http.Error(w, text, code)
+}
+
+// fail answers 500 for a handler that did not return, and reports whether it could.
+func (w *reply) fail() bool {
+	if w.hijacked != nil {
+		w.hijacked.Close()
+		return false
+	}
+	if w.status != 0 || w.aborted {
+		w.aborted = true
+		return false
+	}
+	clear(w.Header()) // they describe a reply that never came
+	w.Header().Set(requestIDHeader, w.x.ID)
+	http.Error(w, http.StatusText(http.StatusInternalServerError), http.StatusInternalServerError)
+	return true
+}
+
+// finish follows the handler. net/http then sends what is buffered and reads what is
+// left of the body, under the deadlines that are set here.
+func (w *reply) finish() {
+	if w.hijacked == nil && !w.aborted {
+		if refusal := w.x.body.refusal.Load(); refusal != 0 && w.status == 0 {
+			w.refuse(int(refusal))
+		}
+		w.begin()
+		w.duplex = false
+		w.arm(piece)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.finished = true
+}
