@@ -17,6 +17,7 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/modules/internal/serving"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -50,9 +51,12 @@ func probeCommand(ctx context.Context, store *config.Store, args []string) error
 	if err != nil {
 		return err
 	}
-	var report probes.Report
-	if err := json.Unmarshal(body, &report); err != nil {
-		return fmt.Errorf("what answers at %s gave no probe report: %w", store.Text("ops.listen"), err)
+	var report struct {
+		Status   *probes.Status
+		Problems []probes.Result
+	}
+	if json.Unmarshal(body, &report) != nil || report.Status == nil {
+		return fmt.Errorf("what answers at %s gave no probe report", store.Text("ops.listen"))
 	}
 	verdict := args[0] + ": " + report.Status.String()
 	problems := shorten(report.Problems, 10, selection{})
@@ -102,10 +106,10 @@ func reach(listen string) (network, address string, err error) {
 	if listen == "" {
 		return "", "", errors.New("ops.listen is empty, so there is no server to ask")
 	}
-	if path, ok := strings.CutPrefix(listen, "unix:"); ok {
-		return "unix", strings.TrimPrefix(path, "//"), nil
+	if network, address = serving.SplitAddress(listen); network == "unix" {
+		return network, address, nil
 	}
-	host, port, err := net.SplitHostPort(listen)
+	host, port, err := net.SplitHostPort(address)
 	if err != nil {
 		return "", "", fmt.Errorf("ops.listen: %w", err)
 	}
@@ -115,5 +119,5 @@ func reach(listen string) (network, address string, err error) {
 	if host == "" || net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1" // a wildcard listener of either family takes both
 	}
-	return "tcp", net.JoinHostPort(host, port), nil
+	return network, net.JoinHostPort(host, port), nil
 }

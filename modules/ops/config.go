@@ -2,12 +2,12 @@ package ops
 
 import (
 	"errors"
-	"fmt"
 	"strings"
 	"time"
 	"unicode"
 
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/modules/internal/serving"
 )
 
 // Config is the section "ops".
@@ -26,14 +26,11 @@ func DefaultConfig() Config {
 
 // Validate reports all that is wrong.
 func (c Config) Validate() error {
-	var errs []error
-	for _, limit := range []struct {
-		key string
-		d   time.Duration
-	}{{"read-timeout", c.ReadTimeout}, {"write-timeout", c.WriteTimeout}, {"shutdown-timeout", c.ShutdownTimeout}} {
-		if limit.d <= 0 {
-			errs = append(errs, fmt.Errorf("ops.%s must be positive, and is %v", limit.key, limit.d))
-		}
+	errs := []error{
+		serving.ValidateAddress("ops.listen", c.Listen),
+		serving.Positive("ops.read-timeout", c.ReadTimeout),
+		serving.Positive("ops.write-timeout", c.WriteTimeout),
+		serving.Positive("ops.shutdown-timeout", c.ShutdownTimeout),
 	}
 	if token := string(c.AdminToken); token != strings.TrimSpace(token) || strings.ContainsFunc(token, unicode.IsControl) {
 		errs = append(errs, errors.New("ops.admin-token has a control character or white space at an end, which no request could carry"))

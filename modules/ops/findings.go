@@ -50,11 +50,8 @@ func (d *document) find(checks []probes.Result) []finding {
 	return f.found
 }
 
-func (f *finder) add(t tone, name, what string, since time.Time, why string) {
-	found := finding{Tone: t, Name: name, What: what, Why: why}
-	if !since.IsZero() {
-		found.When = "for " + f.Age(since)
-	}
+func (f *finder) add(t tone, name, what, when, why string) {
+	found := finding{Tone: t, Name: name, What: what, When: when, Why: why}
 	if i := slices.IndexFunc(f.Events, func(e event) bool { return e.Error != "" && e.path() == name }); i >= 0 {
 		found.Stack = f.Events[i].Stack
 	}
@@ -68,29 +65,51 @@ func (f *finder) stop() {
 	}
 }
 
+// service ranks a child's trouble below a required service's, as readiness does.
 func (f *finder) service(r row) {
 	program, required := f.Lifecycle.State, r.Depth == 0
-	switch {
+	failure, lasting, ago := warn, "for "+f.Age(r.Since), f.Age(r.Since)+" ago"
+	if required {
+		failure = bad
+	}
+	switch lastError := strings.TrimPrefix(r.LastError, r.Name+": "); {
 	case r.State == lifecycle.Failed:
-		f.add(bad, r.Path, "gave up", r.Since, strings.TrimPrefix(r.LastError, r.Name+": "))
+		f.add(failure, r.Path, "gave up", ago, strings.TrimPrefix(lastError, "failed: "))
 	case r.State == lifecycle.Abandoned:
-		f.add(bad, r.Path, "did not stop, and was abandoned", r.Since, strings.TrimPrefix(r.LastError, r.Name+": "))
+		f.add(failure, r.Path, "did not stop, and was abandoned", ago, lastError)
 	case r.Problem != "" && !isUp(r.ServiceStatus):
-		f.add(r.Tone, r.Path, fmt.Sprintf("is down and retrying (%s so far)", plural(r.Restarts, "restart", "restarts")), time.Time{}, r.LastError)
+		f.add(failure, r.Path, "is down and retrying", f.outage(r), r.LastError)
 	case !required:
 		if r.Problem != "" {
-			f.add(warn, r.Path, "fails a check", time.Time{}, r.Problem)
+			f.add(warn, r.Path, "fails a check", "", r.Problem)
 		}
 	case r.State == lifecycle.Starting && program == lifecycle.Starting:
-		f.add(warn, r.Path, "is holding up the start", r.Since, "")
+		f.add(warn, r.Path, "is holding up the start", lasting, "")
 	case r.State == lifecycle.Stopping && program == lifecycle.Stopping:
-		f.add(warn, r.Path, "is holding up the stop", r.Since, "")
+		f.add(warn, r.Path, "is holding up the stop", lasting, "")
 	case r.State == lifecycle.Waiting && program == lifecycle.Up:
-		f.add(warn, r.Path, "is waiting for what it needs", r.Since, strings.Join(r.After, ", "))
+		f.add(warn, r.Path, "is waiting for what it needs", lasting, strings.Join(r.After, ", "))
 	case !isUp(r.ServiceStatus) && program == lifecycle.Up:
-		f.add(bad, r.Path, "is "+r.State.String(), r.Since, r.LastError)
+		f.add(bad, r.Path, "is "+r.State.String(), lasting, r.LastError)
 	}
 	f.children(r)
+}
+
+// outage says how long a service has been failing. Its own Since is only as old as
+// its latest attempt.
+func (f *finder) outage(r row) string {
+	since, bound := r.Since, "at least "
+	for _, e := range f.Events {
+		if e.path() != r.Path {
+			continue
+		}
+		if e.Kind == lifecycle.EventReady {
+			bound = ""
+			break
+		}
+		since = e.Time
+	}
+	return fmt.Sprintf("for %s%s, %s so far", bound, f.Age(since), plural(r.Restarts, "restart", "restarts"))
 }
 
 func (f *finder) children(r row) {
@@ -110,7 +129,7 @@ func (f *finder) children(r row) {
 	}
 	if n := r.Children.Troubled; n > named {
 		what := fmt.Sprintf("has %s of %s children in trouble", count(n), count(r.Children.Total))
-		f.add(warn, r.Path, what, time.Time{}, tally(r.Children.States))
+		f.add(warn, r.Path, what, "", tally(r.Children.States))
 	}
 }
 
@@ -136,7 +155,7 @@ func (f *finder) nestedSupervisors() {
 	for _, c := range f.Checks {
 		name := strings.TrimRight(c.Name, "+") // a service's second supervisor has one
 		if path, ok := strings.CutPrefix(name, childrenCheck); ok && c.Status != probes.OK && !f.told[name] {
-			f.add(warn, path, "has children in trouble", c.Since, c.Reason)
+			f.add(warn, path, "has children in trouble", "for "+f.Age(c.Since), c.Reason)
 		}
 	}
 }
@@ -158,16 +177,22 @@ func (f *finder) recovered() {
 	}
 }
 
-// handlers finds subscriptions that are up and yet are not getting their work done.
+// handlers finds subscriptions that are not getting their work done, though the
+// children that run them may well be up.
 func (f *finder) handlers() {
 	if f.subscriptions == nil {
 		return
 	}
 	for _, s := range f.subscriptions.Listed {
-		if s.Failed+s.DeadLettered+s.Discarded == 0 {
-			continue
+		var facts []string
+		for i, n := range []int64{s.Failed, s.DeadLettered, s.Discarded} {
+			if n > 0 {
+				facts = append(facts, count(n)+" "+[...]string{"failed", "dead-lettered", "discarded"}[i])
+			}
 		}
-		what := fmt.Sprintf("subscription has %s failed, %s dead-lettered, %s discarded; lag %s", count(s.Failed), count(s.DeadLettered), count(s.Discarded), count(s.Lag))
-		f.found = append(f.found, finding{Tone: note, Name: s.Name, What: what, Why: s.LastError})
+		if len(facts) > 0 {
+			what := fmt.Sprintf("subscription has %s; lag %s", strings.Join(facts, ", "), count(s.Lag))
+			f.found = append(f.found, finding{Tone: note, Name: s.Name, What: what, Why: s.LastError})
+		}
 	}
 }

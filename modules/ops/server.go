@@ -8,17 +8,23 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/internal/serving"
 )
+
+// idleTimeout outlasts the usual intervals between scrapes, which can so keep their connection.
+const idleTimeout = 2 * time.Minute
 
 // Server is the ops server. It is a [lifecycle.Service] of the Ops phase.
 type Server struct {
-	config Config
-	mux    *http.ServeMux
+	config   Config
+	mux      *http.ServeMux
+	listener *serving.Listener
 }
 
 // Options are what a [Server] can do without.
@@ -41,7 +47,10 @@ func New(cfg Config, c *lifecycle.Controller, opts Options) (*Server, error) {
 		return nil, fmt.Errorf("the registry already reports on a controller: %w", err)
 	}
 
-	s := &Server{config: cfg, mux: http.NewServeMux()}
+	s := &Server{config: cfg, mux: http.NewServeMux(), listener: serving.NewListener(serving.Options{
+		Section: "ops", Listen: cfg.Listen, Logger: log,
+		RestartDrain: min(cfg.ShutdownTimeout, serving.DefaultRestartDrain), StopDrain: cfg.ShutdownTimeout,
+	})}
 	for path, handler := range c.Probes().Routes() {
 		s.mux.Handle(path, handler)
 	}
@@ -77,23 +86,12 @@ func (s *Server) LifecycleOptions() []lifecycle.Option {
 	return []lifecycle.Option{lifecycle.InPhase(lifecycle.Ops)}
 }
 
-// Run serves until ctx ends.
+// Run serves until ctx ends. The socket stays open across a restart.
 func (s *Server) Run(ctx context.Context, ready func()) error {
-	if s.config.Listen == "" {
-		ready()
-		<-ctx.Done()
-		return nil
-	}
-	l, err := net.Listen("tcp", s.config.Listen)
-	if err != nil {
-		return fmt.Errorf("%w (set --ops.listen)", err)
-	}
-	server := &http.Server{Handler: s.mux, ReadTimeout: s.config.ReadTimeout, WriteTimeout: s.config.WriteTimeout}
-	lifecycle.Announce(ctx, l.Addr().String())
-	defer context.AfterFunc(ctx, func() { server.Close() })()
-	ready()
-	if err := server.Serve(l); ctx.Err() == nil {
-		return err
-	}
-	return nil
+	return s.listener.RunHTTP(ctx, ready, &http.Server{
+		Handler: s.mux, ReadTimeout: s.config.ReadTimeout, WriteTimeout: s.config.WriteTimeout, IdleTimeout: idleTimeout,
+	})
 }
+
+// Addr returns the address that was last bound, or nil if none has been.
+func (s *Server) Addr() net.Addr { return s.listener.Addr() }

@@ -91,6 +91,7 @@ type eventRow struct {
 	event
 	Tone          tone
 	Subject, Text string
+	Times         int // it stands for earlier events that say the same
 }
 
 func newView(doc *document, sel selection) *view {
@@ -138,7 +139,7 @@ func (v *view) judge() {
 		fmt.Sprintf("%s of %s services up", count(up), count(len(life.Services))),
 		"readiness " + passes[v.Readiness.Passes()],
 		"liveness " + passes[v.Liveness.Passes()],
-		fmt.Sprintf("%v for %s", life.State, v.Age(life.Since)),
+		"running for " + v.Age(life.Began),
 	}
 }
 
@@ -181,18 +182,37 @@ func (s subscription) tone() tone {
 	return t
 }
 
-// arrangeEvents leaves out a service's uneventful first start, which the timeline shows.
+// arrangeEvents folds repeats, so that one crash loop cannot fill the list.
 func (v *view) arrangeEvents() {
+	type sameness struct {
+		path, err string
+		kind      lifecycle.EventKind
+	}
 	var rows []eventRow
+	latest := map[sameness]int{}
 	for _, e := range v.Events {
-		routine := e.Service != "" && (e.Kind == lifecycle.EventStarted || e.Kind == lifecycle.EventReady && e.Generation == 1)
-		row := eventRow{event: e, Subject: cmp.Or(e.path(), v.Program.Name)}
-		row.Tone, row.Text = e.retell()
-		if (v.All || !routine) && v.matches(row.Subject, row.Text, e.Error) {
+		row := eventRow{event: e, Subject: cmp.Or(e.path(), v.Program.Name), Times: 1}
+		if row.Tone, row.Text = e.retell(); !v.matches(row.Subject, row.Text, e.Error) {
+			continue
+		}
+		key := sameness{e.path(), e.Error, e.Kind}
+		switch i, repeat := latest[key]; {
+		case v.All:
 			rows = append(rows, row)
+		case e.routine():
+		case repeat:
+			rows[i].Times++
+		default:
+			latest[key], rows = len(rows), append(rows, row)
 		}
 	}
 	v.EventRows = shorten(rows, 12, v.selection)
+}
+
+// routine events follow from others, or are in the timeline.
+func (e event) routine() bool {
+	backoff := e.Kind == lifecycle.EventRestarting && e.Duration > 0
+	return e.Service != "" && (backoff || e.Kind == lifecycle.EventStarted || e.Kind == lifecycle.EventReady && e.Generation == 1)
 }
 
 func (e event) retell() (tone, string) {

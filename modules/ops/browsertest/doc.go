@@ -1,0 +1,6 @@
+// Package browsertest drives the status page in headless Chromium. It is a module of
+// its own to keep the driver out of users' dependencies.
+//
+// With SCREENSHOTS set to a directory, the tests save what they see there.
+// docs/status.png is "failure-light.png".
+package browsertest

@@ -1,0 +1,218 @@
+package ops_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"html"
+	"net/http"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/fx"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
+)
+
+var markup = regexp.MustCompile(`(?s)<style>.*?</style>|<script>.*?</script>|<[^>]*>`)
+
+// page returns the text of the status page.
+func (a *app) page(query string) string {
+	a.t.Helper()
+	code, body := a.call(http.MethodGet, "/status"+query, "", "Accept", "text/html")
+	if code != http.StatusOK {
+		a.t.Fatalf("the page is %d: %s", code, body)
+	}
+	return html.UnescapeString(strings.Join(strings.Fields(markup.ReplaceAllString(body, " ")), " "))
+}
+
+// top returns what the page says above the tree.
+func (a *app) top() string {
+	a.t.Helper()
+	top, _, _ := strings.Cut(a.page(""), " Services ")
+	return top
+}
+
+func TestStatusIsJSONUnlessHTMLIsPreferred(t *testing.T) {
+	a := start(t)
+	for accept, want := range map[string]string{
+		"": "application/json", "*/*": "application/json", "application/json, text/html;q=0.5": "application/json",
+		"text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8": "text/html; charset=utf-8",
+	} {
+		resp, _ := a.do(http.MethodGet, "/status", "", "Accept", accept) //nolint:bodyclose // do closes it
+		if got := resp.Header.Get("Content-Type"); got != want || resp.Header.Get("Cache-Control") != "no-store" {
+			t.Errorf("Accept %q gives %v, want %s and no-store", accept, resp.Header, want)
+		}
+	}
+}
+
+func TestStatusHasTheRegistrysSectionsAndTheEvents(t *testing.T) {
+	a := start(t, service("db", idle()))
+	must(t, a.controller.Probes().Section("cache", func() any { return map[string]int{"entries": 42} }))
+	must(t, a.controller.Fail("db", errors.New("drill")))
+	eventually(t, "db is back", func() bool { s := a.service("db"); return s.Generation == 2 && s.State == lifecycle.Up })
+
+	var doc struct {
+		Readiness probes.Report
+		Lifecycle lifecycle.Status
+		Cache     struct{ Entries int }
+		Events    []struct{ Kind, Service, Error string }
+	}
+	must(t, json.Unmarshal([]byte(a.expect("/status", http.StatusOK)), &doc))
+	if !doc.Readiness.Passes() || len(doc.Lifecycle.Services) != 2 || doc.Cache.Entries != 42 {
+		t.Errorf("the document is %+v", doc)
+	}
+	contains(t, fmt.Sprint(doc.Events), "[{ready db } {started db } {restarting db } {failed db made to fail: drill}")
+	contains(t, a.top(), "Ready", "db failed 1 time recently", "made to fail: drill")
+	contains(t, a.page(""), `"entries": 42`)
+}
+
+func TestThePageLeadsWithTheCauseAndSaysItOnce(t *testing.T) {
+	ping := probes.Check{Name: "ping", Run: func(context.Context) error { return nil }}
+	tenants, withTenants := supervisor("tenants")
+	a := start(t, withTenants, service("cache", idle()),
+		service("db", idle(), lifecycle.Checks(ping), lifecycle.Restart(lifecycle.Policy{Initial: time.Hour, Max: time.Hour})))
+	must(t, tenants.Attach("acme", lifecycle.Worker(func(context.Context) error { panic("no schema") }), lifecycle.NoRestart()))
+	must(t, a.controller.Fail("db", errors.New("connection refused")))
+	a.await("/ready", http.StatusServiceUnavailable, "connection refused")
+	a.await("/ready", http.StatusServiceUnavailable, "no schema")
+	a.await("/ready", http.StatusServiceUnavailable, "paused")
+
+	top := a.top()
+	contains(t, top, "Not ready", "3 of 4 services up", "db is down and retrying", "tenants/acme gave up", "Stack", "status_test.go")
+	lacks(t, top, "db/ping", "cache", "recently")
+	if strings.Count(top, "connection refused") != 1 || strings.Index(top, "connection refused") > strings.Index(top, "no schema") {
+		t.Errorf("the required service is not told first and once:\n%s", top)
+	}
+	page := a.page("")
+	lacks(t, page, "service:", "children:")
+	if tree := page[len(top):]; strings.Index(tree, " db ") > strings.Index(tree, " cache ") {
+		t.Errorf("the failure is not first in the tree:\n%s", tree)
+	}
+}
+
+func TestACrashLoopIsOneFindingAndOneEvent(t *testing.T) {
+	tenants, withTenants := supervisor("tenants")
+	a := start(t, withTenants)
+	crashes := 0
+	must(t, tenants.Attach("acme", lifecycle.Worker(func(ctx context.Context) error {
+		if crashes++; crashes <= 5 {
+			return errors.New("no schema")
+		}
+		return until(nil)(ctx)
+	}), lifecycle.Restart(lifecycle.Policy{Initial: time.Millisecond})))
+	eventually(t, "it recovers", func() bool { s, _ := tenants.Child("acme"); return s.Generation == 6 && s.State == lifecycle.Up })
+	contains(t, a.top(), "Ready", "tenants/acme failed 5 times recently", "no schema")
+	contains(t, a.page(""), "tenants/acme failed · 5 times")
+	if n := strings.Count(a.page("?all"), "tenants/acme failed ·"); n != 5 {
+		t.Errorf("?all lists %d failures, want 5", n)
+	}
+}
+
+func TestThePageShowsSubscriptionsThatAreUpButFailing(t *testing.T) {
+	a := start(t)
+	must(t, a.controller.Probes().Section("subscriptions", func() any {
+		return json.RawMessage(`{"total":3,"listed":[{"name":"audit","subject":"orders.>","state":"up","handled":9},
+			{"name":"mailer","subject":"orders.*","state":"up","failed":12,"deadLettered":2,"lag":1500,"lastError":"smtp: 550"}]}`)
+	}))
+	contains(t, a.top(), "mailer subscription has 12 failed, 2 dead-lettered; lag 1,500", "smtp: 550")
+	contains(t, a.page(""), "3, of which 1 are not listed", "orders.>")
+}
+
+func TestTheTimelineBlamesWhatTheStartWaitedFor(t *testing.T) {
+	slow := lifecycle.Hooks(func(context.Context) error { time.Sleep(200 * time.Millisecond); return nil }, nil)
+	a := start(t, service("quick", idle()), service("db", slow), service("api", idle(), lifecycle.After("db")), service("http", idle(), lifecycle.InPhase(lifecycle.Ingress)))
+	_, page := a.call(http.MethodGet, "/status", "", "Accept", "text/html")
+	for _, name := range []string{"ops", "db", "api", "http"} {
+		contains(t, page, `<tr data-key="`+name+`" class="critical">`)
+	}
+	contains(t, page, `<tr data-key="quick">`)
+}
+
+func TestAThousandHooksGiveAShortPage(t *testing.T) {
+	a := start(t, fx.Invoke(func(lc fx.Lifecycle) {
+		for range 1000 {
+			lc.Append(fx.Hook{})
+		}
+	}), service("db", idle(), lifecycle.AfterEarlier(), lifecycle.Restart(lifecycle.Policy{Initial: time.Hour, Max: time.Hour})))
+	must(t, a.controller.Fail("db", errors.New("connection refused")))
+	a.await("/ready", http.StatusServiceUnavailable, "connection refused")
+
+	page := a.page("")
+	contains(t, page, "1 waiting, 1,000 up db ✕ waiting", "981 more")
+	if n := strings.Count(page, "#"); n > 40 {
+		t.Errorf("the page names %d hooks", n)
+	}
+	contains(t, a.page("?q=%23777"), "#777 ✓ up")
+	if n := strings.Count(a.page("?all"), "✓ up"); n != 1001 {
+		t.Errorf("?all shows %d services that are up, want 1001", n)
+	}
+}
+
+func TestStatusAndMetricsStayFlatWith100000Children(t *testing.T) {
+	tenants, withTenants := supervisor("tenants")
+	a := start(t, withTenants)
+	// Finished tasks are children like any other, and keep no goroutine for the race
+	// detector to pay for.
+	attached := 0
+	cost := func(children int) (size int, allocations float64) {
+		for ; attached < children; attached++ {
+			var err error
+			if attached%5 == 4 && attached < 1000 {
+				err = errors.New("no schema")
+			}
+			must(t, tenants.Attach(strconv.Itoa(attached), failing(err), lifecycle.Task(), lifecycle.NoRestart()))
+			if attached%1000 == 999 {
+				eventually(t, "they finish", func() bool { return tenants.Status().States[lifecycle.Starting] == 0 })
+			}
+		}
+		allocations = testing.AllocsPerRun(2, func() {
+			size = len(a.expect("/status", http.StatusOK)) + len(a.expect("/metrics", http.StatusOK)) + len(a.page("?all"))
+		})
+		return size, allocations
+	}
+	smallSize, smallAllocations := cost(1000)
+	size, allocations := cost(100_000)
+	if size > smallSize*11/10 || allocations > smallAllocations*1.2 {
+		t.Errorf("100,000 children cost %d bytes and %.0f allocations; 1,000 cost %d and %.0f", size, allocations, smallSize, smallAllocations)
+	}
+	contains(t, a.top(), "Degraded", "tenants has 200 of 100,000 children in trouble", "200 failed, 99,800 done", "no schema")
+	a.expect("/metrics", http.StatusOK, `keelson_children{service="tenants",state="done"} 99800`)
+}
+
+func TestNestedSupervisorsStayBoundedAndTheirFailuresAreFound(t *testing.T) {
+	tenants, withTenants := supervisor("tenants")
+	for i := range 300 {
+		tenant := lifecycle.NewSupervisor()
+		for j := range 5 {
+			must(t, tenant.Attach("worker-"+strconv.Itoa(j), idle()))
+		}
+		if i == 90 || i == 299 {
+			must(t, tenant.Attach("broken", failing(fmt.Errorf("fault %d", i)), lifecycle.NoRestart()))
+		}
+		must(t, tenants.Attach("tenant-"+strconv.Itoa(i), tenant))
+	}
+	a := start(t, withTenants)
+	a.await("/ready", http.StatusOK, "fault 90")
+	a.await("/ready", http.StatusOK, "fault 299")
+	contains(t, a.top(), "tenants/tenant-90/broken gave up", "tenants/tenant-299 has children in trouble", "fault 299")
+	lacks(t, a.expect("/metrics", http.StatusOK), "tenant-")
+	if n := strings.Count(a.expect("/status", http.StatusOK), `"name":`); n > 320 {
+		t.Errorf("the document names %d things", n)
+	}
+}
+
+func TestAHugeErrorIsCutShort(t *testing.T) {
+	tenants, withTenants := supervisor("tenants")
+	a := start(t, withTenants)
+	must(t, tenants.Attach("acme", failing(errors.New(strings.Repeat("é", 1<<19))), lifecycle.NoRestart()))
+	eventually(t, "it fails", func() bool { return tenants.Status().Troubled == 1 })
+	if body := a.expect("/status", http.StatusOK, "éé…"); len(body) > 30_000 {
+		t.Errorf("the document has %d bytes", len(body))
+	}
+}
