@@ -97,8 +97,8 @@ func (c *Client) WaitConnected(ctx context.Context) error {
 	return c.Use(ctx, func(*Conn) error { return nil })
 }
 
-// Acquire leases the connection, waiting within ctx until it is connected; an error
-// from that wait wraps [lifecycle.ErrUnavailable]. A wait that could never end fails at
+// Acquire leases the connection, waiting within ctx until it is connected; running out
+// of time wraps [lifecycle.ErrUnavailable]. A wait that could never end fails at
 // once, as [lifecycle.Handle.Acquire] says. A lease may be kept across reconnects, until
 // [Conn.Done].
 func (c *Client) Acquire(ctx context.Context) (lifecycle.Lease[*Conn], error) {
@@ -121,7 +121,11 @@ func (c *Client) acquire(ctx context.Context) (lifecycle.Lease[*Conn], *State, e
 		case <-state.changed:
 		case <-conn.done:
 		case <-ctx.Done():
-			return lifecycle.Lease[*Conn]{}, nil, fmt.Errorf("%w: %w", cmp.Or(state.Err, ErrDisconnected), ctx.Err())
+			// A caller that was cancelled, as a service is to stop it, has not failed.
+			if err = ctx.Err(); errors.Is(err, context.DeadlineExceeded) {
+				err = fmt.Errorf("%w: %w", cmp.Or(state.Err, ErrDisconnected), err)
+			}
+			return lifecycle.Lease[*Conn]{}, nil, err
 		}
 	}
 }

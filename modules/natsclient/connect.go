@@ -37,7 +37,7 @@ func (c *Client) connect(ctx context.Context, handlers ...nats.Option) (*nats.Co
 		select {
 		case <-time.After(c.delay(attempt)):
 		case <-ctx.Done():
-			return nil, fmt.Errorf("%w: %w", err, ctx.Err())
+			return nil, ctx.Err()
 		}
 	}
 }
@@ -68,7 +68,7 @@ func (c *Client) broker() string {
 func (c *Client) delay(attempt int) time.Duration {
 	policy := lifecycle.Policy{Initial: 20 * time.Millisecond, Max: time.Second}
 	if c.embedded != nil {
-		policy.Max = 100 * time.Millisecond
+		policy.Max = 50 * time.Millisecond
 	}
 	return policy.Delay(attempt)
 }
