@@ -182,6 +182,46 @@ func TestABrokenPackageFailsTheRunButHidesNoFinding(t *testing.T) {
 	match(t, text, `(?s)undefined: missing.*\(singleuse\)`)
 }
 
+func TestALibraryIsFollowedOnlyToItsServers(t *testing.T) {
+	dir := t.TempDir()
+	for name, source := range map[string]string{
+		"go.mod":             "module shop\n\ngo 1.26\n\nrequire example.com/web v1.0.0\n",
+		"vendor/modules.txt": "# example.com/web v1.0.0\n## explicit; go 1.26\nexample.com/web\n",
+		"vendor/example.com/web/web.go": `package web
+
+import "net/http"
+
+type Web struct {
+	server *http.Server
+	wake   chan int
+}
+
+func (w *Web) Wake()        { close(w.wake) }
+func (w *Web) Start() error { return w.server.ListenAndServe() }
+`,
+		"shop.go": `package shop
+
+import (
+	"context"
+
+	"example.com/web"
+)
+
+type Shop struct{ web *web.Web }
+
+func (s Shop) Run(_ context.Context, ready func()) error {
+	ready()
+	s.web.Wake()
+	return s.web.Start()
+}
+`,
+	} {
+		writeFile(t, filepath.Join(dir, name), source)
+	}
+	_, text := run(t, dir, exitFindings, binary, ".")
+	match(t, text, `^shop.go:14:20: ListenAndServe \(in web.Web.Start\) uses up .*\n\t.*\n$`)
+}
+
 func TestBadUsageNamesTheMistake(t *testing.T) {
 	for args, want := range map[string]string{
 		"":                  "usage: keelsonvet",

@@ -106,6 +106,8 @@ func (s *summarizer) call(call ssa.CallInstruction) []Effect {
 	for i := range effects {
 		if e := &effects[i]; e.Kind == Serves {
 			s.followError(e, call)
+		} else if e.Kind == Loops && s.expectsEOF() {
+			e.Mode = Sometime
 		}
 	}
 	if _, spawned := call.(*ssa.Go); spawned {
@@ -134,133 +136,6 @@ func (s *summarizer) apply(at ssa.Instruction, t target, args []ssa.Value) []Eff
 		args = slices.Concat([]ssa.Value{t.recv}, args)
 	}
 	return s.restated(at, t, s.effectsOf(t), args)
-}
-
-// callValue returns the effects of calling the function value v.
-func (s *summarizer) callValue(at ssa.Instruction, v ssa.Value, args []ssa.Value) []Effect {
-	if t, ok := s.targetOf(v); ok {
-		return s.apply(at, t, args)
-	}
-	pending := Effect{Kind: calls, Ref: Ref{Param: 1}}
-	if isCancel(unwrap(v).Type()) {
-		pending.Thing = Cancel
-	}
-	return s.resolve(at, pending, v, args)
-}
-
-// invoke returns the effects of calling an interface's method.
-func (s *summarizer) invoke(at ssa.Instruction, method *types.Func, recv ssa.Value, args []ssa.Value) []Effect {
-	abstract := target{obj: method}
-	if effects, ok := s.dispatch(at, method.Name(), s.localOrigins(recv), recv, nil, args); ok {
-		return append(effects, s.restated(at, abstract, s.marked(method), []ssa.Value{recv})...)
-	}
-	effects := s.effectsOf(abstract)
-	if startsOrStops.MatchString(method.Name()) || method.Name() == "GracefulStop" {
-		if !slices.ContainsFunc(effects, func(e Effect) bool { return e.Kind == UsesUp }) {
-			for _, r := range s.refs(at, recv) {
-				return append(s.restated(at, abstract, effects, slices.Concat([]ssa.Value{recv}, args)),
-					Effect{Kind: calls, Name: method.Name(), Ref: r, Pos: at.Pos(), Use: at.Pos()})
-			}
-		}
-	}
-	return s.restated(at, abstract, effects, slices.Concat([]ssa.Value{recv}, args))
-}
-
-const maxDynamicNesting = 4
-
-// dispatch calls a method on what lies at path from recv, which is one of the
-// origins. It fails if the type of none of them is known.
-func (s *summarizer) dispatch(at ssa.Instruction, name string, origins []ssa.Value, recv ssa.Value, path []Step, args []ssa.Value) (effects []Effect, ok bool) {
-	if s.nesting == maxDynamicNesting {
-		return nil, true
-	}
-	s.nesting++
-	defer func() { s.nesting-- }()
-	var seen []*types.Func
-	for _, origin := range origins {
-		t, found := s.methodOf(origin.Type(), name)
-		if !found || slices.Contains(seen, t.obj) || t.isAbstract() && known(t.obj) == nil {
-			continue
-		}
-		seen, t.via = append(seen, t.obj), slices.Concat(path, t.via)
-		effects = append(effects, s.restated(at, t, s.effectsOf(t), slices.Concat([]ssa.Value{recv}, args))...)
-	}
-	return effects, len(seen) > 0
-}
-
-// resolve retries a call whose code was not known, on what lies at its path from v.
-// If that is still unknown, the call is left for the next caller.
-func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, args []ssa.Value) []Effect {
-	refs := s.refs(at, v, pending.Ref.Path...)
-	var origins []ssa.Value
-	if len(pending.Ref.Path) == 0 {
-		origins = s.localOrigins(v)
-	} else if len(refs) > 0 {
-		origins = s.originsOf(refs[0])
-	}
-
-	var effects []Effect
-	resolved := false
-	if pending.Name != "" {
-		effects, resolved = s.dispatch(at, pending.Name, origins, v, pending.Ref.Path, args)
-	} else if s.nesting < maxDynamicNesting {
-		s.nesting++
-		for _, origin := range origins {
-			if t, ok := s.targetOf(origin); ok {
-				effects, resolved = append(effects, s.applyStored(at, t, args, refs)...), true
-			} else if isCancel(origin.Type()) {
-				pending.Thing = Cancel
-			}
-		}
-		s.nesting--
-	}
-	if resolved {
-		for i := range effects {
-			if e := &effects[i]; pending.Thing == Listener && e.Thing == Listener {
-				e.Name = cmp.Or(pending.Via, e.Name)
-			}
-		}
-		if pending.Mode == Background {
-			return inBackground(effects, at.Pos())
-		}
-		return withMode(effects, pending.Mode)
-	}
-
-	switch pending.Thing { // the static type says enough
-	case Listener:
-		pending.Kind, pending.Name, pending.Via = UsesUp, pending.Via, ""
-	case Cancel:
-		pending.Kind, pending.Name, pending.Weak = UsesUp, "the call", !s.besideContext(v)
-	}
-	for _, r := range refs {
-		pending.Ref, pending.Pos, pending.Use = r, at.Pos(), at.Pos()
-		effects = append(effects, pending)
-	}
-	return effects
-}
-
-// applyStored is apply for a function that may have been made elsewhere, and is held
-// in holders. What it captured there lives as long as they do.
-func (s *summarizer) applyStored(at ssa.Instruction, t target, args []ssa.Value, holders []Ref) []Effect {
-	madeHere := t.recv == nil || t.recv.Parent() == at.Parent()
-	if t.recv == nil && t.body != nil && t.body.Parent() != nil {
-		madeHere = encloses(t.body.Parent(), at.Parent())
-	}
-	if madeHere {
-		return s.apply(at, t, args)
-	}
-	var effects []Effect
-	for _, e := range s.effectsOf(t) {
-		captured := e.Ref.cell != nil || t.recv != nil && e.Ref.Param == 1
-		if e.Pos = at.Pos(); !e.Ref.valid() {
-			e.Use = cmp.Or(e.Use, e.Pos)
-			effects = append(effects, e)
-		} else if e.Kind == UsesUp && captured && len(holders) > 0 {
-			e.Guards, e.Ref, e.Use = slices.Concat(e.Guards, e.Ref.keys()), holders[0], e.Pos
-			effects = append(effects, e)
-		}
-	}
-	return effects
 }
 
 // restated turns the effects of t into those of a call of it with args.

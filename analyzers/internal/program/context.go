@@ -74,10 +74,42 @@ func (s *summarizer) keptContexts(store *ssa.Store) []Effect {
 	} else if len(kept) > 0 {
 		into = s.refs(store, store.Addr)
 	}
-	if len(kept) == 0 || len(into) == 0 {
+	if len(kept) == 0 || len(into) == 0 || s.onlyInspected(s.keyOf(store.Addr)) {
 		return nil
 	}
 	return []Effect{{Kind: KeepsContext, Ref: kept[0], Into: into[0], Pos: store.Pos(), Use: store.Pos()}}
+}
+
+// onlyInspected reports whether the package reads the context under key, and only for
+// its deadline or values.
+func (m *model) onlyInspected(key string) bool {
+	inspected := false
+	for _, fn := range m.funcs {
+		for read := range instructions[*ssa.UnOp](fn) {
+			if !isContext(read.Type()) || m.keyOf(read.X) != key {
+				continue
+			}
+			for _, use := range *read.Referrers() {
+				if call, ok := use.(*ssa.Call); !ok || contextAsked(call, "Deadline") == nil && contextAsked(call, "Value") == nil {
+					return false
+				}
+				inspected = true
+			}
+		}
+	}
+	return inspected
+}
+
+// asksWhyItStops reports whether v depends on why a generation ends, and so may tell
+// a restart from the program's stop.
+func asksWhyItStops(v ssa.Value, depth int) bool {
+	if name := producer(v); name == "context.Cause" || name == lifecyclePath+".ProgramStopping" {
+		return true
+	}
+	instr, ok := v.(ssa.Instruction)
+	return ok && depth < maxOperators && slices.ContainsFunc(instr.Operands(nil), func(operand *ssa.Value) bool {
+		return asksWhyItStops(*operand, depth+1)
+	})
 }
 
 // startedCommand returns the context of a command that is started and not waited

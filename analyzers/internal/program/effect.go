@@ -80,8 +80,6 @@ type Effect struct {
 
 	Pos token.Pos // in the function itself
 	Use token.Pos // the line to change, which may be in a helper
-
-	Made token.Pos // where Ref got its value; set only in [Service.UsedUp]
 }
 
 // maxEffects bounds the effects of one kind in a function, and so the whole work.

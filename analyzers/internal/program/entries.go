@@ -39,6 +39,7 @@ type Service struct {
 type Use struct {
 	Effect
 	Body *Body
+	Made token.Pos // where the value comes from
 }
 
 // Source returns the two parts of Syntax, or nils.
@@ -220,7 +221,9 @@ func (m *model) markReach(fn *ssa.Function, reached map[*ssa.Function]bool) {
 func (m *model) service(bodies []*Body, regs *registrations) *Service {
 	svc := &Service{Bodies: bodies}
 	if !slices.ContainsFunc(bodies, func(b *Body) bool { return regs.always(b.target, NoRestart) }) {
-		svc.UsedUp = m.usedUp(bodies)
+		svc.UsedUp = slices.DeleteFunc(m.usedUp(bodies), func(u Use) bool {
+			return u.Thing == Channel && regs.always(u.Body.target, Task) // how a task says that it is done
+		})
 	}
 	// One that may finish by itself may be a task, unless it is seen not to be.
 	if b := bodies[0]; b.body != nil && takesReady(b.body.Signature) && ignoresReady(b.body) && !regs.always(b.target, Task) &&

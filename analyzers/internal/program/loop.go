@@ -120,6 +120,11 @@ func (m *model) isOnStop(fn *ssa.Function) bool {
 	})
 }
 
+// expectsEOF reports whether the function may take a loop's failure for its end.
+func (s *summarizer) expectsEOF() bool {
+	return has(s.fn, func(read *ssa.UnOp) bool { return isError(read.Type()) && s.keyOf(read.X) == "io.EOF" })
+}
+
 func accepts(result ssa.Value) bool {
 	name := producer(result)
 	return strings.HasPrefix(name, "net.") && strings.Contains(name, "Listener.Accept")

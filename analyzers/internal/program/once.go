@@ -30,22 +30,3 @@ func (s *summarizer) once(call ssa.CallInstruction) []Effect {
 	guard := Effect{Kind: UsesUp, Thing: Once, Name: "Do", Ref: held[0], Weak: !sure, Pos: call.Pos(), Use: call.Pos()}
 	return append(slices.DeleteFunc(effects, func(e Effect) bool { return e.Kind == UsesUp }), guard)
 }
-
-// failsOnDuplicate reports whether the error of a call of Register is used, by a
-// function that does not look for Prometheus's AlreadyRegisteredError.
-func failsOnDuplicate(call ssa.CallInstruction) bool {
-	if call.Value() == nil || len(*call.Value().Referrers()) == 0 {
-		return false
-	}
-	const tolerated = prometheusPath + ".AlreadyRegisteredError"
-	return !has(call.Parent(), func(instr ssa.Instruction) bool {
-		switch instr := instr.(type) {
-		case *ssa.TypeAssert:
-			return typeName(instr.AssertedType) == tolerated
-		case *ssa.Call:
-			callee := calleeOf(instr)
-			return fullName(callee) == "errors.As" || fullName(callee) == "errors.AsType"
-		}
-		return false
-	})
-}

@@ -57,7 +57,7 @@ type search struct {
 	found []ssa.Value
 }
 
-// origins returns the values that v may be. For a slice, it returns the elements.
+// origins returns the values that v may be. For a slice or map, it returns the elements.
 func (m *model) origins(v ssa.Value) []ssa.Value {
 	s := search{model: m, seen: map[ssa.Value]bool{}}
 	s.value(v, true)
@@ -119,7 +119,17 @@ func (s *search) follow(v ssa.Value, intoCallers bool) bool {
 		return s.place(s.keyOf(v.X), intoCallers || !variable)
 	case *ssa.Slice:
 		next = elementsOf(v.X)
+	case *ssa.MakeMap:
+		for _, use := range *v.Referrers() {
+			if update, ok := use.(*ssa.MapUpdate); ok {
+				next = append(next, update.Value)
+			}
+		}
 	default:
+		if table := mapOf(v); table != nil {
+			next = append(next, table)
+			break
+		}
 		call, index := resultOf(v)
 		if call == nil {
 			return false
@@ -144,6 +154,22 @@ func (s *search) place(key string, intoCallers bool) bool {
 		s.value(store.Val, intoCallers)
 	}
 	return len(s.stores[key]) > 0
+}
+
+// mapOf returns the map of which v is a value, or nil.
+func mapOf(v ssa.Value) ssa.Value {
+	index := 0
+	if part, ok := v.(*ssa.Extract); ok {
+		v, index = part.Tuple, part.Index
+	}
+	if lookup, ok := v.(*ssa.Lookup); ok && index == 0 {
+		return lookup.X
+	}
+	if next, ok := v.(*ssa.Next); ok && index == 2 && !next.IsString {
+		over, _ := next.Iter.(*ssa.Range)
+		return over.X
+	}
+	return nil
 }
 
 // elementsOf returns what a literal or a variadic call puts in its array.

@@ -58,7 +58,7 @@ type model struct {
 
 	adapted   map[*ssa.Function]bool // functions that are made into services
 	summaries map[*ssa.Function]*summary
-	depth     int // of nested calls of refs
+	depth     int // of the callees whose results are being traced
 }
 
 func run(pass *analysis.Pass) (any, error) {

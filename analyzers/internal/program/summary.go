@@ -127,6 +127,9 @@ func (m *model) written(wanted func(string) bool, fns ...*ssa.Function) []string
 	return slices.Sorted(maps.Keys(keys))
 }
 
+// maxOperators is how deep a condition is read.
+const maxOperators = 5
+
 // guarded weighs the effects of instr against the conditions under which it runs.
 func (s *summarizer) guarded(instr ssa.Instruction, effects []Effect) []Effect {
 	kept := effects[:0]
@@ -134,6 +137,8 @@ func (s *summarizer) guarded(instr ssa.Instruction, effects []Effect) []Effect {
 		keep := true
 		for cond := range conditions(instr.Block()) {
 			switch {
+			case e.Kind == UsesUp && asksWhyItStops(cond, 0):
+				keep = false
 			case e.harmsByRepeating():
 				keys, polls := s.stateIn(cond, 0)
 				e.Guards, keep = slices.Concat(e.Guards, keys), keep && !polls
@@ -152,7 +157,6 @@ func (s *summarizer) guarded(instr ssa.Instruction, effects []Effect) []Effect {
 // stateIn returns the keys that a condition reads. It is opaque if it polls a
 // channel or asks a function, either of which may tell a first run from the rest.
 func (s *summarizer) stateIn(v ssa.Value, depth int) (keys []string, opaque bool) {
-	const maxOperators = 6
 	instr, ok := v.(ssa.Instruction)
 	if !ok || depth > maxOperators || isError(v.Type()) {
 		return nil, false

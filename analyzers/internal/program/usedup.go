@@ -14,7 +14,7 @@ func (m *model) usedUp(bodies []*Body) []Use {
 			// Of the parameters, only a receiver is the same in the next generation.
 			outlives := e.Ref.Param == 0 || e.Ref.Param == 1 && b.obj != nil && b.obj.Signature().Recv() != nil
 			if e.Kind == UsesUp && outlives {
-				uses = append(uses, Use{e, b})
+				uses = append(uses, Use{Effect: e, Body: b})
 			}
 			usesOldContext = usesOldContext || e.Kind == UsesContext && outlives
 		}

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"fmt"
+	"io"
 	"log"
 	"net"
 	"net/http"
@@ -163,6 +164,12 @@ func right(lc fx.Lifecycle, w *worker, in *bufio.Reader) {
 				return err
 			}
 		}
+	}))
+	lc.Append(fx.StartHook(func(ctx context.Context) error {
+		if err := w.poll(ctx); err != io.EOF {
+			return err
+		}
+		return nil
 	}))
 	lc.Append(fx.StartHook(func() error {
 		for try := 0; ; try++ {

@@ -8,6 +8,7 @@ import (
 	"os"
 
 	"github.com/keelson/keelson/analyzers/singleuse/testdata/cases/lib"
+	"github.com/keelson/keelson/lifecycle"
 )
 
 type embedded struct{ *http.Server }
@@ -207,5 +208,43 @@ func (p *polls) Run(ctx context.Context, ready func()) error {
 			return nil
 		default:
 		}
+	}
+}
+
+func closeAll(closers ...io.Closer) {
+	for _, c := range closers {
+		c.Close()
+	}
+}
+
+type lists struct {
+	a, b     *os.File
+	harmless reusable
+	redialed [2]net.Conn
+}
+
+func (l *lists) Run(ctx context.Context, ready func()) error {
+	ready()
+	defer closeAll(l.harmless, l.a) // want `the file l.a`
+	for _, c := range []io.Closer{&l.harmless, l.b} {
+		defer c.Close() // want `the file l.b`
+	}
+	for i := range l.redialed {
+		l.redialed[i], _ = net.Dial("tcp", "")
+		defer l.redialed[i].Close()
+	}
+	return nil
+}
+
+type closesAtTheEnd struct{ file *os.File }
+
+func (c *closesAtTheEnd) Run(ctx context.Context, ready func()) error {
+	ready()
+	<-ctx.Done()
+	select {
+	case <-lifecycle.ProgramStopping(ctx):
+		return c.file.Close()
+	default:
+		return nil
 	}
 }

@@ -74,6 +74,12 @@ func register(c *lifecycle.Controller, s *lifecycle.Supervisor, file *os.File) {
 	c.Register("once", &twice{}, lifecycle.NoRestart())
 	c.Register("again", &twice{})
 
+	for name, svc := range map[string]lifecycle.Service{"listed": lifecycle.Worker(func(context.Context) error { return file.Close() })} {
+		c.Register(name, svc, lifecycle.NoRestart())
+	}
+	done := make(chan struct{})
+	c.Register("task", lifecycle.Worker(func(context.Context) error { close(done); return nil }), lifecycle.Task())
+
 	child := lifecycle.Hooks(nil, func(context.Context) error { return file.Close() })
 	options := []lifecycle.Option{lifecycle.NoRestart()}
 	s.Attach("child", child, options...)

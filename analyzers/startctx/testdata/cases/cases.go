@@ -154,3 +154,11 @@ func generations(p *poller) []lifecycle.Service {
 		}),
 	}
 }
+
+type budget struct{ start context.Context }
+
+func (b *budget) deadline() (time.Time, bool) { return b.start.Deadline() }
+
+func inspected(lc fx.Lifecycle, b *budget) {
+	lc.Append(fx.StartHook(func(ctx context.Context) { b.start = ctx }))
+}
