@@ -180,7 +180,12 @@ func TestASourceCanHandOverItsLastAsItStopsButNotForEver(t *testing.T) {
 func TestProbesAnswerWhileTheChainDrains(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		source := make(script)
-		slow := plugin{Name: "slow", Handle: pass, Drain: func(*link) { time.Sleep(10 * time.Second) }}
+		slow := relay("slow", 1, func(e event, l *link) {
+			if e.Command == chain.Disconnected {
+				time.Sleep(10 * time.Second)
+			}
+			l.Next(e)
+		})
 		c := start(t, chain.Config{Silence: time.Second}, source, slow)
 		source.send(chain.Connected, chain.Swept)
 		restarted := lifecycle.Go(func() error { return c.Restart(t.Context(), "chain") })

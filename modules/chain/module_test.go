@@ -1,6 +1,7 @@
 package chain_test
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"testing"
@@ -12,6 +13,7 @@ import (
 	"go.uber.org/fx/fxtest"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/chain"
 	"github.com/keelson/keelson/probes"
@@ -58,6 +60,22 @@ func TestTwoChainsHaveTheirOwnPluginsKeysChecksAndCounters(t *testing.T) {
 			t.Errorf("counted %q, want %q", counted, want)
 		}
 	})
+}
+
+func TestTheChainIsRestartable(t *testing.T) {
+	source, arrived := make(script), make(chan int, 1)
+	report := relay("report", 1, func(e event, l *link) {
+		arrived <- e.Payload
+		l.Next(e)
+	})
+	app := kerneltest.Start(t, chain.Module[int](source, report, hoarder("hoarder"), deaf("deaf")))
+	app.Restartable("chain", kerneltest.Exercise(func(context.Context) error {
+		source.emit(7, make(chan int, 1))
+		if got := <-arrived; got != 7 {
+			return fmt.Errorf("%d arrived", got)
+		}
+		return nil
+	}))
 }
 
 func TestWiringErrorsNameThePart(t *testing.T) {

@@ -17,6 +17,7 @@ type probe[T any] struct {
 	connected, warm *probes.Gate
 	heartbeat       *probes.Heartbeat
 	listening       atomic.Bool // a stream is open, so silence counts
+	draining        atomic.Bool // unless the chain is draining, when Disconnected may be slow to come
 }
 
 func newProbe[T any](registry *probes.Registry, chain string, silence time.Duration) (*probe[T], error) {
@@ -34,7 +35,7 @@ func newProbe[T any](registry *probes.Registry, chain string, silence time.Durat
 	// A gate allocates nothing to go back to what it said before.
 	p.connected.Open()
 	p.warm.Open()
-	p.fold(State{})
+	p.reset()
 	return p, nil
 }
 
@@ -47,7 +48,21 @@ func (p *probe[T]) handle(e Event[T], link *Link[T]) {
 	if p.listening.Load() {
 		p.heartbeat.Beat()
 	}
+	if p.draining.Load() {
+		p.heartbeat.Pause()
+	}
 	link.Next(e)
+}
+
+// excuse makes silence harmless until the next reset.
+func (p *probe[T]) excuse() {
+	p.draining.Store(true)
+	p.heartbeat.Pause()
+}
+
+func (p *probe[T]) reset() {
+	p.fold(State{})
+	p.draining.Store(false)
 }
 
 func (p *probe[T]) fold(s State) {

@@ -63,6 +63,7 @@ func (w *walk[T]) run(ready func()) error {
 	sourceEnded := lifecycle.Go(func() error { return errors.Join(w.supervise(), <-pumped) })
 
 	<-w.stopping.Done()
+	w.chain.probe.excuse()
 	w.drain(sourceEnded)
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/fx/fxtest"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/chain"
 	"github.com/keelson/keelson/modules/chain/kvsource"
@@ -218,6 +219,17 @@ func TestAnEntryThatExpiresWithAMarkerIsDeleted(t *testing.T) {
 	_, err := kv.Create(t.Context(), "a", []byte("1"), jetstream.KeyTTL(2*time.Second))
 	r.must(err)
 	r.expect("a=1 -a")
+}
+
+func TestAChainOnABucketIsRestartable(t *testing.T) {
+	source := func(c *natsclient.Client) (*kvsource.Source, error) {
+		return kvsource.New(c, kvsource.Config{Bucket: "b", Create: true})
+	}
+	app := kerneltest.Start(t, natsclient.Module, kernel.Set("nats.url", natstest.Start(t).URL()), chain.Module[kvsource.Entry](source))
+	app.Restartable("chain", kerneltest.Exercise(func(context.Context) error {
+		app.WaitReady()
+		return nil
+	}))
 }
 
 func TestBadNamesAreRefusedAtOnce(t *testing.T) {
