@@ -60,7 +60,7 @@ func (p *profiler) read() map[stackOwner]string {
 
 	var text strings.Builder
 	_ = pprof.Lookup("goroutine").WriteTo(&text, 1) // a Builder cannot fail
-	stacks := map[stackOwner]string{}
+	parts := map[stackOwner][]string{}
 	for record := range strings.SplitSeq(text.String(), "\n\n") {
 		_, record, labelled := strings.Cut(record, "\n# labels: ")
 		if !labelled || strings.Contains(record, "lifecycle.(*profiler)") {
@@ -73,10 +73,14 @@ func (p *profiler) read() map[stackOwner]string {
 		}
 		owner := stackOwner{labels[labelLifecycle], labels[labelService], labels[labelChild]}
 		if stack := asTraceback(frames); strings.Contains(stack, "lifecycle.(*generation).run") {
-			stacks[owner] = stack + "\n" + stacks[owner] // Run's own goroutine leads
+			parts[owner] = append([]string{stack}, parts[owner]...) // Run's own goroutine leads
 		} else {
-			stacks[owner] += stack + "\n"
+			parts[owner] = append(parts[owner], stack)
 		}
+	}
+	stacks := make(map[stackOwner]string, len(parts))
+	for owner, all := range parts {
+		stacks[owner] = strings.Join(all, "\n") + "\n"
 	}
 	return stacks
 }
