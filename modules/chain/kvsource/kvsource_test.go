@@ -10,6 +10,8 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/fx"
 	"go.uber.org/fx/fxtest"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/kerneltest"
@@ -30,6 +32,7 @@ type rig struct {
 	js         jetstream.JetStream
 	controller *lifecycle.Controller
 	events     chan event
+	warnings   *observer.ObservedLogs
 }
 
 func newRig(t *testing.T) *rig {
@@ -51,7 +54,9 @@ func (r *rig) watch(config kvsource.Config) {
 		link.Next(e)
 	}}
 	source := func(c *natsclient.Client) (*kvsource.Source, error) { return kvsource.New(c, config) }
-	app := fxtest.New(r, kernel.Module, fx.NopLogger, kernel.Set("log.level", "error"), fx.Populate(&r.controller),
+	core, warnings := observer.New(zap.WarnLevel)
+	r.warnings = warnings
+	app := fxtest.New(r, kernel.Module, fx.NopLogger, fx.Supply(zap.New(core)), fx.Populate(&r.controller),
 		natsclient.Module, kernel.Set("nats.url", r.broker.URL()), chain.Module[kvsource.Entry](source, report))
 	r.Cleanup(app.RequireStart().RequireStop)
 }
@@ -191,6 +196,28 @@ func TestASweepIsWholeThoughKeysAreOverwrittenDuringIt(t *testing.T) {
 	}
 	if len(seen) != keys {
 		t.Errorf("the sweep ended with %d of %d keys", len(seen), keys)
+	}
+}
+
+func TestASlowChainMakesTheClientDropNothing(t *testing.T) {
+	const keys = 3000
+	r := newRig(t)
+	r.bucket(jetstream.KeyValueConfig{Storage: jetstream.MemoryStorage})
+	for i := range keys {
+		_, err := r.js.PublishAsync(fmt.Sprint("$KV.b.", i), nil)
+		r.must(err)
+	}
+	<-r.js.PublishAsyncComplete()
+	r.watch(kvsource.Config{Bucket: "b"})
+	r.expect("connected")
+	for i := range keys {
+		if r.expect(fmt.Sprint(i, "=")); i%64 == 0 {
+			time.Sleep(10 * time.Millisecond) // lets the broker fill whatever it was asked to
+		}
+	}
+	r.expect("swept")
+	if r.warnings.Len() > 0 {
+		t.Errorf("logged %v", r.warnings.All()[0])
 	}
 }
 

@@ -1,6 +1,7 @@
 package kvsource
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,7 +25,10 @@ const (
 	prefetchBytes = 8 << 20
 )
 
-var errGap = errors.New("the broker sent entries that did not arrive")
+var (
+	errEnded = errors.New("the watch ended")
+	errGap   = errors.New("the broker sent entries that did not arrive")
+)
 
 // watch reads the bucket through a consumer of its own. The client library's watcher
 // cannot serve: it hides the loss of its consumer, and resumes a bucket that has been
@@ -51,64 +55,57 @@ func (s *Source) watch(ctx context.Context, conn *natsclient.Conn, feed *chain.F
 	if err != nil {
 		return err
 	}
-	info := consumer.CachedInfo()
-	linked := s.client.State()
-	defer func() {
-		if linked.Err == nil && s.client.State() == linked {
-			tidy, cancel := context.WithTimeout(lifecycle.StopContext(ctx), checkEvery)
-			defer cancel()
-			_ = conn.JetStream.DeleteConsumer(tidy, stream, info.Name) // else it expires
+	w := &watch{consumer: consumer, feed: feed}
+	err = w.follow(ctx, max(prefetchBytes, 2*int(conn.NATS.MaxPayload())))
+
+	// A consumer that is left behind expires. That of a lost watch is, since to wait for
+	// a broker that may be gone would delay the news.
+	if err == nil || errors.Is(err, context.Canceled) && !errors.Is(context.Cause(ctx), natsclient.ErrDisconnected) {
+		tidy, cancel := context.WithTimeout(lifecycle.StopContext(ctx), checkEvery)
+		defer cancel()
+		_ = conn.JetStream.DeleteConsumer(tidy, stream, consumer.CachedInfo().Name)
+	}
+	return err
+}
+
+func (w *watch) follow(ctx context.Context, fetchBytes int) error {
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	arrived := make(chan jetstream.Msg)
+	deliver := func(m jetstream.Msg) {
+		select {
+		case arrived <- m:
+		case <-ctx.Done(): // the next sweep has it
 		}
-	}()
-	messages, err := consumer.Messages(jetstream.PullMaxMessagesWithBytesLimit(prefetch, max(prefetchBytes, 2*int(conn.NATS.MaxPayload()))))
+	}
+	// Not Messages, whose buffer has no room for the broker's statuses beside a full batch.
+	consuming, err := w.consumer.Consume(deliver, jetstream.PullMaxMessagesWithBytesLimit(prefetch, fetchBytes),
+		jetstream.ConsumeErrHandler(func(_ jetstream.ConsumeContext, err error) { end(fmt.Errorf("%w: %w", errEnded, err)) }))
 	if err != nil {
 		return err
 	}
-	defer messages.Stop()
+	defer consuming.Stop()
 
-	w := &watch{consumer: consumer, feed: feed}
-	cooled := feed.Cooled()
-	feed.Raise(chain.Connected)
-	w.note(info.NumPending)
-	return w.follow(ctx, messages, cooled)
-}
-
-func (w *watch) follow(ctx context.Context, messages jetstream.MessagesContext, cooled <-chan struct{}) error {
-	ctx, cancel := context.WithCancel(ctx)
-	arrived := make(chan jetstream.Msg)
-	ended := lifecycle.Go(func() error {
-		defer close(arrived)
-		for {
-			m, err := messages.Next(jetstream.NextContext(ctx))
-			if err != nil {
-				return err
-			}
-			arrived <- m
-		}
-	})
-	defer func() {
-		cancel()
-		for m := range arrived {
-			_ = m // the next sweep has it
-		}
-	}()
-
+	cooled := w.feed.Cooled()
+	w.feed.Raise(chain.Connected)
+	w.note(w.consumer.CachedInfo().NumPending)
 	quiet := time.NewTimer(checkEvery)
 	defer quiet.Stop()
 	for {
 		var err error
 		select {
-		case m, ok := <-arrived:
-			if !ok {
-				return fmt.Errorf("the watch ended: %w", <-ended)
-			}
+		case m := <-arrived:
 			err = w.emit(ctx, m)
 		case <-quiet.C:
 			err = w.check(ctx)
 		case <-cooled:
 			return nil
+		case <-ctx.Done():
 		}
-		if err != nil {
+		if cause := context.Cause(ctx); errors.Is(cause, errEnded) {
+			return cause
+		}
+		if err := cmp.Or(ctx.Err(), err); err != nil {
 			return err
 		}
 		quiet.Reset(checkEvery)
