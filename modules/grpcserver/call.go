@@ -139,7 +139,7 @@ func (g *generation) serveUnary(ctx context.Context, m *method, from *origin, de
 func (c *call) readRequest(read func(any) error, into any) error {
 	if s := c.gen.server; c.origin == nil {
 		defer time.AfterFunc(s.config.ReadTimeout, func() {
-			c.abort(status.Errorf(codes.DeadlineExceeded, "the request did not arrive within %s.read-timeout", s.config.section))
+			c.abort(status.Errorf(codes.DeadlineExceeded, "the request did not arrive within %s.read-timeout", s.config.Name))
 		}).Stop()
 	}
 	return read(into)

@@ -15,6 +15,9 @@ type TLS = serving.TLS
 
 // Config is a server's section of the configuration. Start from [DefaultConfig].
 type Config struct {
+	// Name is the section's, which errors, logs and metrics call the server by.
+	Name string `koanf:"-"`
+
 	Listen           string `help:"host:port or unix:PATH; empty serves only in process"`
 	TLS              TLS
 	Reflection       bool          `help:"serve reflection, for grpcurl and its kin"`
@@ -27,8 +30,6 @@ type Config struct {
 	IdleTimeout      time.Duration `help:"how long a connection with no calls is kept"`
 	Keepalive        Keepalive
 	RestartDrain     time.Duration `help:"limit on a restart's drain, which new calls wait for"`
-
-	section string
 }
 
 // Keepalive is how the server finds dead peers, and what it lets them do to find it.
@@ -41,6 +42,7 @@ type Keepalive struct {
 // DefaultConfig returns the defaults of the server named "grpc".
 func DefaultConfig() Config {
 	return Config{
+		Name:             string(Default),
 		Listen:           "127.0.0.1:50051",
 		MaxRequestSize:   4 << 20,
 		MaxHeaderSize:    64 << 10,
@@ -51,13 +53,15 @@ func DefaultConfig() Config {
 		// grpc-go's clients cannot ping more often than every 10 s.
 		Keepalive:    Keepalive{Interval: time.Minute, Timeout: 20 * time.Second, MinClientInterval: 5 * time.Second},
 		RestartDrain: serving.DefaultRestartDrain,
-		section:      defaultName,
 	}
 }
 
 // Validate reports every key whose value cannot work.
 func (c Config) Validate() error {
-	key := func(name string) string { return c.section + "." + name }
+	if c.Name == "" {
+		return errors.New("grpcserver: the configuration has no Name: start from DefaultConfig")
+	}
+	key := func(name string) string { return c.Name + "." + name }
 	within := func(name string, n int64) error {
 		if n < 1 || n > math.MaxInt32 {
 			return fmt.Errorf("%s must be from 1 to %d, and is %d", key(name), math.MaxInt32, n)
@@ -66,7 +70,7 @@ func (c Config) Validate() error {
 	}
 	return errors.Join(
 		serving.ValidateAddress(key("listen"), c.Listen),
-		c.TLS.ValidateIn(c.section),
+		c.TLS.ValidateIn(c.Name),
 		within("max-request-size", int64(c.MaxRequestSize)),
 		within("max-header-size", int64(c.MaxHeaderSize)),
 		within("max-streams", int64(c.MaxStreams)),

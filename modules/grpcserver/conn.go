@@ -2,15 +2,11 @@ package grpcserver
 
 import (
 	"context"
-	"errors"
-	"sync"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
-	"google.golang.org/grpc/status"
 
-	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/internal/relay"
 )
 
 // Conn returns an in-process connection to the server, for any generated client. It
@@ -54,12 +50,7 @@ func (c conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method strin
 		release()
 		return nil, err
 	}
-	finish := sync.OnceFunc(func() { leave(); release() })
-	stream, err := client.NewStream(ctx, desc, method, append([]grpc.CallOption{grpc.OnFinish(func(error) { finish() })}, opts...)...)
-	if err != nil {
-		finish()
-	}
-	return stream, err
+	return relay.OpenStream(ctx, client, desc, method, opts, func(error) { leave(); release() })
 }
 
 // acquire returns the generation that is to serve a call, which drains until release.
@@ -70,13 +61,10 @@ func (c conn) acquire(ctx context.Context) (g *generation, release func(), err e
 		return outer.gen, outer.gen.Begin(nil).End, nil
 	}
 	lease, err := c.server.current.Acquire(ctx)
-	switch {
-	case err == nil:
-		return lease.Value(), lease.Release, nil
-	case ctx.Err() != nil && !errors.Is(err, lifecycle.ErrStopped):
-		return nil, nil, status.FromContextError(ctx.Err()).Err()
+	if err != nil {
+		return nil, nil, relay.Unavailable(ctx, err)
 	}
-	return nil, nil, status.Error(codes.Unavailable, err.Error())
+	return lease.Value(), lease.Release, nil
 }
 
 // origin is what an in-process call knows of its caller.

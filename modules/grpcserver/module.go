@@ -1,85 +1,50 @@
 package grpcserver
 
 import (
-	"fmt"
-	"reflect"
+	"strconv"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
-	"google.golang.org/grpc"
 
 	"github.com/keelson/keelson/kernel"
-	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/probes"
 )
 
-// Module runs the server "grpc", configured by the section of that name, and provides
-// its [*Server].
-var Module = fx.Module("grpcserver", kernel.Once("grpcserver.Module"),
-	Named(defaultName), fx.Provide(byName(defaultName)))
+// Default is the server that [Module] runs.
+const Default Named = "grpc"
 
-// Named runs another server, with a section of its own, and provides its [*Server]
-// tagged name:"<name>". It listens nowhere until "<name>.listen" is set.
-func Named(name string) fx.Option {
-	defaults := DefaultConfig()
-	if defaults.section = name; name != defaultName {
-		defaults.Listen = ""
+// Module runs a [*Server] as the service "grpc", from the section "grpc", and provides it.
+var Module = Default.Module()
+
+// Named is the name of a server: of its service, of its configuration section, and in
+// its metrics. Its methods, and [ServiceOn], are this package's options for that server.
+type Named string
+
+// Module runs the server, and provides it as a [*Server] tagged name:"<name>". Only
+// [Default] has a default port: any other takes a free one until its key listen is set.
+func (n Named) Module() fx.Option {
+	defaults, untagged := DefaultConfig(), fx.Provide(fx.Annotate(func(s *Server) *Server { return s }, fx.ParamTags(n.tag())))
+	if n != Default {
+		defaults.Name, defaults.Listen, untagged = string(n), "127.0.0.1:0", fx.Options()
 	}
-	return fx.Module(name, kernel.Once(namedLabel(name)), kernel.NamedConfig(name, defaults),
-		fx.Provide(fx.Annotate(provide, fx.ParamTags(tag(name), "", "", `optional:"true"`, `optional:"true"`), fx.ResultTags(tag(name)))),
-		fx.Invoke(fx.Annotate(func(*Server) {}, fx.ParamTags(tag(name)))))
-}
-
-// provide does without kernel.Service, which would order the server after an HTTP
-// server that happened to be built earlier, and may need to come after it.
-func provide(config Config, c *lifecycle.Controller, log kernel.Logger, metrics prometheus.Registerer, tracer spans.Tracer) (*Server, error) {
-	s, err := New(config, Options{Name: config.section, Probes: c.Probes(), Logger: log.Logger, Metrics: metrics, tracer: tracer})
-	if err != nil {
-		return nil, err
+	build := func(config Config, registry *probes.Registry, log kernel.Logger, registerer prometheus.Registerer, tracer spans.Tracer) (*Server, error) {
+		return New(config, Options{Probes: registry, Logger: log.Logger, Registerer: registerer, Tracer: tracer})
 	}
-	return s, c.Register(s.Name(), s)
+	return fx.Module("grpcserver",
+		kernel.Once(n.module()),
+		kernel.NamedConfig(string(n), defaults),
+		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(n.tag(), "", "", `optional:"true"`, `optional:"true"`), fx.ResultTags(n.tag()))),
+		untagged,
+	)
 }
 
-// On sends the contributions to a [Named] server.
-func On(name string, contributions ...fx.Option) fx.Option {
-	return fx.Module(name, kernel.Needs("grpcserver.On", namedLabel(name)), fx.Provide(byName(name), fx.Private), fx.Options(contributions...))
-}
+func (n Named) tag() string { return "name:" + strconv.Quote(string(n)) }
 
-// Service serves what constructor returns, which must implement the interface that the
-// generated register function takes. The constructor's dependencies are injected.
-func Service[S any](register func(grpc.ServiceRegistrar, S), constructor any) fx.Option {
-	return kernel.Contribute(fmt.Sprintf("grpcserver.Service(%v)", reflect.TypeFor[S]()), constructor, func(s *Server, impl S) error {
-		register(s, impl)
-		return s.mistakes
-	})
+// module is how the server's module is written in a list of options.
+func (n Named) module() string {
+	if n == Default {
+		return "grpcserver.Module"
+	}
+	return "grpcserver.Named(" + strconv.Quote(string(n)) + ").Module()"
 }
-
-// UnaryInterceptor adds the [grpc.UnaryServerInterceptor] that constructor returns. The
-// first one written is the outermost.
-func UnaryInterceptor(constructor any) fx.Option {
-	return contribute("UnaryInterceptor", constructor, (*Server).InterceptUnary)
-}
-
-// StreamInterceptor is [UnaryInterceptor] for a [grpc.StreamServerInterceptor].
-func StreamInterceptor(constructor any) fx.Option {
-	return contribute("StreamInterceptor", constructor, (*Server).InterceptStream)
-}
-
-// RawOption adds the [grpc.ServerOption] that constructor returns. See [Server.AddRawOption].
-func RawOption(constructor any) fx.Option {
-	return contribute("RawOption", constructor, (*Server).AddRawOption)
-}
-
-func contribute[T any](option string, constructor any, add func(*Server, T)) fx.Option {
-	return kernel.Contribute("grpcserver."+option, constructor, func(s *Server, v T) error {
-		add(s, v)
-		return nil
-	})
-}
-
-func byName(name string) any {
-	return fx.Annotate(func(s *Server) *Server { return s }, fx.ParamTags(tag(name)))
-}
-
-func tag(name string) string        { return fmt.Sprintf("name:%q", name) }
-func namedLabel(name string) string { return fmt.Sprintf("grpcserver.Named(%q)", name) }

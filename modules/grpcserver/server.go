@@ -28,16 +28,12 @@ import (
 	"github.com/keelson/keelson/probes"
 )
 
-const defaultName = "grpc"
-
-// Options are what a [Server] works with. Each may be left out.
+// Options are what a [Server] can do without.
 type Options struct {
-	Name    string                // in logs, metrics and errors; "grpc" by default
-	Probes  *probes.Registry      // what the health service reports; without one, always serving
-	Logger  *zap.Logger           // zap.L() by default
-	Metrics prometheus.Registerer // without one, nothing is measured
-
-	tracer spans.Tracer
+	Probes     *probes.Registry      // what the health service reports; by default, always serving
+	Logger     *zap.Logger           // by default, nothing is logged
+	Registerer prometheus.Registerer // by default, there are no metrics
+	Tracer     spans.Tracer          // from package tracing; by default, there are no spans
 }
 
 // Server is a [lifecycle.Service] in the Ingress phase. Services and interceptors are
@@ -65,16 +61,15 @@ type Server struct {
 
 // New returns a server, which opens nothing until it runs.
 func New(config Config, opts Options) (*Server, error) {
-	name := cmp.Or(opts.Name, defaultName)
-	config.section = name
+	name := config.Name
 	if err := config.Validate(); err != nil {
 		return nil, err
 	}
-	log := cmp.Or(opts.Logger, zap.L()).With(zap.String("service", name))
+	log := cmp.Or(opts.Logger, zap.NewNop()).Named(name)
 	s := &Server{
 		config:   config,
 		log:      log,
-		tracer:   opts.tracer,
+		tracer:   opts.Tracer,
 		health:   newHealth(cmp.Or(opts.Probes, probes.NewRegistry())),
 		listener: serving.NewListener(serving.Options{Section: name, Listen: config.Listen, RestartDrain: config.RestartDrain, Logger: log}),
 		certs:    serving.NewCertificates(config.TLS, name, log, "h2"),
@@ -85,9 +80,9 @@ func New(config Config, opts Options) (*Server, error) {
 	if config.Reflection {
 		reflection.Register(builtIn{s, func(m *method) { m.endless = true }})
 	}
-	if opts.Metrics != nil {
+	if opts.Registerer != nil {
 		var err error
-		if s.metrics, err = newMetrics(name, opts.Metrics); err != nil {
+		if s.metrics, err = newMetrics(name, opts.Registerer); err != nil {
 			return nil, err
 		}
 	}
@@ -126,9 +121,6 @@ func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
 // Config returns the server's configuration.
 func (s *Server) Config() Config { return s.config }
-
-// Name returns the name of the server, and of its section of the configuration.
-func (s *Server) Name() string { return s.config.section }
 
 // LifecycleOptions implements [lifecycle.Configured].
 func (s *Server) LifecycleOptions() []lifecycle.Option {

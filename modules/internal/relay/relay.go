@@ -2,11 +2,15 @@
 package relay
 
 import (
+	"context"
 	"maps"
 	"slices"
+	"sync"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 )
 
 // Metadata keys.
@@ -27,6 +31,26 @@ const (
 // Inline says that nobody waits for the caller once it is cancelled, so that a call
 // with no deadline may run its handler on the caller's goroutine.
 type Inline struct{ grpc.EmptyCallOption }
+
+// OpenStream is NewStream, and calls finished once when the stream is over, even if it
+// never opened.
+func OpenStream(ctx context.Context, conn grpc.ClientConnInterface, desc *grpc.StreamDesc, method string, opts []grpc.CallOption, finished func(error)) (grpc.ClientStream, error) {
+	var once sync.Once
+	finish := func(err error) { once.Do(func() { finished(err) }) }
+	stream, err := conn.NewStream(ctx, desc, method, append([]grpc.CallOption{grpc.OnFinish(finish)}, opts...)...)
+	if err != nil {
+		finish(err)
+	}
+	return stream, err
+}
+
+// Unavailable is the status of a call that waited in vain, within ctx, for a handle.
+func Unavailable(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return status.FromContextError(ctx.Err()).Err()
+	}
+	return status.Error(codes.Unavailable, err.Error())
+}
 
 // Carrier lets a trace travel in metadata.
 type Carrier metadata.MD

@@ -1,0 +1,153 @@
+package gateway
+
+import (
+	"context"
+	"encoding/base64"
+	"math"
+	"net"
+	"net/http"
+	"net/netip"
+	"strings"
+
+	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/keelson/keelson/modules/internal/relay"
+	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/internal/spans"
+)
+
+// client is the connection that the generated code calls. It adds to each call what the
+// request knows, and makes the answer fit for HTTP.
+type client struct{ *Gateway }
+
+// anyReply lifts the limit that guards a client from a server, since this one is trusted.
+func anyReply() grpc.CallOption {
+	return grpc.MaxRecvMsgSizeCallOption{MaxRecvMsgSize: math.MaxInt32}
+}
+
+func (c client) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) (err error) {
+	x := exchangeOf(ctx)
+	if x == nil {
+		return c.backend.Invoke(ctx, method, request, reply, opts...)
+	}
+	if err := x.body.err(); err != nil { // a route that takes no body drops the error
+		return err
+	}
+	ctx, span := c.outgoing(ctx, x, method)
+	if span != nil {
+		defer func() { relay.EndSpan(span, spans.Client, status.Convert(err)) }()
+	}
+	all := append(make([]grpc.CallOption, 0, len(opts)+2), relay.Inline{}, anyReply())
+	err = c.backend.Invoke(ctx, method, request, reply, append(all, opts...)...)
+	for _, opt := range opts {
+		switch o := opt.(type) {
+		case grpc.HeaderCallOption:
+			forHTTP(*o.HeaderAddr)
+		case grpc.TrailerCallOption:
+			forHTTP(*o.TrailerAddr)
+		}
+	}
+	return x.blame(err, request)
+}
+
+func (c client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	x := exchangeOf(ctx)
+	if routed, _ := runtime.RPCMethod(ctx); x == nil || routed != method { // a hand-written handler writes its own reply
+		return c.backend.NewStream(ctx, desc, method, opts...)
+	}
+	ctx, span := c.outgoing(ctx, x, method)
+	if desc.ServerStreams {
+		ctx = metadata.AppendToOutgoingContext(ctx, relay.HeadersWithin, c.config.StreamHeaderWait.String())
+	}
+	if x.body.duplex = desc.ServerStreams && desc.ClientStreams; x.body.duplex {
+		_ = http.NewResponseController(x).EnableFullDuplex() // without it, the body must come first
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	inner, err := relay.OpenStream(ctx, c.backend, desc, method, append([]grpc.CallOption{anyReply(), endWith{cancel: cancel}}, opts...), func(err error) {
+		if span != nil {
+			relay.EndSpan(span, spans.Client, status.Convert(err))
+		}
+	})
+	if err != nil {
+		cancel(err)
+		return nil, err
+	}
+	return &stream{ClientStream: inner, gateway: c.Gateway, x: x, ctx: ctx, cancel: cancel, many: desc.ServerStreams}, nil
+}
+
+// outgoing adds the request's id, trace and peer. The span is nil if there is no tracer.
+func (c client) outgoing(ctx context.Context, x *exchange, method string) (_ context.Context, span spans.Span) {
+	if c.tracer != nil {
+		ctx, span = relay.StartSpan(ctx, c.tracer, method, spans.Client)
+		md, _ := metadata.FromOutgoingContext(ctx)
+		md = metadata.Join(md)
+		c.tracer.Inject(ctx, relay.Carrier(md))
+		ctx = metadata.NewOutgoingContext(ctx, md)
+	}
+	if id := serving.RequestID(x); id != "" {
+		ctx = metadata.AppendToOutgoingContext(ctx, relay.RequestID, id)
+	}
+	if c.local != nil {
+		ctx = peer.NewContext(ctx, peerOf(&x.request))
+	}
+	return ctx, span
+}
+
+// peerOf describes an HTTP client as the gRPC server would one of its own.
+func peerOf(r *http.Request) *peer.Peer {
+	p := &peer.Peer{}
+	p.LocalAddr, _ = r.Context().Value(http.LocalAddrContextKey).(net.Addr)
+	if address, err := netip.ParseAddrPort(r.RemoteAddr); err == nil {
+		p.Addr = net.TCPAddrFromAddrPort(address)
+	} else if ip, err := netip.ParseAddr(r.RemoteAddr); err == nil { // as middleware behind a proxy leaves it
+		p.Addr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, 0))
+	} else {
+		p.Addr = &net.UnixAddr{Net: "unix", Name: r.RemoteAddr}
+	}
+	if r.TLS != nil {
+		p.AuthInfo = credentials.TLSInfo{State: *r.TLS, CommonAuthInfo: credentials.CommonAuthInfo{SecurityLevel: credentials.PrivacyAndIntegrity}}
+	}
+	return p
+}
+
+// forHTTP drops from a reply's metadata what HTTP says in its own way, and encodes what
+// a header cannot hold.
+func forHTTP(md metadata.MD) metadata.MD {
+	for key, values := range md {
+		switch {
+		case key == "content-type", key == relay.RequestID, key == relay.Opened, key == relay.StatusDetails:
+			delete(md, key)
+		case strings.HasSuffix(key, "-bin"):
+			encoded := make([]string, len(values))
+			for i, value := range values {
+				encoded[i] = base64.StdEncoding.EncodeToString([]byte(value))
+			}
+			md[key] = encoded
+		}
+	}
+	return md
+}
+
+// blame finds the failures that are the request's fault, though their codes do not say so.
+func (x *exchange) blame(err error, request any) error {
+	switch status.Code(err) {
+	case codes.ResourceExhausted:
+		if strings.HasPrefix(status.Convert(err).Message(), "grpc: received message larger than max") {
+			x.body.refuse(http.StatusRequestEntityTooLarge, err)
+		}
+	case codes.Internal: // such as a path or a query that is not UTF-8
+		if m, is := request.(proto.Message); is {
+			if _, invalid := proto.Marshal(m); invalid != nil {
+				return status.Error(codes.InvalidArgument, invalid.Error())
+			}
+		}
+	}
+	return err
+}
