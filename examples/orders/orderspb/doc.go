@@ -1,0 +1,3 @@
+// Package orderspb is the API of the orders example, generated from orders.proto by
+// "make generate".
+package orderspb

@@ -1,0 +1,113 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/bus"
+)
+
+// A tenant exists while the last message on orders.tenant.<tenant> says "added".
+var tenantsStream = bus.StreamConfig{Name: "TENANTS", Subjects: []string{tenantSubject("*")}}
+
+const added, removed = "added", "removed"
+
+func tenantSubject(tenant string) string { return "orders.tenant." + tenant }
+
+// tenants stores the tenants. As a service it follows them, whichever replica changes
+// them, and keeps a durable subscription for each.
+type tenants struct {
+	bus           *bus.Bus
+	journal       *journal
+	subscriptions *bus.Set
+	progress      atomic.Pointer[progress]
+}
+
+// progress is how much of the stream the subscriptions reflect.
+type progress struct {
+	sequence uint64
+	passed   chan struct{}
+}
+
+func newTenants(b *bus.Bus, j *journal, o *orders) *tenants {
+	t := &tenants{bus: b, journal: j, subscriptions: b.Set("fulfil", o.fulfiller,
+		bus.Concurrency(32), // so that fulfilments share their syncs
+		bus.AckWait(5*time.Second),
+		// An order that was acknowledged is never given up on.
+		bus.Retry(-1, 100*time.Millisecond, 5*time.Second),
+		bus.Restart(lifecycle.Policy{Max: 2 * time.Second, Limit: -1}),
+	)}
+	t.progress.Store(&progress{passed: make(chan struct{})})
+	return t
+}
+
+// LifecycleOptions has the service come back promptly after an outage.
+func (t *tenants) LifecycleOptions() []lifecycle.Option {
+	return []lifecycle.Option{lifecycle.Restart(lifecycle.Policy{Max: time.Second})}
+}
+
+// Run is up once the stored tenants have their subscriptions.
+func (t *tenants) Run(ctx context.Context, ready func()) error {
+	var sequence uint64
+	stored := map[string]bool{} // until the service is up
+	advance := func(err error) error {
+		if err == nil {
+			close(t.progress.Swap(&progress{sequence, make(chan struct{})}).passed)
+		}
+		return err
+	}
+	current := func() error {
+		err := advance(t.subscriptions.Sync(ctx, slices.Collect(maps.Keys(stored))))
+		if stored = nil; err == nil {
+			ready()
+		}
+		return err
+	}
+	return t.journal.follow(ctx, tenantsStream.Name, tenantSubject("*"), jetstream.DeliverAllPolicy, current, func(e entry) error {
+		tenant, exists := lastToken(e.Subject), string(e.Data) == added
+		switch sequence = e.Sequence; {
+		case !namePattern.MatchString(tenant): // not written by this program
+		case stored != nil && exists:
+			stored[tenant] = true
+		case stored != nil:
+			delete(stored, tenant)
+		case exists:
+			return advance(t.subscriptions.Add(ctx, tenant))
+		default:
+			return advance(t.subscriptions.Remove(ctx, tenant))
+		}
+		return nil
+	})
+}
+
+// exists asks the store, since this replica may not yet have heard of a change.
+func (t *tenants) exists(ctx context.Context, tenant string) (bool, error) {
+	e, err := t.journal.last(ctx, tenantsStream.Name, tenantSubject(tenant))
+	return e != nil && string(e.Data) == added, err
+}
+
+// change stores that a tenant is added or removed, and returns once this replica has
+// attached or detached its subscription.
+func (t *tenants) change(ctx context.Context, tenant, what string) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*patience)
+	defer cancel()
+	receipt, err := t.bus.PublishMessage(ctx, bus.Message{Subject: tenantSubject(tenant), Data: []byte(what)})
+	if err != nil {
+		return err
+	}
+	for p := t.progress.Load(); p.sequence < receipt.Sequence; p = t.progress.Load() {
+		select {
+		case <-p.passed:
+		case <-ctx.Done():
+			return fmt.Errorf("the tenant is %s, and its subscription is for now %w", what, lifecycle.ErrUnavailable)
+		}
+	}
+	return nil
+}
