@@ -113,6 +113,7 @@ func (b *Bus) Run(ctx context.Context, ready func()) error {
 	if err != nil {
 		return err
 	}
+	b.expectSubscriptions(ctx)
 	b.conn.Publish(ctx, conn)
 	ready()
 	<-ctx.Done()

@@ -194,6 +194,28 @@ func TestHandlersRunOnlyWhileCoreIsUp(t *testing.T) {
 	})
 }
 
+func TestAWorkerThatPublishesAtOnceReachesEverySubscription(t *testing.T) {
+	var handled atomic.Int32
+	count := bus.HandlerFunc(func(context.Context, bus.Message) error { handled.Add(1); return nil })
+	app := fxtest.New(t, quiet, membus.Module, bus.Subscription("declared", "a", func() bus.Handler { return count }),
+		kernel.Service("worker", func(b *bus.Bus) lifecycle.Service {
+			return lifecycle.Hooks(func(ctx context.Context) error {
+				return errors.Join(b.Publish(ctx, "a", nil), b.Subscribe(ctx, "own", "b", count), b.Publish(ctx, "b", nil))
+			}, func(ctx context.Context) error {
+				for s, _ := b.StatusOf("own"); s.Handled == 0 && ctx.Err() == nil; s, _ = b.StatusOf("own") {
+					runtime.Gosched()
+				}
+				return b.Unsubscribe(ctx, "own")
+			})
+		}, lifecycle.InPhase(lifecycle.Workers)))
+	for range 50 {
+		app.RequireStart().RequireStop()
+	}
+	if handled.Load() != 100 {
+		t.Errorf("handled %d of 100", handled.Load())
+	}
+}
+
 func TestAStopDiscardsAndCountsWhatItHasNoTimeFor(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b, c := bare(t, memory(), bus.Settings{})
@@ -389,7 +411,7 @@ func TestATraceFollowsTheMessage(t *testing.T) {
 	}
 }
 
-func TestAMessageCostsOneAllocationForEachSubscriber(t *testing.T) {
+func TestASmallMessageCostsOneAllocation(t *testing.T) {
 	b, _ := bare(t, memory(), bus.Settings{})
 	const subscribers, messages = 8, 1000
 	done := make(chan bool)
@@ -411,7 +433,7 @@ func TestAMessageCostsOneAllocationForEachSubscriber(t *testing.T) {
 			<-done
 		}
 	})
-	if each := allocs / messages; each > subscribers+0.5 {
+	if each := allocs / messages; each > 1.5 {
 		t.Errorf("%.2f allocations for a message to %d subscribers", each, subscribers)
 	}
 }

@@ -19,14 +19,22 @@ type Inbox struct {
 	spares           *sync.Pool  // of *batch, so that an idle inbox holds none
 	wake             chan struct{}
 
-	count, bytes        atomic.Int64 // of the at-most-once messages that have not begun
 	interrupted, failed atomic.Bool
 
 	mu       sync.Mutex // guards the rest
 	queue    *batch
 	sleeping bool
 	err      error
+	put      load // the at-most-once messages that have ever been queued
+	seenLeft load // what left last was when Put looked, which it does only if that seems too little
+
+	// The receiver writes these for each message, so they keep off the sender's cache lines.
+	_               [64]byte
+	left, leftBytes atomic.Int64
+	_               [64]byte
 }
+
+type load struct{ messages, bytes int64 }
 
 type delivery struct {
 	Message
@@ -50,26 +58,40 @@ func (b *Bus) newInbox(o *options, onDiscard func(), onGap func(error)) *Inbox {
 // an at-most-once message, which is discarded and counted if there is no room.
 func (in *Inbox) Put(m Message, claim Claim) {
 	size := int64(len(m.Subject) + m.Size())
-	var waiting int64
 	in.mu.Lock()
 	if claim == nil {
-		waiting = in.count.Load()
-		if in.err != nil || waiting >= in.limit || waiting > 0 && in.bytes.Load()+size > in.byteLimit {
+		if !in.fits(size) {
+			in.seenLeft = load{in.left.Load(), in.leftBytes.Load()}
+		}
+		if in.err != nil || !in.fits(size) {
 			in.mu.Unlock()
 			in.onDiscard()
 			return
 		}
-		in.count.Add(1)
-		in.bytes.Add(size)
+		in.put = load{in.put.messages + 1, in.put.bytes + size}
 	}
 	if in.queue == nil {
 		in.queue, _ = in.spares.Get().(*batch)
 	}
 	in.queue.items = append(in.queue.items, delivery{m, claim, size})
+	ahead := len(in.queue.items)
 	in.unlockAndWake()
-	if waiting%yieldEvery == yieldEvery-1 {
+	if claim == nil && ahead%yieldEvery == 0 {
 		runtime.Gosched()
 	}
+}
+
+// fits lets one message of any size wait.
+func (in *Inbox) fits(size int64) bool {
+	waiting := in.put.messages - in.seenLeft.messages
+	return waiting == 0 || waiting < in.limit && in.put.bytes-in.seenLeft.bytes+size <= in.byteLimit
+}
+
+// waiting is the number of at-most-once messages that have not begun.
+func (in *Inbox) waiting() int64 {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.put.messages - in.left.Load()
 }
 
 // Fail says that the feed is lost for good. The at-most-once messages that are queued
@@ -119,8 +141,8 @@ func (in *Inbox) take() (*batch, error) {
 
 // leave frees the room of an at-most-once message.
 func (in *Inbox) leave(d *delivery) {
-	in.count.Add(-1)
-	in.bytes.Add(-d.size)
+	in.leftBytes.Add(d.size)
+	in.left.Add(1)
 }
 
 // recycle takes back a batch whose items have been zeroed.

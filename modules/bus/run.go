@@ -3,6 +3,7 @@ package bus
 import (
 	"context"
 	"errors"
+	"runtime"
 	"sync"
 	"time"
 
@@ -107,6 +108,7 @@ func (r *run) pump() error {
 			*d = delivery{}
 		}
 		r.inbox.recycle(taken)
+		runtime.Gosched() // lets a busy sender fill the next batch, instead of being woken for each message
 	}
 }
 
@@ -117,7 +119,7 @@ func (r *run) close() error {
 	if r.lanes != nil {
 		r.lanes.workers.Wait()
 	}
-	if left := r.inbox.count.Swap(0); left > 0 { // a handler ended the pump's goroutine
+	if left := r.inbox.waiting(); left > 0 { // a handler ended the pump's goroutine
 		r.discard(left, "the subscription failed")
 	}
 	return r.feed.Close(r.work)

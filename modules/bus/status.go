@@ -74,7 +74,7 @@ func (s *subscription) progress() (lag int64, open bool) {
 	if r == nil {
 		return 0, false
 	}
-	return r.inbox.count.Load() + r.feed.Lag(), !lost && !r.inbox.interrupted.Load()
+	return r.inbox.waiting() + r.feed.Lag(), !lost && !r.inbox.interrupted.Load()
 }
 
 func (s *subscription) status() SubscriptionStatus {

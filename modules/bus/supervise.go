@@ -13,6 +13,7 @@ import (
 // term is one generation of the service bus.subscriptions.
 type term struct {
 	programStopping <-chan struct{}
+	early           bool // it only stands for the first, which has yet to run
 	// gap is set while the at-most-once subscriptions are being opened or replaced,
 	// and is closed when they are open.
 	gap atomic.Pointer[chan struct{}]
@@ -26,6 +27,16 @@ func (t *term) openGap() {
 func (t *term) closeGap() {
 	if gap := t.gap.Swap(nil); gap != nil {
 		close(*gap)
+	}
+}
+
+// expectSubscriptions opens the gap before the first generation of bus.subscriptions
+// can, since the other services of its phase start at the same moment.
+func (b *Bus) expectSubscriptions(ctx context.Context) {
+	if before := b.term.Load(); before == nil || isClosed(before.programStopping) {
+		t := &term{programStopping: lifecycle.ProgramStopping(ctx), early: true}
+		t.openGap()
+		b.term.CompareAndSwap(before, t)
 	}
 }
 
@@ -70,8 +81,8 @@ func awaitTried(ctx context.Context, all []*subscription, durable bool) {
 	}
 }
 
-// awaitSubscriptions holds back a publish while the subscriptions are being replaced,
-// since it would reach none of them. Handlers that are finishing are let through.
+// awaitSubscriptions holds back a publish while the subscriptions are being opened or
+// replaced, since it would miss them. Handlers that are finishing are let through.
 func (b *Bus) awaitSubscriptions(ctx context.Context) error {
 	for t := b.term.Load(); t != nil; t = b.term.Load() {
 		gap := t.gap.Load()
@@ -86,7 +97,7 @@ func (b *Bus) awaitSubscriptions(ctx context.Context) error {
 }
 
 func (b *Bus) awaitGap(ctx context.Context, t *term, gap <-chan struct{}) (passed bool, err error) {
-	if isClosed(t.programStopping) || isClosed(stopOf(ctx)) {
+	if isClosed(t.programStopping) || isClosed(stopOf(ctx)) || t.early && !b.supervising() {
 		return false, nil
 	}
 	ctx, cancel := b.bounded(ctx)
@@ -97,7 +108,7 @@ func (b *Bus) awaitGap(ctx context.Context, t *term, gap <-chan struct{}) (passe
 	case <-t.programStopping:
 	case <-stopOf(ctx):
 	case <-ctx.Done():
-		err = fmt.Errorf("the bus is restarting: %w: %w", lifecycle.ErrUnavailable, ctx.Err())
+		err = fmt.Errorf("the subscriptions are not open yet: %w: %w", lifecycle.ErrUnavailable, ctx.Err())
 	}
 	return false, err
 }
@@ -154,7 +165,7 @@ func (b *Bus) awaitOpen(ctx context.Context, s *subscription) error {
 // supervising reports whether the Workers phase has begun. Another service of that
 // phase may get here before supervise has run, so it asks the controller.
 func (b *Bus) supervising() bool {
-	if t := b.term.Load(); t != nil && !isClosed(t.programStopping) {
+	if t := b.term.Load(); t != nil && !t.early && !isClosed(t.programStopping) {
 		return true
 	}
 	if b.controller == nil {

@@ -58,6 +58,7 @@ func messagesArriveAsSent(t *trial) {
 			t.Fatalf("got %+v, want %+v", m, want)
 		}
 		m.Data[0], m.Header["ce-type"][0] = 2, "changed"
+		clear(m.Data[:cap(m.Data)])
 	}
 	t.publish(p, "t.a", "")
 	if m := receive(t, first); len(m.Data) != 0 || m.Header != nil || m.ID != "" {

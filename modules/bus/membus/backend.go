@@ -26,6 +26,9 @@ func (b *Backend) Open(context.Context, bus.Setup) (bus.Conn, error) {
 	return &broker{maxSize: b.maxSize, feeds: map[*feed]bool{}, requests: map[string]chan bus.Message{}}, nil
 }
 
+// sharedBlock bounds the memory that one small message can keep alive.
+const sharedBlock = 2048
+
 type broker struct {
 	maxSize int
 
@@ -49,21 +52,24 @@ func (b *broker) send(m bus.Message) (bool, error) {
 	b.mu.RLock()
 	defer b.mu.RUnlock()
 	receivers := oneOfEachGroup(b.root.match(m.Subject, room[:0]))
-	for _, f := range receivers {
-		f.inbox.Put(copyOf(m), nil)
+	var copies []byte
+	for i, f := range receivers {
+		// Small copies share an allocation, though not a byte.
+		if len(copies) == 0 {
+			copies = bytes.Repeat(m.Data, min(len(receivers)-i, 1+sharedBlock/(len(m.Data)+1)))
+		}
+		own, size := m, len(m.Data)
+		own.Data, own.Header, copies = copies[:size:size], m.Header.Clone(), copies[size:]
+		f.inbox.Put(own, nil)
 	}
 	if answer := b.requests[m.Subject]; answer != nil {
+		m.Data, m.Header = bytes.Clone(m.Data), m.Header.Clone()
 		select {
-		case answer <- copyOf(m):
+		case answer <- m:
 		default: // only the first counts
 		}
 	}
 	return len(receivers) > 0, nil
-}
-
-func copyOf(m bus.Message) bus.Message {
-	m.Data, m.Header = bytes.Clone(m.Data), m.Header.Clone()
-	return m
 }
 
 func (b *broker) Request(ctx context.Context, m bus.Message) (bus.Message, error) {

@@ -26,14 +26,11 @@ func New(client *natsclient.Client, config Config) *Backend { return &Backend{cl
 // Durable reports true. The server needs JetStream only if streams are declared.
 func (*Backend) Durable() bool { return true }
 
-// Open waits for the broker, and for a cluster to be ready, and declares the streams.
+// Open declares the streams, for which it waits for the broker and for its cluster.
 func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 	c := &conn{
 		Setup: setup, client: b.client, groupCommit: b.config.GroupCommit,
 		streams: map[string]*stream{}, intakes: map[*intake]bool{}, turns: make(chan struct{}, mostDeclaring),
-	}
-	if err := b.client.WaitConnected(ctx); err != nil {
-		return nil, err
 	}
 	for _, config := range setup.Streams {
 		if err := c.declare(ctx, config); err != nil {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"github.com/nats-io/nuid"
 
 	"github.com/keelson/keelson/modules/bus"
 )
@@ -20,17 +21,16 @@ func (c *claim) Bury(ctx context.Context, cause string) error {
 	// The handler may have changed what it was given, so the letter is made from the stream.
 	original := &nats.Msg{Subject: c.msg.Subject, Data: c.msg.Data}
 	switch stored, err := c.conn.read(ctx, c.spec.Stream, c.sequence); {
-	case err == nil:
+	case err == nil && stored.Time.UnixNano() == c.stored:
 		original.Data, original.Header = stored.Data, stored.Header
-	case !errors.Is(err, jetstream.ErrMsgNotFound): // one that has expired is still worth keeping
+	case err != nil && !errors.Is(err, jetstream.ErrMsgNotFound): // one that has expired is still worth keeping
 		return fmt.Errorf("reading the message for its dead letter: %w", err)
 	}
 	id := decode(original).ID
 	maps.DeleteFunc(original.Header, func(key string, _ []string) bool { return bus.Reserved(key) })
 
 	where := c.spec.Stream + "." + consumerName(c.spec.Name)
-	once := fmt.Sprint(where, " ", c.sequence, " ", c.stored, " ", c.attempt)
-	letter := withHeader(original, jetstream.MsgIDHeader, once, headerSubject, original.Subject, headerSubscription, c.spec.Name,
+	letter := withHeader(original, jetstream.MsgIDHeader, nuid.Next(), headerSubject, original.Subject, headerSubscription, c.spec.Name,
 		headerSequence, strconv.FormatUint(c.sequence, 10), headerAttempts, strconv.Itoa(c.attempt), headerCause, cause)
 	if letter.Subject = deadPrefix + where; id != "" {
 		letter.Header.Set(headerID, id)

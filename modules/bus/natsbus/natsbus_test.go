@@ -22,6 +22,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/bus/natsbus"
@@ -138,6 +139,25 @@ func TestUsersOfTheBusRunInsideItWhateverTheOrderOfOptions(t *testing.T) {
 		if start(t, opts...).app.RequireStop(); stored.Load() != 4 {
 			t.Fatalf("%d of 4 publishes were stored", stored.Load())
 		}
+	}
+}
+
+func TestRestartable(t *testing.T) {
+	p := &program{t: t}
+	app := kerneltest.Start(t, embedded(t), orders, fx.Populate(&p.Bus))
+	got := p.collect("mailer", "orders.a", bus.Concurrency(2))
+	for _, service := range []string{"bus", "bus.subscriptions"} {
+		app.Restartable(service, kerneltest.Exercise(func(ctx context.Context) error {
+			if err := p.Publish(ctx, "orders.a", nil); err != nil {
+				return err
+			}
+			select {
+			case <-got:
+				return nil
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		}))
 	}
 }
 
@@ -308,6 +328,28 @@ func TestAClusterLosesItsLeaderAndNoMessage(t *testing.T) {
 	must(t, receive(t, flooded))
 	if r, err := p.PublishMessage(t.Context(), bus.Message{Subject: "orders.a", ID: "last"}); err != nil || r.Sequence != callers*each+1 {
 		t.Errorf("got %+v, %v; want each stored once", r, err)
+	}
+}
+
+func TestAStreamTakesMoreConsumersThanTheServersDefault(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t, func(o *server.Options) { o.JetStreamLimits.DefaultMaxConsumers = 1 })
+	_, js := natstest.Connect(t, broker.URL())
+	_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "OLD", Subjects: []string{"old"}})
+	must(t, err)
+	p := start(t, on(broker.URL()), orders, bus.Stream(bus.StreamConfig{Name: "OLD", Subjects: []string{"old"}}))
+	for i, subject := range []string{"orders.a", "orders.a", "old", "old"} {
+		p.collect(fmt.Sprint(i), subject)
+	}
+
+	// An account's own limit is lower than what the bus asks for, and still binds.
+	limits := map[string]server.JetStreamAccountLimits{"": {MaxMemory: -1, MaxStore: -1, MaxStreams: -1, MaxConsumers: 1}}
+	broker = natstest.Start(t)
+	must(t, broker.NATS.GlobalAccount().UpdateJetStreamLimits(limits))
+	p = start(t, on(broker.URL()), orders)
+	p.collect("first", "orders.a")
+	if err := p.Subscribe(t.Context(), "second", "orders.a", bus.Reply(nil)); err == nil || !strings.Contains(err.Error(), "maximum consumers") {
+		t.Errorf("got %v", err)
 	}
 }
 

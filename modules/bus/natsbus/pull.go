@@ -101,7 +101,7 @@ func (p *puller) expiry() time.Duration {
 func (p *puller) refill() {
 	p.lag.Store(int64(p.pending) + int64(len(p.held)-p.working))
 	free := p.window - len(p.held) - p.wanted
-	if p.stopped || 2*free < p.window || p.heldBytes >= mostPulledBytes {
+	if p.stopped || 2*free < p.window || p.heldBytes >= mostPulledBytes || !p.nc.IsConnected() {
 		return
 	}
 	expiry := p.expiry()

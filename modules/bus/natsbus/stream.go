@@ -17,6 +17,10 @@ import (
 	"github.com/keelson/keelson/modules/bus/internal/subjects"
 )
 
+// mostConsumers replaces the server's default of 1,000 a stream, which is too few for
+// one a tenant.
+const mostConsumers = 100_000
+
 // stream is a declared stream, or the one for dead letters.
 type stream struct {
 	bus.StreamConfig
@@ -30,7 +34,7 @@ func (s *stream) wanted() jetstream.StreamConfig {
 	config := jetstream.StreamConfig{
 		Name: s.Name, Subjects: s.Subjects, Storage: jetstream.FileStorage, Replicas: s.conn.client.Replicas(),
 		Discard: jetstream.DiscardNew, MaxBytes: s.MaxBytes, MaxMsgs: s.MaxMessages, MaxAge: s.MaxAge,
-		Duplicates: s.DuplicateWindow, AllowAtomicPublish: s.conn.groupCommit && s.Name != deadStream,
+		MaxConsumers: mostConsumers, Duplicates: s.DuplicateWindow, AllowAtomicPublish: s.conn.groupCommit && s.Name != deadStream,
 	}
 	if s.WorkQueue {
 		config.Retention = jetstream.WorkQueuePolicy
@@ -90,6 +94,10 @@ func (s *stream) put(ctx context.Context, call func(context.Context, jetstream.S
 		config.AllowAtomicPublish = false // a server before 2.12 may refuse a field that it does not know
 		made, err = call(ctx, config)
 	}
+	if config.MaxConsumers == mostConsumers && refusal(err) != nil && !temporary(err) {
+		config.MaxConsumers = -1 // the account may allow fewer, and an older server cannot change it
+		made, err = call(ctx, config)
+	}
 	if err != nil {
 		return config, err
 	}
@@ -139,6 +147,9 @@ func merge(have, want jetstream.StreamConfig) (config jetstream.StreamConfig, ke
 	config.MaxAge = looser("MaxAge", have.MaxAge, want.MaxAge, &kept)
 	if want.MaxAge == 0 { // an age that nobody declared would drop messages that are not yet handled
 		config.MaxAge = 0
+	}
+	if have.MaxConsumers <= 0 {
+		config.MaxConsumers = want.MaxConsumers
 	}
 	config.Duplicates = cmp.Or(want.Duplicates, have.Duplicates)
 	config.Replicas = max(have.Replicas, want.Replicas)
