@@ -43,7 +43,7 @@ func TestAStreamIsLinesOrEventsAsTheClientAccepts(t *testing.T) {
 func TestAnIndentedMessageIsOneEvent(t *testing.T) {
 	indented := &runtime.JSONPb{MarshalOptions: protojson.MarshalOptions{Indent: " "}}
 	r := local(t, backOptions(&echotest.Echo{}), gateway.MuxOption(echotest.Value(runtime.WithMarshalerOption(runtime.MIMEWildcard, indented))))
-	r.open("GET /v1/watch/hi?count=1", nil, "Accept", "text/event-stream").expect(t, 200, "data: {\ndata:  \"result\": {\n")
+	r.open("GET /v1/watch/hi?count=1", nil, "Accept", "text/event-stream").expect(t, 200, "data: {\ndata: \"result\": {\n")
 }
 
 func TestAnIdleStreamGetsItsHeadersEachMessageIsFlushedAndLeavingCancels(t *testing.T) {

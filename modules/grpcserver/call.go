@@ -119,6 +119,7 @@ func (g *generation) begin(ctx context.Context, m *method, from *origin) *call {
 	}
 	c.Request = serving.Request{Context: ctx, ID: serving.ChooseRequestID(offered), Log: g.server.log, Tracer: g.server.tracer}
 	m.inFlight.Add(1)
+	g.handlers.Add(1)
 	return c
 }
 
@@ -192,6 +193,7 @@ func (c *call) end(err error, panicked any) error {
 	c.record(outcome)
 	c.ended.Store(true)
 	c.method.inFlight.Add(-1)
+	c.gen.handlers.Add(-1)
 	c.counted.End()
 	return err
 }

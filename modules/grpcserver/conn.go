@@ -45,12 +45,12 @@ func (c conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method strin
 	if err != nil {
 		return nil, err
 	}
+	defer release() // from here on, the pipe's own drain waits for the stream
 	ctx, client, leave, err := g.pipe.enter(ctx)
 	if err != nil {
-		release()
 		return nil, err
 	}
-	return relay.OpenStream(ctx, client, desc, method, opts, func(error) { leave(); release() })
+	return relay.OpenStream(ctx, client, desc, method, opts, func(error) { leave() })
 }
 
 // acquire returns the generation that is to serve a call, which drains until release.

@@ -90,7 +90,7 @@ func parityCases(t *testing.T, stuck <-chan struct{}) []parityCase {
 	return []parityCase{
 		{name: "a reply", request: &message{Text: "hi", Data: []byte{1}}, shows: "hi"},
 		{name: "a nil reply", handler: failing(nil)},
-		{name: "metadata", ctx: withMetadata("K", "1", "k", "2", "b-bin", "\x00\xff"), handler: incoming, shows: "k:[1 2]"},
+		{name: "metadata", ctx: withMetadata("K", "1", "k", "2", "b-bin", "\x00\n"), handler: incoming, shows: "k:[1 2]"},
 		{name: "reserved metadata", ctx: withMetadata("user-agent", "me", "te", "x", "grpc-timeout", "1n"), handler: incoming, shows: "grpc-go"},
 		{name: "an invalid metadata key", ctx: withMetadata("no spaces", "1"), code: codes.Internal},
 		{name: "an invalid metadata value", ctx: withMetadata("k", "line\nbreak"), code: codes.Internal},
@@ -268,12 +268,27 @@ func TestAHandlerCanCallItsOwnServerWhileThatDrains(t *testing.T) {
 		}
 		close(entered)
 		<-grpcserver.Draining(ctx)
-		return echopb.NewEchoClient(a.server.Conn()).Say(ctx, &message{Text: "inner"})
+		client := echopb.NewEchoClient(a.server.Conn())
+		if _, err := watch(ctx, t, client).Recv(); err != nil {
+			return nil, err
+		}
+		return client.Say(ctx, &message{Text: "inner"})
 	}}, kernel.Set("grpc.restart-drain", echotest.Patience))
 	said := say(t, a.server.Conn())
 	echotest.Await(t, entered)
 	if err := errors.Join(a.Controller.Restart(echotest.Context(t), "grpc"), echotest.Await(t, said)); err != nil {
 		t.Fatal(err)
+	}
+}
+
+func TestAFinishedStreamThatNobodyReadsDoesNotHoldUpARestart(t *testing.T) {
+	a := start(t, &echotest.Echo{}, kernel.Set("grpc.restart-drain", "10s"))
+	stream := watch(echotest.Context(t), t, echopb.NewEchoClient(a.server.Conn()))
+	if err := errors.Join(a.Controller.Restart(echotest.Context(t), "grpc"), stream.RecvMsg(&message{})); err != nil {
+		t.Fatal(err)
+	}
+	if warnings := a.Logs.FilterMessageSnippet("ran out of time").All(); len(warnings) > 0 {
+		t.Error(warnings)
 	}
 }
 

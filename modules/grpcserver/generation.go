@@ -4,6 +4,8 @@ import (
 	"context"
 	"math"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
@@ -25,6 +27,7 @@ type generation struct {
 	codec       encoding.CodecV2 // nil if the program has replaced it with an older kind
 	pipe        pipe
 	running     directCalls
+	handlers    atomic.Int64 // that are running
 }
 
 func (s *Server) build(base *serving.Generation) (serving.Server, error) {
@@ -70,6 +73,14 @@ func (g *generation) publish() {
 		<-g.Draining()
 		drainBegan()
 		_ = g.server.current.Withdraw(g.Context()) // the drain reports calls that outlast it
+		// Until the last handler has returned, it may call through the pipe.
+		for g.handlers.Load() > 0 && g.Context().Err() == nil {
+			time.Sleep(time.Millisecond)
+		}
+		select {
+		case <-g.pipe.drain():
+		case <-g.Context().Done():
+		}
 	}()
 }
 

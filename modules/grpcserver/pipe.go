@@ -13,6 +13,8 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 	"google.golang.org/grpc/test/bufconn"
+
+	"github.com/keelson/keelson/lifecycle"
 )
 
 // pipe is a generation's in-memory connection, made when it is first needed. It leads
@@ -72,6 +74,20 @@ func (p *pipe) connect() (err error) {
 		go p.server.Serve(pipeListener{listener}) //nolint:errcheck // it fails only by being stopped, which waits for it
 	}
 	return err
+}
+
+// drain takes no more calls, and says when the replies of those it has are delivered.
+func (p *pipe) drain() <-chan error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.closed = true
+	server := p.server
+	return lifecycle.Go(func() error {
+		if server != nil {
+			server.GracefulStop()
+		}
+		return nil
+	})
 }
 
 // close ends every call.

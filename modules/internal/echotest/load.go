@@ -10,21 +10,24 @@ import (
 )
 
 // RestartUnderLoad restarts each service so many times, while every call is made over
-// and over by a client of its own. No call may fail, and each generation serves one.
+// and over by a client of its own. No call may fail, and between restarts the
+// clients take turns to show that they are served.
 func (a *App) RestartUnderLoad(times int, calls []func() error, services ...string) {
 	a.t.Helper()
 	var clients sync.WaitGroup
 	var done atomic.Bool
-	answered := make(chan struct{})
+	answered := make([]chan struct{}, len(calls))
 	for i, call := range calls {
+		answered[i] = make(chan struct{})
 		clients.Go(func() {
+			defer close(answered[i])
 			for !done.Load() {
 				if err := call(); err != nil {
 					a.t.Errorf("client %d: %v", i, err)
 					return
 				}
 				select {
-				case answered <- struct{}{}:
+				case answered[i] <- struct{}{}:
 				default:
 				}
 			}
@@ -33,7 +36,7 @@ func (a *App) RestartUnderLoad(times int, calls []func() error, services ...stri
 	defer clients.Wait()
 	defer done.Store(true)
 	for i := 0; i < times*len(services) && !a.t.Failed(); i++ {
-		Await(a.t, answered)
+		Await(a.t, answered[i%len(calls)])
 		if err := a.Controller.Restart(Context(a.t), services[i%len(services)]); err != nil {
 			a.t.Fatal(err)
 		}
