@@ -1,0 +1,180 @@
+package systemd
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
+)
+
+const (
+	// pace spaces the attempts to reach systemd, and the status lines of a check that flaps.
+	pace = 250 * time.Millisecond
+	// longestStatus, in runes, keeps a message under the 4,096 bytes that systemd reads.
+	longestStatus = 900
+	mostProblems  = 3
+)
+
+// Notifier is a [lifecycle.Service] that sends READY=1 when readiness first passes,
+// STATUS= whenever health changes, STOPPING=1 when the stop begins, and WATCHDOG=1 for as
+// long as liveness passes. A socket that cannot be reached is logged and tried again,
+// and never fails the program.
+type Notifier struct {
+	config Config
+	health *probes.Registry
+	log    *zap.Logger
+}
+
+// New returns a notifier that follows health, usually a controller's Probes. A nil log
+// logs nothing.
+func New(cfg Config, health *probes.Registry, log *zap.Logger) *Notifier {
+	return &Notifier{config: cfg, health: health, log: cmp.Or(log, zap.NewNop()).Named("systemd")}
+}
+
+// LifecycleOptions puts the notifier in the Ops phase, so that it reports on the whole
+// start and the whole stop.
+func (n *Notifier) LifecycleOptions() []lifecycle.Option {
+	return []lifecycle.Option{lifecycle.InPhase(lifecycle.Ops)}
+}
+
+// Run reports until ctx ends.
+func (n *Notifier) Run(ctx context.Context, ready func()) error {
+	if n.config.Socket == "" {
+		ready()
+		<-ctx.Done()
+		return nil
+	}
+	var watchdog <-chan time.Time
+	if n.config.Watchdog > 0 {
+		// At half the limit, as is usual, one tick that found liveness down would be fatal.
+		ticker := time.NewTicker(max(n.config.Watchdog/4, time.Millisecond))
+		defer ticker.Stop()
+		watchdog = ticker.C
+	}
+	c := conversation{Notifier: n, stop: lifecycle.ProgramStopping(ctx), pingDue: watchdog != nil}
+	c.update()
+	ready()
+
+	for stopBegan := c.stop; ctx.Err() == nil; {
+		changed := n.health.Changed()
+		var paced <-chan time.Time
+		if spoke := c.update(); c.failing || spoke && c.told.ready {
+			changed, paced = nil, time.After(pace)
+		}
+		select {
+		case <-changed:
+		case <-paced:
+		case <-watchdog:
+			c.pingDue = true
+		case <-stopBegan:
+			stopBegan = nil
+		case <-ctx.Done():
+		}
+	}
+	c.update() // a quick stop may have begun and reached this service at once
+	return nil
+}
+
+// conversation is one generation's memory of what systemd knows.
+type conversation struct {
+	*Notifier
+	stop    <-chan struct{}
+	told    standing
+	pingDue bool
+	failing bool
+}
+
+type standing struct {
+	ready, stopping bool
+	status          string
+}
+
+// update tells systemd what it does not know yet, and reports whether there was any.
+func (c *conversation) update() bool {
+	readiness, liveness := c.health.Report(probes.Readiness), c.health.Report(probes.Liveness)
+	now := standing{ready: c.told.ready || readiness.Passes(), status: describe(readiness, liveness)}
+	select {
+	case <-c.stop:
+		now.stopping = true
+	default:
+	}
+
+	var lines []string
+	if now.ready && !c.told.ready {
+		lines = append(lines, daemon.SdNotifyReady)
+	}
+	if now.stopping && !c.told.stopping {
+		lines = append(lines, daemon.SdNotifyStopping)
+	}
+	if now.status != c.told.status {
+		lines = append(lines, "STATUS="+now.status)
+	}
+	ping := c.pingDue && liveness.Passes()
+	if ping {
+		lines = append(lines, daemon.SdNotifyWatchdog)
+	}
+	if len(lines) == 0 {
+		return false
+	}
+
+	err := c.send(strings.Join(lines, "\n"))
+	if err == nil {
+		c.told, c.pingDue = now, c.pingDue && !ping
+	} else if !c.failing {
+		c.log.Warn("cannot notify systemd; trying again", zap.Error(err))
+	}
+	c.failing = err != nil
+	return true
+}
+
+// send differs from daemon.SdNotify in having a deadline: a full socket would hold that,
+// and the stop with it, for ever.
+func (n *Notifier) send(message string) error {
+	conn, err := net.Dial("unixgram", n.config.Socket)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if err := conn.SetWriteDeadline(time.Now().Add(pace)); err != nil {
+		return err
+	}
+	_, err = conn.Write([]byte(message))
+	return err
+}
+
+// describe returns one line. A line break in a reason would begin another assignment.
+func describe(readiness, liveness probes.Report) string {
+	verdict, problems := "not ready", readiness.Problems
+	switch {
+	case !liveness.Passes():
+		verdict, problems = "not live", liveness.Problems
+	case readiness.Status == probes.OK && liveness.Status == probes.OK:
+		return "ready"
+	case readiness.Passes():
+		verdict, problems = "degraded", slices.Concat(problems, liveness.Problems)
+	}
+	var reasons []string
+	for _, p := range problems[:min(len(problems), mostProblems)] {
+		reasons = append(reasons, fmt.Sprintf("%s (%s)", p.Name, p.Reason))
+	}
+	if more := len(problems) - mostProblems; more > 0 {
+		reasons = append(reasons, fmt.Sprintf("and %d more", more))
+	}
+	// Map also replaces what is not UTF-8, for which systemd would drop the line.
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return ' '
+		}
+		return r
+	}, fmt.Sprintf("%s: %.*s", verdict, longestStatus, strings.Join(reasons, ", ")))
+}
