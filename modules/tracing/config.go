@@ -1,0 +1,93 @@
+package tracing
+
+import (
+	"cmp"
+	"fmt"
+	"net/url"
+	"os"
+	"strings"
+	"time"
+
+	"go.opentelemetry.io/otel/propagation"
+
+	"github.com/keelson/keelson/kernel/config"
+)
+
+// Config is the section "tracing". The OTEL_* variables say the rest.
+type Config struct {
+	Endpoint     config.URL    `help:"base URL of an OTLP collector, in place of OTEL_EXPORTER_OTLP_ENDPOINT"`
+	FlushTimeout time.Duration `help:"how long the last spans get to reach the collector when the program stops"`
+	Global       bool          `help:"also make the provider and the propagator OpenTelemetry's globals, for libraries that use those"`
+}
+
+// DefaultConfig returns the defaults.
+func DefaultConfig() Config { return Config{FlushTimeout: 2 * time.Second} }
+
+// Validate reports a setting that cannot work.
+func (c Config) Validate() error {
+	if c.FlushTimeout <= 0 {
+		return fmt.Errorf("tracing.flush-timeout must be positive, and is %v", c.FlushTimeout)
+	}
+	return checkEndpoint("tracing.endpoint", string(c.Endpoint))
+}
+
+// checkEndpoint matters because the exporters pass over a URL that they cannot read, and
+// send to their default endpoint instead.
+func checkEndpoint(source, endpoint string) error {
+	if endpoint == "" {
+		return nil
+	}
+	if u, err := url.Parse(endpoint); err != nil || u.Hostname() == "" || u.Scheme != "http" && u.Scheme != "https" {
+		return fmt.Errorf("%s must be an http or https URL with a host, such as http://collector:4318", source)
+	}
+	return nil
+}
+
+// plan is the part of the OTEL_* variables that the SDK leaves to its caller.
+type plan struct {
+	enabled    bool
+	protocol   string // empty if nothing is exported
+	propagator propagation.TextMapPropagator
+}
+
+const protocolGRPC = "grpc"
+
+func readPlan(c Config) (plan, error) {
+	variable := func(name string) string { return strings.TrimSpace(os.Getenv(name)) }
+	word := func(name string) string { return strings.ToLower(variable(name)) }
+	const endpoint, tracesEndpoint = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+
+	exporter := word("OTEL_TRACES_EXPORTER")
+	if word("OTEL_SDK_DISABLED") == "true" || cmp.Or(exporter, string(c.Endpoint), variable(endpoint), variable(tracesEndpoint)) == "" {
+		return plan{propagator: propagation.NewCompositeTextMapPropagator()}, nil
+	}
+	propagator, err := newPropagator(cmp.Or(word("OTEL_PROPAGATORS"), "tracecontext,baggage"))
+	p := plan{enabled: true, propagator: propagator}
+	if err != nil || exporter == "none" {
+		return p, err
+	}
+	if exporter != "" && exporter != "otlp" {
+		return p, fmt.Errorf("OTEL_TRACES_EXPORTER must be otlp or none, and is %q", exporter)
+	}
+	p.protocol = cmp.Or(word("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"), word("OTEL_EXPORTER_OTLP_PROTOCOL"), "http/protobuf")
+	if p.protocol != "http/protobuf" && p.protocol != "http/json" && p.protocol != protocolGRPC {
+		return p, fmt.Errorf("OTEL_EXPORTER_OTLP_PROTOCOL and OTEL_EXPORTER_OTLP_TRACES_PROTOCOL must be http/protobuf, http/json or grpc, not %q", p.protocol)
+	}
+	return p, cmp.Or(checkEndpoint(endpoint, variable(endpoint)), checkEndpoint(tracesEndpoint, variable(tracesEndpoint)))
+}
+
+func newPropagator(names string) (propagation.TextMapPropagator, error) {
+	var all []propagation.TextMapPropagator
+	for name := range strings.SplitSeq(names, ",") {
+		switch strings.TrimSpace(name) {
+		case "tracecontext":
+			all = append(all, propagation.TraceContext{})
+		case "baggage":
+			all = append(all, propagation.Baggage{})
+		case "none", "":
+		default:
+			return nil, fmt.Errorf("OTEL_PROPAGATORS may hold tracecontext, baggage and none, not %q (add another with fx.Decorate)", name)
+		}
+	}
+	return propagation.NewCompositeTextMapPropagator(all...), nil
+}

@@ -1,0 +1,102 @@
+package tracing
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/url"
+	"sync/atomic"
+
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracegrpc"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+)
+
+// pipeline is one generation's queue and exporter.
+type pipeline struct {
+	sdktrace.SpanProcessor
+	exporter *exporter
+	ended    atomic.Int64
+}
+
+// openPipeline does not wait for the collector. Every export ends when life does.
+func (t *Tracing) openPipeline(life context.Context) (*pipeline, error) {
+	client, err := t.client()
+	if err != nil {
+		return nil, err
+	}
+	otlp, err := otlptrace.New(life, client)
+	if err != nil {
+		return nil, fmt.Errorf("OTLP exporter: %w", err)
+	}
+	e := &exporter{otlp: otlp, life: life, report: t.exported}
+	return &pipeline{SpanProcessor: sdktrace.NewBatchSpanProcessor(e), exporter: e}, nil
+}
+
+// client reads the OTEL_EXPORTER_OTLP_* variables itself.
+func (t *Tracing) client() (otlptrace.Client, error) {
+	endpoint := string(t.config.Endpoint)
+	if t.protocol == protocolGRPC {
+		if endpoint == "" {
+			return otlptracegrpc.NewClient(), nil
+		}
+		return otlptracegrpc.NewClient(otlptracegrpc.WithEndpointURL(endpoint)), nil
+	}
+	// Naming the usual proxy gets the client a transport that no other shares.
+	opts := []otlptracehttp.Option{otlptracehttp.WithProxy(http.ProxyFromEnvironment)}
+	if endpoint == "" {
+		return otlptracehttp.NewClient(opts...), nil
+	}
+	endpoint, err := url.JoinPath(endpoint, "v1/traces")
+	return otlptracehttp.NewClient(append(opts, otlptracehttp.WithEndpointURL(endpoint))...), err
+}
+
+func (p *pipeline) OnEnd(s sdktrace.ReadOnlySpan) {
+	if s.SpanContext().IsSampled() {
+		p.ended.Add(1)
+	}
+	p.SpanProcessor.OnEnd(s)
+}
+
+// lost counts the spans that a full queue or a failed export has dropped, once the
+// pipeline has been shut down.
+func (p *pipeline) lost() int64 { return p.ended.Load() - p.exporter.sent.Load() }
+
+// exporter keeps failures from OpenTelemetry's global handler, and ends an export that
+// the SDK would wait for without limit.
+type exporter struct {
+	otlp   *otlptrace.Exporter
+	life   context.Context
+	report func(error)
+	sent   atomic.Int64
+	conn   atomic.Pointer[net.Conn] // the latest; exports go one at a time
+}
+
+func (e *exporter) ExportSpans(ctx context.Context, batch []sdktrace.ReadOnlySpan) error {
+	if e.life.Err() != nil {
+		return nil
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(e.life, cancel)()
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) { e.conn.Store(&got.Conn) }})
+
+	err := e.otlp.ExportSpans(ctx, batch)
+	if err == nil {
+		e.sent.Add(int64(len(batch)))
+	}
+	e.report(err)
+	return nil
+}
+
+// Shutdown also closes the connection that the HTTP client would leave idle.
+func (e *exporter) Shutdown(context.Context) error {
+	_ = e.otlp.Shutdown(e.life) // it fails only for the end of life, and closes all the same
+	if conn := e.conn.Load(); conn != nil {
+		_ = (*conn).Close() // the collector may have closed it first
+	}
+	return nil
+}
