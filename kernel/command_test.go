@@ -87,7 +87,7 @@ func TestGraphPrintsTheStartOrderAsDOTAndStartsNothing(t *testing.T) {
 		"digraph \"shop\" {\n",
 		"subgraph cluster_core {\n\t\tlabel=\"core\";\n\t\t\"db\";\n\t\t\"the \\\"cache\\\"\";\n\t}\n",
 		`"db" -> "the \"cache\"";`,
-		`"db" -> "api" [style=dashed, ltail=cluster_core, lhead=cluster_ingress];`,
+		`"the \"cache\"" -> "api" [style=dashed, ltail=cluster_core, lhead=cluster_ingress];`,
 	},
 		kernel.Service("api", build, lifecycle.InPhase(lifecycle.Ingress)),
 		kernel.Service(`the "cache"`, build, lifecycle.After("db")),

@@ -25,10 +25,8 @@ func graph(program string, services []lifecycle.ServiceStatus) string {
 	table.Flush()
 
 	fmt.Fprintf(&b, "\ndigraph %s {\n\trankdir=LR; compound=true;\n\tnode [shape=box, style=rounded];\n", dotID(program))
-	var firsts []lifecycle.ServiceStatus // of each phase
 	for i, s := range services {
 		if i == 0 || s.Phase != services[i-1].Phase {
-			firsts = append(firsts, s)
 			fmt.Fprintf(&b, "\tsubgraph cluster_%v {\n\t\tlabel=%q;\n", s.Phase, s.Phase)
 		}
 		fmt.Fprintf(&b, "\t\t%s;\n", dotID(s.Name))
@@ -41,8 +39,11 @@ func graph(program string, services []lifecycle.ServiceStatus) string {
 			fmt.Fprintf(&b, "\t%s -> %s;\n", dotID(need), dotID(s.Name))
 		}
 	}
-	for i := 1; i < len(firsts); i++ {
-		from, to := firsts[i-1], firsts[i]
+	for i := 1; i < len(services); i++ {
+		from, to := services[i-1], services[i]
+		if from.Phase == to.Phase {
+			continue
+		}
 		fmt.Fprintf(&b, "\t%s -> %s [style=dashed, ltail=cluster_%v, lhead=cluster_%v];\n", dotID(from.Name), dotID(to.Name), from.Phase, to.Phase)
 	}
 	return b.String() + "}\n"

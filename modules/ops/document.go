@@ -196,6 +196,7 @@ type subscriptions struct {
 type subscription struct {
 	Name, Subject, State, LastError               string
 	Handled, Failed, Discarded, DeadLettered, Lag int64
+	LastErrorAt                                   time.Time // zero if unknown
 }
 
 func decode(body []byte) (*document, error) {

@@ -39,10 +39,23 @@ type finder struct {
 func (d *document) find(checks []probes.Result) []finding {
 	f := &finder{document: d, told: map[string]bool{}}
 	f.stop()
+	owned := map[string][]probes.Result{}
+	for _, s := range d.Lifecycle.Services {
+		owned[s.Name] = nil
+	}
+	for _, c := range checks {
+		if others, known := owned[owner(c)]; known {
+			owned[owner(c)] = append(others, c)
+		} else {
+			f.check(c, d.Lifecycle.State == lifecycle.Up)
+		}
+	}
 	for _, s := range d.Lifecycle.Services {
 		f.service(newRow(s, nil))
+		for _, c := range owned[s.Name] {
+			f.check(c, isUp(s))
+		}
 	}
-	f.checks(checks)
 	f.nestedSupervisors()
 	f.recovered()
 	f.handlers()
@@ -133,21 +146,14 @@ func (f *finder) children(r row) {
 	}
 }
 
-// checks leaves out those that are only paused, because their service is down or
-// the program is starting or stopping.
-func (f *finder) checks(checks []probes.Result) {
-	down := map[string]bool{}
-	for _, s := range f.Lifecycle.Services {
-		down[s.Name] = !isUp(s)
+// check leaves out one that is only waiting for its turn to be polled.
+func (f *finder) check(c probes.Result, polled bool) {
+	if c.Status == probes.OK || !polled && (c.Reason == "paused" || c.Reason == "no result yet") {
+		return
 	}
-	for _, c := range checks {
-		paused := (c.Reason == "paused" || c.Reason == "no result yet") && (down[owner(c)] || f.Lifecycle.State != lifecycle.Up)
-		if c.Status != probes.OK && !paused {
-			f.found = append(f.found, finding{
-				Tone: toneOf(c.Status), Name: c.Name, What: fmt.Sprintf("%v check is %v", c.Kind, c.Status), When: "for " + f.Age(c.Since), Why: c.Reason,
-			})
-		}
-	}
+	f.found = append(f.found, finding{
+		Tone: toneOf(c.Status), Name: c.Name, What: fmt.Sprintf("%v check is %v", c.Kind, c.Status), When: "for " + f.Age(c.Since), Why: c.Reason,
+	})
 }
 
 // nestedSupervisors finds trouble below children that are too many to be listed.
@@ -172,9 +178,14 @@ func (f *finder) recovered() {
 		}
 	}
 	for _, e := range latest {
-		what := "failed " + plural(failures[e.path()], "time", "times") + " recently"
+		what := "had " + plural(failures[e.path()], "recent failure", "recent failures")
 		f.found = append(f.found, finding{Tone: note, Name: e.path(), What: what, When: "last " + f.Age(e.Time) + " ago", Why: e.Error, Stack: e.Stack})
 	}
+}
+
+// failing reports whether s has failed or lost messages, unless that is known to be long ago.
+func (d *document) failing(s subscription) bool {
+	return s.Failed+s.DeadLettered+s.Discarded > 0 && (s.LastErrorAt.IsZero() || d.Program.Time.Sub(s.LastErrorAt) <= remembered)
 }
 
 // handlers finds subscriptions that are not getting their work done, though the
@@ -184,15 +195,19 @@ func (f *finder) handlers() {
 		return
 	}
 	for _, s := range f.subscriptions.Listed {
+		if !f.failing(s) {
+			continue
+		}
 		var facts []string
 		for i, n := range []int64{s.Failed, s.DeadLettered, s.Discarded} {
 			if n > 0 {
 				facts = append(facts, count(n)+" "+[...]string{"failed", "dead-lettered", "discarded"}[i])
 			}
 		}
-		if len(facts) > 0 {
-			what := fmt.Sprintf("subscription has %s; lag %s", strings.Join(facts, ", "), count(s.Lag))
-			f.found = append(f.found, finding{Tone: note, Name: s.Name, What: what, Why: s.LastError})
+		found := finding{Tone: note, Name: s.Name, What: "subscription counts " + strings.Join(facts, ", "), When: "since it was attached", Why: s.LastError}
+		if !s.LastErrorAt.IsZero() {
+			found.When = "last " + f.Age(s.LastErrorAt) + " ago"
 		}
+		f.found = append(f.found, found)
 	}
 }

@@ -68,7 +68,7 @@ func TestStatusHasTheRegistrysSectionsAndTheEvents(t *testing.T) {
 		t.Errorf("the document is %+v", doc)
 	}
 	contains(t, fmt.Sprint(doc.Events), "[{ready db } {started db } {restarting db } {failed db made to fail: drill}")
-	contains(t, a.top(), "Ready", "db failed 1 time recently", "made to fail: drill")
+	contains(t, a.top(), "Ready", "db had 1 recent failure", "made to fail: drill")
 	contains(t, a.page(""), `"entries": 42`)
 }
 
@@ -96,6 +96,19 @@ func TestThePageLeadsWithTheCauseAndSaysItOnce(t *testing.T) {
 	}
 }
 
+func TestADependencysCheckComesBeforeTheServiceThatItTookDown(t *testing.T) {
+	a := start(t, service("broker", idle()),
+		service("consumer", idle(), lifecycle.After("broker"), lifecycle.Restart(lifecycle.Policy{Initial: time.Hour, Max: time.Hour})))
+	gate, err := a.controller.Probes().Gate("broker", probes.Readiness)
+	must(t, err)
+	gate.Close("connection refused")
+	must(t, a.controller.Fail("consumer", errors.New("no broker")))
+	a.await("/ready", http.StatusServiceUnavailable, "no broker")
+	if top := a.top(); !regexp.MustCompile("broker readiness check is down.*consumer is down").MatchString(top) {
+		t.Errorf("the cause is not first:\n%s", top)
+	}
+}
+
 func TestACrashLoopIsOneFindingAndOneEvent(t *testing.T) {
 	tenants, withTenants := supervisor("tenants")
 	a := start(t, withTenants)
@@ -107,7 +120,7 @@ func TestACrashLoopIsOneFindingAndOneEvent(t *testing.T) {
 		return until(nil)(ctx)
 	}), lifecycle.Restart(lifecycle.Policy{Initial: time.Millisecond})))
 	eventually(t, "it recovers", func() bool { s, _ := tenants.Child("acme"); return s.Generation == 6 && s.State == lifecycle.Up })
-	contains(t, a.top(), "Ready", "tenants/acme failed 5 times recently", "no schema")
+	contains(t, a.top(), "Ready, with failures", "tenants/acme had 5 recent failures", "no schema")
 	contains(t, a.page(""), "tenants/acme failed · 5 times")
 	if n := strings.Count(a.page("?all"), "tenants/acme failed ·"); n != 5 {
 		t.Errorf("?all lists %d failures, want 5", n)
@@ -117,11 +130,12 @@ func TestACrashLoopIsOneFindingAndOneEvent(t *testing.T) {
 func TestThePageShowsSubscriptionsThatAreUpButFailing(t *testing.T) {
 	a := start(t)
 	must(t, a.controller.Probes().Section("subscriptions", func() any {
-		return json.RawMessage(`{"total":3,"listed":[{"name":"audit","subject":"orders.>","state":"up","handled":9},
+		return json.RawMessage(`{"total":3,"listed":[{"name":"audit","subject":"orders.>","state":"up","failed":9,"lastErrorAt":"2020-01-01T00:00:00Z"},
 			{"name":"mailer","subject":"orders.*","state":"up","failed":12,"deadLettered":2,"lag":1500,"lastError":"smtp: 550"}]}`)
 	}))
-	contains(t, a.top(), "mailer subscription has 12 failed, 2 dead-lettered; lag 1,500", "smtp: 550")
-	contains(t, a.page(""), "3, of which 1 are not listed", "orders.>")
+	contains(t, a.top(), "mailer subscription counts 12 failed, 2 dead-lettered", "smtp: 550")
+	lacks(t, a.top(), "audit")
+	contains(t, a.page(""), "3, of which 1 are not listed", "orders.>", "mailer ! up 1,500")
 }
 
 func TestTheTimelineBlamesWhatTheStartWaitedFor(t *testing.T) {

@@ -22,7 +22,7 @@ func (v *view) text(colour bool) string {
 		t.heading()
 	}
 	for _, f := range v.Findings.Shown {
-		t.line(f.Tone, strings.TrimSpace(f.Name+" "+f.What+" "+f.When))
+		t.line(f.Tone, strings.TrimSuffix(f.Name+" "+f.What+" · "+f.When, " · "))
 		if f.Why != "" {
 			t.plain("  " + f.Why)
 		}
@@ -38,7 +38,7 @@ func (v *view) text(colour bool) string {
 				t.plain(indent+"… "+r.Omitted, "", "", "", "", "")
 				continue
 			}
-			t.line(r.Tone, indent+r.Name, r.State.String(), v.Age(r.Since), count(r.Generation), count(r.Restarts), r.detail())
+			t.line(r.Tone, indent+r.Name, r.Label(), v.Age(r.Since), count(r.Generation), count(r.Restarts), r.detail())
 		}
 	}
 	if len(v.CheckRows.Shown) > 0 {

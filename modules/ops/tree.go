@@ -32,6 +32,14 @@ type row struct {
 // Indents has one element for each level that the row is nested.
 func (r row) Indents() []struct{} { return make([]struct{}, r.Depth) }
 
+// Label is the state, qualified where that alone would reassure.
+func (r row) Label() string {
+	if r.State == lifecycle.Up && r.Tone == bad {
+		return "up, failing"
+	}
+	return r.State.String()
+}
+
 func isUp(s lifecycle.ServiceStatus) bool {
 	return s.State == lifecycle.Up || s.State == lifecycle.Done
 }

@@ -125,6 +125,8 @@ func (v *view) judge() {
 		v.Tone, v.Verdict = bad, "Not ready"
 	case max(v.Readiness.Status, v.Liveness.Status) == probes.Degraded:
 		v.Tone, v.Verdict = warn, "Degraded"
+	case len(v.Findings.Shown) > 0:
+		v.Tone, v.Verdict = note, "Ready, with failures"
 	default:
 		v.Tone, v.Verdict = good, "Ready"
 	}
@@ -160,7 +162,7 @@ func (v *view) arrangeSubscriptions() {
 	var rows []subscriptionRow
 	for _, s := range v.subscriptions.Listed {
 		if v.matches(s.Name, s.Subject, s.State, s.LastError) {
-			rows = append(rows, subscriptionRow{s, s.tone()})
+			rows = append(rows, subscriptionRow{s, v.subscriptionTone(s)})
 		}
 	}
 	slices.SortStableFunc(rows, func(a, b subscriptionRow) int {
@@ -170,13 +172,13 @@ func (v *view) arrangeSubscriptions() {
 	v.Subscriptions = &subscriptionsView{shorten(rows, 10, v.selection), total, total - len(v.subscriptions.Listed)}
 }
 
-func (s subscription) tone() tone {
+func (v *view) subscriptionTone(s subscription) tone {
 	var state lifecycle.State
 	t := good
 	if state.UnmarshalText([]byte(s.State)) == nil {
 		t = stateTone(state)
 	}
-	if s.Failed+s.Discarded+s.DeadLettered > 0 {
+	if v.failing(s) {
 		return max(t, note)
 	}
 	return t

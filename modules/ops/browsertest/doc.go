@@ -2,5 +2,4 @@
 // its own to keep the driver out of users' dependencies.
 //
 // With SCREENSHOTS set to a directory, the tests save what they see there.
-// docs/status.png is "failure-light.png".
 package browsertest

@@ -123,7 +123,7 @@ func followsAFailure(t *testing.T, b tab, s *shop) {
 
 	s.outage.Store(false)
 	b.await(`document.title == "▲ Degraded · shop"`)
-	b.holds(shows("findings", "times recently"))
+	b.holds(shows("findings", "recent failures"))
 }
 
 func worksByKeyboard(t *testing.T, b tab, s *shop) {
