@@ -70,7 +70,7 @@ func (j *journal) follow(ctx context.Context, stream, subject string, start jets
 		if err != nil {
 			return unavailable(stream, err)
 		}
-		messages, err := consumer.Messages(jetstream.PullHeartbeat(time.Second))
+		messages, err := consumer.Messages(jetstream.PullHeartbeat(patience / 2))
 		if err != nil {
 			return unavailable(stream, err)
 		}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -43,7 +44,8 @@ func newProcess(t *testing.T, program string, args ...string) *process {
 	}
 	t.Cleanup(func() {
 		p.end(syscall.SIGKILL)
-		if log := p.output("stderr"); t.Failed() {
+		if t.Failed() {
+			log := regexp.MustCompile(`(?m)^\{"level":"debug".*\n`).ReplaceAll(p.output("stderr"), nil)
 			t.Logf("%s %v ends its log with:\n%s", program, p.args, log[max(0, len(log)-4000):])
 		}
 	})

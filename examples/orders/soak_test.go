@@ -96,6 +96,8 @@ from the last fault to no backlog %v`, seed, length, faults, len(l.acked), lost,
 	}
 }
 
+var signalNames = map[syscall.Signal]string{syscall.SIGKILL: "SIGKILL", syscall.SIGTERM: "SIGTERM", syscall.SIGSTOP: "SIGSTOP"}
+
 // injectFaults harms an app, a broker or one of each, for 1 to 7 s, and then allows 1 to 3 s
 // of peace, over and over. The seed alone decides the sequence.
 func injectFaults(t *testing.T, random *rand.Rand, length time.Duration, apps, brokers []*process) map[string]int {
@@ -116,8 +118,8 @@ func injectFaults(t *testing.T, random *rand.Rand, length time.Duration, apps, b
 				t.Fatalf("%s %d ended by itself: %v", p.program, i, p.cmd.ProcessState)
 			default:
 			}
-			t.Logf("%s %d is %s for %v", p.program, i, signal, harm.Round(time.Millisecond))
-			counts[p.program+" "+signal.String()]++
+			t.Logf("%s %d: %s for %v", p.program, i, signalNames[signal], harm.Round(time.Millisecond))
+			counts[p.program+" "+signalNames[signal]]++
 			must(t, p.cmd.Process.Signal(signal))
 			cures = append(cures, func() {
 				if signal == syscall.SIGSTOP {
@@ -129,7 +131,7 @@ func injectFaults(t *testing.T, random *rand.Rand, length time.Duration, apps, b
 					if code := p.cmd.ProcessState.ExitCode(); code != 0 && code != 3 {
 						t.Errorf("%s %d: SIGTERM gave %v", p.program, i, p.cmd.ProcessState)
 					} else if code == 3 {
-						counts["of those, exit code 3"]++
+						counts["SIGTERM with exit code 3"]++
 					}
 				}
 				p.start()

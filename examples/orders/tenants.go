@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -9,7 +10,9 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 )
@@ -26,6 +29,7 @@ func tenantSubject(tenant string) string { return "orders.tenant." + tenant }
 type tenants struct {
 	bus           *bus.Bus
 	journal       *journal
+	log           kernel.Logger
 	subscriptions *bus.Set
 	progress      atomic.Pointer[progress]
 }
@@ -36,8 +40,8 @@ type progress struct {
 	passed   chan struct{}
 }
 
-func newTenants(b *bus.Bus, j *journal, o *orders) *tenants {
-	t := &tenants{bus: b, journal: j, subscriptions: b.Set("fulfil", o.fulfiller,
+func newTenants(b *bus.Bus, j *journal, o *orders, log kernel.Logger) *tenants {
+	t := &tenants{bus: b, journal: j, log: log, subscriptions: b.Set("fulfil", o.fulfiller,
 		bus.Concurrency(32), // so that fulfilments share their syncs
 		bus.AckWait(5*time.Second),
 		// An order that was acknowledged is never given up on.
@@ -48,15 +52,28 @@ func newTenants(b *bus.Bus, j *journal, o *orders) *tenants {
 	return t
 }
 
-// LifecycleOptions has the service come back promptly after an outage.
-func (t *tenants) LifecycleOptions() []lifecycle.Option {
-	return []lifecycle.Option{lifecycle.Restart(lifecycle.Policy{Max: time.Second})}
+// Run is up once the stored tenants have their subscriptions. It rides out the loss of a
+// broker by itself, since that is no reason to fail a start or to turn orders away.
+func (t *tenants) Run(ctx context.Context, ready func()) error {
+	for {
+		err := t.follow(ctx, ready)
+		if ctx.Err() != nil {
+			return nil
+		}
+		if !errors.Is(err, lifecycle.ErrUnavailable) {
+			return err
+		}
+		t.log.Warn("reading the tenants again", zap.Error(err))
+		select {
+		case <-time.After(250 * time.Millisecond):
+		case <-ctx.Done():
+		}
+	}
 }
 
-// Run is up once the stored tenants have their subscriptions.
-func (t *tenants) Run(ctx context.Context, ready func()) error {
+func (t *tenants) follow(ctx context.Context, ready func()) error {
 	var sequence uint64
-	stored := map[string]bool{} // until the service is up
+	stored := map[string]bool{} // nil once the history has been read
 	advance := func(err error) error {
 		if err == nil {
 			close(t.progress.Swap(&progress{sequence, make(chan struct{})}).passed)
