@@ -15,7 +15,7 @@ import (
 	"github.com/keelson/keelson/kernel/config"
 )
 
-// ErrUsage, returned or wrapped by a [Command], says that its arguments or the
+// ErrUsage is what a [Command] returns or wraps when its arguments or the
 // configuration are wrong. The exit code is then 2.
 var ErrUsage = errors.New("usage")
 
@@ -89,12 +89,12 @@ func (all commands) synopsis(program string) string {
 // execute runs the command and returns the exit code.
 func (c *command) execute(p *program, args []string) int {
 	err := c.run(context.Background(), p.store, args)
-	switch {
-	case err == nil:
+	if err == nil {
 		return 0
-	case err == ErrUsage: //nolint:errorlint // only the bare error has nothing to say
+	}
+	if err == ErrUsage { //nolint:errorlint // only the bare error has nothing to say
 		fmt.Fprintf(os.Stderr, "usage: %s %s\n", p.name, c.usage)
-	default:
+	} else {
 		fmt.Fprintf(os.Stderr, "%s %s: %v\n", p.name, c.name, err)
 	}
 	if errors.Is(err, ErrUsage) {

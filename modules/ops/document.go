@@ -75,6 +75,11 @@ func describe(c *lifecycle.Controller, program string) ([]byte, error) {
 			doc[name] = member
 		case []probes.Result:
 			doc[name] = boundChecks(member)
+		default: // a section that does not encode must not cost the operator the rest
+			encoded, err := json.Marshal(member)
+			if doc[name] = json.RawMessage(encoded); err != nil {
+				doc[name] = map[string]string{"error": err.Error()}
+			}
 		}
 	}
 	host, _ := os.Hostname() // left out if unknown

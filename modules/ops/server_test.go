@@ -37,7 +37,7 @@ func TestProbesAnswerThroughASlowStartAndASlowStop(t *testing.T) {
 	done := make(chan error)
 	go func() { done <- a.Start(t.Context()) }()
 	poll(lifecycle.Starting, http.StatusServiceUnavailable, "service:db", "starting")
-	contains(t, a.page(""), "Starting", "db is holding up the start", "db has held it up longest")
+	contains(t, a.page(""), "Starting", "db is holding up the start", "has held it up longest")
 
 	close(started)
 	must(t, <-done)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"html"
+	"math"
 	"net/http"
 	"regexp"
 	"strconv"
@@ -54,6 +55,7 @@ func TestStatusIsJSONUnlessHTMLIsPreferred(t *testing.T) {
 func TestStatusHasTheRegistrysSectionsAndTheEvents(t *testing.T) {
 	a := start(t, service("db", idle()))
 	must(t, a.controller.Probes().Section("cache", func() any { return map[string]int{"entries": 42} }))
+	must(t, a.controller.Probes().Section("ratio", func() any { return math.NaN() }))
 	must(t, a.controller.Fail("db", errors.New("drill")))
 	eventually(t, "db is back", func() bool { s := a.service("db"); return s.Generation == 2 && s.State == lifecycle.Up })
 
@@ -69,7 +71,7 @@ func TestStatusHasTheRegistrysSectionsAndTheEvents(t *testing.T) {
 	}
 	contains(t, fmt.Sprint(doc.Events), "[{ready db } {started db } {restarting db } {failed db made to fail: drill}")
 	contains(t, a.top(), "Ready", "db had 1 recent failure", "made to fail: drill")
-	contains(t, a.page(""), `"entries": 42`)
+	contains(t, a.page(""), `"entries": 42`, "unsupported value: NaN")
 }
 
 func TestThePageLeadsWithTheCauseAndSaysItOnce(t *testing.T) {
@@ -139,8 +141,14 @@ func TestThePageShowsSubscriptionsThatAreUpButFailing(t *testing.T) {
 }
 
 func TestTheTimelineBlamesWhatTheStartWaitedFor(t *testing.T) {
-	slow := lifecycle.Hooks(func(context.Context) error { time.Sleep(200 * time.Millisecond); return nil }, nil)
-	a := start(t, service("quick", idle()), service("db", slow), service("api", idle(), lifecycle.After("db")), service("http", idle(), lifecycle.InPhase(lifecycle.Ingress)))
+	release, started := make(chan struct{}), make(chan error)
+	a := newApp(t, service("quick", idle()), service("db", lifecycle.Hooks(until(release), nil)),
+		service("api", idle(), lifecycle.After("db")), service("http", idle(), lifecycle.InPhase(lifecycle.Ingress)))
+	go func() { started <- a.Start(t.Context()) }()
+	eventually(t, "quick is up", func() bool { return a.service("quick").State == lifecycle.Up })
+	a.expect("/ready", http.StatusServiceUnavailable)
+	close(release)
+	must(t, <-started)
 	_, page := a.call(http.MethodGet, "/status", "", "Accept", "text/html")
 	for _, name := range []string{"ops", "db", "api", "http"} {
 		contains(t, page, `<tr data-key="`+name+`" class="critical">`)
