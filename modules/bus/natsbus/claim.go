@@ -74,9 +74,7 @@ func (c *claim) release() {
 
 // Stop withdraws the pulls first, or what it hands back would only come again.
 func (p *puller) Stop(ctx context.Context) {
-	p.mu.Lock()
-	p.stopped = true
-	p.mu.Unlock()
+	p.stopPulling(ctx)
 	p.intake.Stop(ctx)
 
 	var back []*claim
@@ -94,6 +92,32 @@ func (p *puller) Stop(ctx context.Context) {
 		replies = append(replies, c.msg.Reply)
 	}
 	p.confirm(ctx, "-NAK", replies...)
+}
+
+// stopPulling gives the last pulls time to end. In a cluster, a message that is between
+// servers when its pull is withdrawn reaches nobody, and comes again only after AckWait.
+func (p *puller) stopPulling(ctx context.Context) {
+	p.mu.Lock()
+	p.stopped = true
+	if !p.clustered || p.wanted == 0 || !p.nc.IsConnected() {
+		p.mu.Unlock()
+		return
+	}
+	// An idle pull lasts too long to wait out, but what was just published can still land.
+	limit := busyExpiry / 2
+	if left := time.Until(p.lapse); left <= busyExpiry+lapseMargin {
+		limit = left
+	} else if time.Since(p.lastCame) < 2*busyExpiry {
+		limit = 2 * busyExpiry
+	}
+	unwanted := make(chan struct{})
+	p.unwanted = unwanted
+	p.mu.Unlock()
+	select {
+	case <-unwanted:
+	case <-time.After(limit):
+	case <-ctx.Done():
+	}
 }
 
 func (p *puller) Close(ctx context.Context) error {

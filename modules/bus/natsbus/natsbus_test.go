@@ -331,6 +331,20 @@ func TestAClusterLosesItsLeaderAndNoMessage(t *testing.T) {
 	}
 }
 
+func TestARestartInAClusterStrandsNoMessage(t *testing.T) {
+	t.Parallel()
+	p := start(t, on(natstest.StartCluster(t, 3).URL()), orders, kernel.Set("nats.replicas", 3))
+	got := p.collect("mailer", "orders.a", bus.AckWait(time.Hour))
+	const callers, each = 4, 250
+	flooded := lifecycle.Go(func() error { p.flood("orders.a", callers, each); return nil })
+	for seen := map[string]bool{}; len(seen) < callers*each; {
+		if seen[receive(t, got).ID] = true; len(seen)%200 == 100 {
+			must(t, p.controller.Restart(t.Context(), "bus.subscriptions"))
+		}
+	}
+	must(t, receive(t, flooded))
+}
+
 func TestAStreamTakesMoreConsumersThanTheServersDefault(t *testing.T) {
 	t.Parallel()
 	broker := natstest.Start(t, func(o *server.Options) { o.JetStreamLimits.DefaultMaxConsumers = 1 })

@@ -23,6 +23,10 @@ const (
 	lookAhead = 100 * time.Millisecond
 	// mostPulledBytes bounds one pull, and no other is sent while as much is held.
 	mostPulledBytes = 8 << 20
+	// While messages flow, pulls last only this long, so that a stop can wait them out.
+	busyExpiry = 250 * time.Millisecond
+	// lapseMargin is how late the end of a pull may be before the pull counts as lost.
+	lapseMargin = 2 * time.Second
 )
 
 // puller is the feed of a durable subscription. nats.go's own Consume fetches a fixed
@@ -35,6 +39,8 @@ type puller struct {
 	owner context.Context // of the subscriber's generation
 	next  string          // the subject of pulls
 	lag   atomic.Int64
+	// clustered says that messages may pass through other servers on their way.
+	clustered bool
 
 	mu        sync.Mutex // guards the rest, and the claims
 	held      map[place]*claim
@@ -46,6 +52,8 @@ type puller struct {
 	pace      time.Duration // of one handler's call, on average
 	wanted    int           // asked for, and not yet come
 	lapse     time.Time     // when every pull that was sent is over
+	lastCame  time.Time
+	unwanted  chan struct{} // if set, is closed when nothing is wanted
 	lastAcked string
 	timer     *time.Timer
 	due       time.Time
@@ -62,7 +70,7 @@ func (c *conn) pull(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.F
 	}
 	p := &puller{
 		intake: &intake{conn: c, inbox: inbox}, spec: spec, owner: ctx,
-		held: map[place]*claim{}, pending: info.NumPending,
+		held: map[place]*claim{}, pending: info.NumPending, clustered: info.Cluster != nil,
 	}
 	p.window, p.resumed = p.leastWindow(), p.startOver
 	err = c.use(ctx, func(l *link) error {
@@ -100,15 +108,31 @@ func (p *puller) expiry() time.Duration {
 // refill follows every change. It sends a pull once half the window is free.
 func (p *puller) refill() {
 	p.lag.Store(int64(p.pending) + int64(len(p.held)-p.working))
-	free := p.window - len(p.held) - p.wanted
-	if p.stopped || 2*free < p.window || p.heldBytes >= mostPulledBytes || !p.nc.IsConnected() {
+	if p.unwanted != nil && p.wanted == 0 {
+		close(p.unwanted)
+		p.unwanted = nil
+	}
+	if p.stopped || 2*p.free() < p.window || p.heldBytes >= mostPulledBytes || !p.nc.IsConnected() {
 		return
 	}
-	expiry := p.expiry()
-	p.wanted, p.lapse = p.wanted+free, time.Now().Add(expiry+time.Second)
+	now, expiry := time.Now(), busyExpiry
+	if now.Sub(p.lastCame) >= busyExpiry {
+		expiry, p.window = p.expiry(), p.leastWindow()
+	}
+	free := p.free()
+	if free <= 0 {
+		return
+	}
+	if lapse := now.Add(expiry + lapseMargin); lapse.After(p.lapse) || p.wanted == 0 {
+		p.lapse = lapse
+	}
+	p.wanted += free
+	p.wakeBy(p.lapse)
 	request := fmt.Appendf(nil, `{"batch":%d,"expires":%d,"max_bytes":%d}`, free, expiry, max(mostPulledBytes, 2*p.nc.MaxPayload()))
 	_ = p.nc.PublishRequest(p.next, p.sub.Subject, request) // tick finds a pull that was lost
 }
+
+func (p *puller) free() int { return p.window - len(p.held) - p.wanted }
 
 func (p *puller) receive(msg *nats.Msg) {
 	if msg.Reply == "" {
@@ -126,7 +150,7 @@ func (p *puller) receive(msg *nats.Msg) {
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.wanted, p.pending, p.learned = max(p.wanted-1, 0), meta.NumPending, now
+	p.wanted, p.pending, p.learned, p.lastCame = max(p.wanted-1, 0), meta.NumPending, now, now
 	// After an outage, the server may send again what is still held here.
 	if p.held[c.place] == nil && !p.closed {
 		p.held[c.place], p.heldBytes = c, p.heldBytes+len(msg.Data)
