@@ -27,39 +27,46 @@ type pile struct {
 	stack string
 }
 
-var (
-	recordPattern = regexp.MustCompile(`(?m)^(\d+) @.*\n# labels: (.*)\n((?:#\t.*\n)+)`)
-	labelPattern  = regexp.MustCompile(`"(\w+)":("(?:[^"\\]|\\.)*")`)
-	framePattern  = regexp.MustCompile(`(?m)^#\t0x[0-9a-f]+\t+(.+)\+0x[0-9a-f]+\t+(.+)$`)
-)
+var labelPattern = regexp.MustCompile(`"(service|child)":("(?:[^"\\]|\\.)*")`)
 
 // goroutines returns the application's own, which their pprof labels tell from those of
 // the tests that run beside it.
 func (a *App) goroutines(ignored []string) []pile {
 	var profile strings.Builder
 	_ = pprof.Lookup("goroutine").WriteTo(&profile, 1) // a Builder cannot fail
+	_, records, _ := strings.Cut(profile.String(), "\n")
+	ours := []string{fmt.Sprintf(`"lifecycle":%q`, a.Controller.ID()), fmt.Sprintf("%q:%q", labelBuilder, a.builder())}
+
 	var piles []pile
-	for _, record := range recordPattern.FindAllStringSubmatch(profile.String(), -1) {
-		labels := map[string]string{}
-		for _, m := range labelPattern.FindAllStringSubmatch(record[2], -1) {
-			labels[m[1]], _ = strconv.Unquote(m[2]) // pprof quotes with %q
-		}
-		if labels["lifecycle"] != a.Controller.ID() && labels[labelBuilder] != a.builder() {
-			continue
-		}
-		p := pile{
-			owner: subject(lifecycle.Event{Service: labels["service"], Child: labels["child"]}),
-			stack: framePattern.ReplaceAllString(record[3], "$1\n\t$2"),
-		}
-		p.count, _ = strconv.Atoi(record[1]) // the pattern admits only digits
-		for _, frame := range framePattern.FindAllStringSubmatch(record[3], -1) {
-			p.entry = frame[1]
-		}
-		if !slices.ContainsFunc(ignored, func(text string) bool { return strings.Contains(p.stack, text) }) {
-			piles = append(piles, p)
+	for record := range strings.SplitSeq(records, "\n\n") {
+		count, rest, _ := strings.Cut(record, "\n# labels: ")
+		labels, frames, _ := strings.Cut(rest, "\n")
+		if containsAny(labels, ours) && !containsAny(frames, ignored) {
+			piles = append(piles, parsePile(count, labels, frames))
 		}
 	}
 	return piles
+}
+
+func containsAny(s string, texts []string) bool {
+	return slices.ContainsFunc(texts, func(text string) bool { return strings.Contains(s, text) })
+}
+
+func parsePile(count, labels, frames string) (p pile) {
+	_, _ = fmt.Sscan(count, &p.count) // a record begins with it
+	named := map[string]string{}
+	for _, m := range labelPattern.FindAllStringSubmatch(labels, -1) {
+		named[m[1]], _ = strconv.Unquote(m[2]) // pprof quotes with %q
+	}
+	p.owner = subject(lifecycle.Event{Service: named["service"], Child: named["child"]})
+	for line := range strings.Lines(frames) {
+		// A frame is "#", an address, a function with an offset, and a position.
+		if frame := strings.FieldsFunc(line, func(r rune) bool { return r == '\t' || r == '\n' }); len(frame) == 4 {
+			p.entry, _, _ = strings.Cut(frame[2], "+0x")
+			p.stack += p.entry + "\n\t" + frame[3] + "\n"
+		}
+	}
+	return p
 }
 
 // checkLeaks reports what is left of a stopped application, but for the abandoned.
