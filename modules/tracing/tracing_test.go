@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
 
@@ -247,5 +249,19 @@ func TestTracingIsRestartable(t *testing.T) {
 	}
 	if arrived != 4 {
 		t.Errorf("%d spans arrived from 4 generations", arrived)
+	}
+}
+
+func TestTheExportersOwnVariablesApply(t *testing.T) {
+	headers := make(chan http.Header, 8)
+	server := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { headers <- r.Header }))
+	defer server.Close()
+	setenv(t, "OTEL_EXPORTER_OTLP_PROTOCOL=http/json", "OTEL_EXPORTER_OTLP_HEADERS=x-team=shop")
+	kerneltest.Start(t, exportingTo(&collector{url: server.URL})).Stop()
+	if len(headers) == 0 {
+		t.Fatal("nothing arrived")
+	}
+	if got := <-headers; got.Get("Content-Type") != "application/json" || got.Get("X-Team") != "shop" {
+		t.Errorf("got %v", got)
 	}
 }
