@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net/http"
 	"slices"
 	"strings"
@@ -19,6 +20,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/kerneltest"
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/gateway"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
@@ -251,6 +254,46 @@ func TestRequestsAreCountedByPatternAndOtherRoutesStillServe(t *testing.T) {
 func TestMuxOptionsApply(t *testing.T) {
 	local(t, backOptions(&echotest.Echo{}), gateway.MuxOption(echotest.Value(runtime.WithMarshalerOption(runtime.MIMEWildcard, &runtime.JSONPb{})))).
 		open("GET /v1/say/hi", nil).expect(t, 200, `{"text":"hi"}`)
+}
+
+func TestTheGatewayIsRestartable(t *testing.T) {
+	back := backOptions(&echotest.Echo{})
+	for _, backend := range []fx.Option{back, kernel.Set("gateway.remote", echotest.Start(t, back).Address("grpc"))} {
+		a := kerneltest.Start(t, frontOptions(backend))
+		r := rest{t: t, client: &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}, url: a.URL("http")}
+		a.Restartable("gateway", kerneltest.Exercise(func(context.Context) error {
+			r.open("GET /v1/watch/hi?count=1", nil).expect(t, 200, "hi")
+			return nil
+		}))
+	}
+}
+
+func TestTheServersStartInOrderHoweverTheyAreListed(t *testing.T) {
+	const public httpserver.Named = "public"
+	const inner grpcserver.Named = "inner"
+	const edge gateway.Named = "edge"
+	opts := []fx.Option{
+		public.Module(), inner.Module(), edge.Module(public, inner),
+		grpcserver.ServiceOn(inner, echopb.RegisterEchoServer, echotest.Value(&echotest.Echo{})),
+		gateway.ServiceOn(edge, echopb.RegisterEchoHandlerClient, echopb.NewEchoClient),
+	}
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 12 {
+		random.Shuffle(len(opts), func(i, j int) { opts[i], opts[j] = opts[j], opts[i] })
+		a := echotest.Start(t, opts...)
+		r := rest{t: t, client: &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}, url: "http://" + a.Address("public")}
+		r.open("GET /v1/say/hi", nil).expect(t, 200, "hi")
+		<-a.Stop()
+		var stopped []string
+		for _, e := range a.Controller.History() {
+			if e.Kind == lifecycle.EventStopped && e.Service != "" {
+				stopped = append(stopped, e.Service)
+			}
+		}
+		if !slices.Equal(stopped, []string{"public", "edge", "inner"}) {
+			t.Fatalf("stopped %v", stopped)
+		}
+	}
 }
 
 func TestMistakesAreNamed(t *testing.T) {

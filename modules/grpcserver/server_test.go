@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/internal/echopb"
 	"github.com/keelson/keelson/modules/internal/echotest"
@@ -252,6 +253,20 @@ func TestWithNoAddressItServesOnlyInProcess(t *testing.T) {
 	if err := errors.Join(a.Controller.Restart(echotest.Context(t), "grpc"), <-say(t, a.server.Conn()), <-a.Stop()); err != nil || a.server.Addr() != nil {
 		t.Fatal(err, a.server.Addr())
 	}
+}
+
+func TestTheServerIsRestartable(t *testing.T) {
+	var server *grpcserver.Server
+	a := kerneltest.Start(t, serving(&echotest.Echo{}), fx.Populate(&server))
+	a.Restartable("grpc", kerneltest.Exercise(func(ctx context.Context) error {
+		conn, err := grpc.NewClient(a.Address("grpc"), grpc.WithTransportCredentials(insecure.NewCredentials()))
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		_, err = watch(ctx, t, echopb.NewEchoClient(server.Conn())).Recv()
+		return errors.Join(err, <-say(t, conn))
+	}))
 }
 
 func TestMistakesAreNamed(t *testing.T) {

@@ -15,7 +15,9 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/peer"
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
@@ -189,6 +191,16 @@ func Await[T any](t testing.TB, c <-chan T) T {
 		t.Fatal("waited in vain")
 		panic("unreachable")
 	}
+}
+
+// PeerName returns the name in the certificate of the peer of ctx, if it has one.
+func PeerName(ctx context.Context) string {
+	if from, known := peer.FromContext(ctx); known {
+		if info, secure := from.AuthInfo.(credentials.TLSInfo); secure && len(info.State.PeerCertificates) > 0 {
+			return info.State.PeerCertificates[0].Subject.CommonName
+		}
+	}
+	return ""
 }
 
 // Value is a constructor that returns v.
