@@ -16,6 +16,7 @@ type body struct {
 	x           *exchange
 	unread      atomic.Bool  // there may be more to come
 	ownDeadline atomic.Bool  // the handler has set one
+	streaming   atomic.Bool  // the handler replies while it reads, so silence is no fault
 	refusal     atomic.Int32 // the status that its error deserves, if it is one of our limits
 }
 
@@ -44,11 +45,16 @@ func (b *body) Close() error {
 // arm bounds the reads that follow. A deadline must not outlast them: once the body is
 // over, net/http takes its expiry for a client that has left.
 func (b *body) arm() bool {
-	if !b.unread.Load() || b.ownDeadline.Load() {
+	if !b.unread.Load() || b.ownDeadline.Load() || b.streaming.Load() {
 		return false
 	}
-	return b.x.reply.setReadDeadline(time.Now().Add(b.x.pipeline.config.ReadTimeout))
+	armed := b.x.reply.setReadDeadline(time.Now().Add(b.x.pipeline.config.ReadTimeout))
+	b.disarm(b.streaming.Load()) // it may have become a stream meanwhile
+	return armed
 }
+
+// stream lifts the read timeout, also from a read that is under way.
+func (b *body) stream() { b.disarm(b.unread.Load() && !b.streaming.Swap(true)) }
 
 func (b *body) disarm(armed bool) {
 	if armed && !b.ownDeadline.Load() {

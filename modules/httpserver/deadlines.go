@@ -1,8 +1,6 @@
 package httpserver
 
 import (
-	"io"
-	"io/fs"
 	"time"
 )
 
@@ -26,40 +24,50 @@ func (w *reply) setReadDeadline(t time.Time) bool {
 	return !w.finished && w.controller().SetReadDeadline(t) == nil
 }
 
-// armed says which deadlines are to be cleared after a write.
-type armed struct{ read, write bool }
-
 // buffered is how much of a reply net/http holds before it writes to the connection.
 const buffered = 2048
 
-// arm bounds a write of n bytes, unless that cannot block.
-func (w *reply) arm(n int) (a armed) {
+// arm bounds a write of n bytes, unless that cannot block, and reports whether it has
+// set a read deadline too. It uses a timer of its own, since each change of a deadline
+// costs HTTP/2 a message to the connection's goroutine.
+func (w *reply) arm(n int) (reading bool) {
 	if w.bytes+int64(n) < buffered || w.hijacked != nil {
-		return a
+		return false
+	}
+	if timeout := w.x.pipeline.config.WriteTimeout; w.stall == nil {
+		w.stall = time.AfterFunc(timeout, w.stalled)
+	} else {
+		w.stall.Reset(timeout)
 	}
 	// HTTP/1 discards what is unread of the body before it sends the header.
-	if w.x.original.ProtoMajor == 1 && !w.duplex {
-		a.read = w.x.body.arm()
-	}
-	if !w.ownDeadline.Load() {
-		a.write = w.controller().SetWriteDeadline(time.Now().Add(w.x.pipeline.config.WriteTimeout)) == nil
-	}
-	return a
+	return w.x.original.ProtoMajor == 1 && w.x.body.arm()
 }
 
 // disarm lets a stream be silent for any time between its writes.
-func (w *reply) disarm(a armed) {
-	w.x.body.disarm(a.read)
-	if a.write && !w.ownDeadline.Load() {
-		_ = w.controller().SetWriteDeadline(time.Time{}) // it fails only on a closed connection
+func (w *reply) disarm(reading bool) {
+	if w.stall != nil {
+		w.stall.Stop()
+	}
+	w.x.body.disarm(reading)
+}
+
+func (w *reply) stalled() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.finished && !w.ownDeadline.Load() {
+		_ = w.controller().SetWriteDeadline(time.Unix(1, 0)) // it fails only on a closed connection
 	}
 }
 
-func isRegularFile(r io.Reader) bool {
-	file, is := r.(fs.File)
-	if !is {
-		return false
+// armLast bounds what HTTP/1 does after the handler has returned. Under HTTP/2 a
+// deadline that is set this late can outlive its stream, and reset it once it is closed.
+func (w *reply) armLast() {
+	if w.x.original.ProtoMajor > 1 {
+		return
 	}
-	info, err := file.Stat()
-	return err == nil && info.Mode().IsRegular()
+	w.x.body.streaming.Store(false)
+	w.x.body.arm()
+	if !w.ownDeadline.Load() {
+		_ = w.controller().SetWriteDeadline(time.Now().Add(w.x.pipeline.config.WriteTimeout)) // as in stalled
+	}
 }

@@ -62,6 +62,8 @@ func (p *pipeline) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	defer func() {
 		if value := recover(); value != nil {
 			failure = x.panicked(value)
+		} else if failure != nil { // net/http sends nothing for a goroutine that exits
+			x.reply.aborted, failure = true, x.panicked(failure)
 		}
 		complete := failure == nil || x.reply.fail()
 		removeUploads(&x.request)

@@ -4,11 +4,12 @@ import (
 	"bufio"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"net/http"
-	"net/http/httptest"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/keelson/keelson/modules/internal/serving"
 )
@@ -21,12 +22,12 @@ type reply struct {
 	status   int // zero until the final header is written
 	bytes    int64
 	hijacked net.Conn
-	replaced bool // the handler's body is dropped
-	aborted  bool // with http.ErrAbortHandler
-	duplex   bool
+	replaced bool        // the handler's body is dropped
+	aborted  bool        // with http.ErrAbortHandler
+	stall    *time.Timer // runs during a write that may block
 
 	ownDeadline atomic.Bool // the handler has set one for writes
-	mu          sync.Mutex  // guards finished, against a body that is read in the background
+	mu          sync.Mutex  // guards finished, against stall and a body that is read in the background
 	finished    bool
 }
 
@@ -49,26 +50,6 @@ func (w *reply) WriteHeader(code int) {
 	}
 	w.ResponseWriter.WriteHeader(code)
 	w.status = code
-}
-
-// wrongMethod answers 405 if only the fallback kept the mux from doing so.
-func (w *reply) wrongMethod() bool {
-	if rt := w.x.reached.Load(); rt == nil || rt.kind != fallback || w.x.reported.Load() != nil {
-		return false
-	}
-	h, pattern := w.x.pipeline.ordinary.Handler(w.x.original)
-	if pattern != "" {
-		return false
-	}
-	answer := httptest.NewRecorder()
-	if h.ServeHTTP(answer, w.x.original); answer.Code != http.StatusMethodNotAllowed {
-		return false
-	}
-	w.Header().Del("Content-Encoding")
-	w.Header().Set("Allow", answer.Header().Get("Allow"))
-	http.Error(w, http.StatusText(answer.Code), answer.Code)
-	w.replaced = true
-	return true
 }
 
 // begin writes the header that a first write implies.
@@ -113,9 +94,21 @@ func (w *reply) ReadFrom(r io.Reader) (n int64, err error) {
 	return n, err
 }
 
+func isRegularFile(r io.Reader) bool {
+	file, is := r.(fs.File)
+	if !is {
+		return false
+	}
+	info, err := file.Stat()
+	return err == nil && info.Mode().IsRegular()
+}
+
 func (w *reply) FlushError() error {
 	if w.begin(); w.hijacked != nil {
 		return http.ErrHijacked
+	}
+	if w.x.original.ProtoMajor > 1 { // which is always full duplex
+		w.x.body.stream()
 	}
 	defer w.disarm(w.arm(piece))
 	return w.controller().Flush()
@@ -139,7 +132,7 @@ func (w *reply) CloseNotify() <-chan bool {
 }
 
 func (w *reply) EnableFullDuplex() error {
-	w.duplex = true
+	w.x.body.stream()
 	return w.controller().EnableFullDuplex()
 }
 
@@ -185,8 +178,7 @@ func (w *reply) finish() {
 			w.refuse(int(refusal))
 		}
 		w.begin()
-		w.duplex = false
-		w.arm(piece)
+		w.armLast()
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()

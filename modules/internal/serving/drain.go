@@ -84,14 +84,17 @@ func (g *Generation) settled() bool {
 }
 
 // closeQuiet closes the connections whose allowance is over, and reports whether none
-// is left. For one in use it runs from when its peer was asked to leave.
+// is left. For a multiplexed one it runs from when its peer was asked to leave.
 func (g *Generation) closeQuiet(began, asked time.Duration) (none bool) {
 	now, none := g.clock(), true
 	for c := range g.each {
 		since, quiet := c.quietSince()
-		from := max(since, asked)
-		if c.usage.Load() == unused {
+		from := since
+		switch c.usage.Load() {
+		case unused:
 			from = max(since, began)
+		case multiplexed:
+			from = max(since, asked)
 		}
 		if quiet && now >= from+Allowance && c.mayClose() {
 			c.Close()
