@@ -122,8 +122,8 @@ func (d *drill) replace(n int) error {
 		}
 		s, _ := find(d.app.Controller.Status().Services, d.service)
 		return restarted == nil || s.Generation > n || s.State == lifecycle.Stopping
-	}) || errors.Is(err, errors.ErrUnsupported) || errors.Is(err, lifecycle.ErrNotFound) {
-		return fmt.Errorf("the restart did not begin: %w", cmp.Or(err, context.DeadlineExceeded))
+	}) || errors.Is(err, errors.ErrUnsupported) || errors.Is(err, lifecycle.ErrNotFound) || errors.Is(err, lifecycle.ErrStopped) {
+		return fmt.Errorf("it could not be restarted: %w", cmp.Or(err, context.DeadlineExceeded))
 	}
 
 	// A finished task has nothing to stop, so its next event is the next start.

@@ -132,3 +132,10 @@ func TestRestartableRefusesWhatCannotRestart(t *testing.T) {
 		kerneltest.Start(t, service("once", idle, lifecycle.NoRestart())).Restartable("once")
 	}).reported(t, "once is not restartable", "NoRestart")
 }
+
+func TestRestartableDoesNotBlameAServiceForTheProgramsStop(t *testing.T) {
+	play(t, func(t testing.TB, _ <-chan struct{}) {
+		app := kerneltest.Start(t, service("db", idle))
+		app.Restartable("db", kerneltest.Exercise(func(context.Context) error { return app.Stop().Err() }))
+	}).reported(t, "could not be restarted", "the program is stopped")
+}
