@@ -193,7 +193,7 @@ func collect(reply *http.Response, err error) answer {
 }
 
 func send(via http.RoundTripper, req *http.Request) answer {
-	return collect(via.RoundTrip(req)) //nolint:bodyclose // collect does
+	return collect(via.RoundTrip(req))
 }
 
 func (r *rig) do(method, path string, body io.Reader) answer {
@@ -229,7 +229,7 @@ func (r *rig) dial(text string) wire {
 }
 
 func (w wire) answer() answer {
-	return collect(http.ReadResponse(w.Reader, nil)) //nolint:bodyclose // collect does
+	return collect(http.ReadResponse(w.Reader, nil))
 }
 
 func wantLine(t testing.TB, from *bufio.Reader, want string) {

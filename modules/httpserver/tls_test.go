@@ -1,6 +1,8 @@
 package httpserver_test
 
 import (
+	"cmp"
+	"crypto/tls"
 	"fmt"
 	"net/http"
 	"os"
@@ -22,13 +24,19 @@ func TestMutualTLSAdmitsOnlyTheAuthorityInForce(t *testing.T) {
 	pair := ours.Issue("server")
 	r := serve(t, http2TLS, routes{"/": func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, r.TLS.PeerCertificates[0].Subject) }},
 		secure(ours, httpserver.TLS{CertFile: pair.CertFile, KeyFile: pair.KeyFile, ClientCAFile: clients.File}))
+	sessions := map[string]tls.ClientSessionCache{}
 	as := func(pairs ...tlstest.Pair) answer {
-		own := r.transport.Clone()
+		own, who := r.transport.Clone(), fmt.Sprint(pairs)
+		sessions[who] = cmp.Or(sessions[who], tls.NewLRUClientSessionCache(1))
 		own.TLSClientConfig = ours.Client(pairs...)
+		own.TLSClientConfig.ClientSessionCache = sessions[who]
 		return send(own, r.request(http.MethodGet, "/", nil))
 	}
 	friend, stranger := clients.Issue("friend"), others.Issue("stranger")
 	as(friend).want(t, http.StatusOK, "CN=friend")
+	if a := as(friend); a.err != nil || !a.tls.DidResume {
+		t.Errorf("the session was not resumed: %v", a)
+	}
 	if as().err == nil || as(stranger).err == nil || !r.RequiresClientCerts() {
 		t.Error("a client got in without a good certificate")
 	}
@@ -38,7 +46,7 @@ func TestMutualTLSAdmitsOnlyTheAuthorityInForce(t *testing.T) {
 	check(t, os.Rename(others.File, clients.File))
 	eventually(t, "the new authority is in force", func() bool { return as(stranger).err == nil })
 	if as(friend).err == nil {
-		t.Error("the old authority is still trusted")
+		t.Error("the old authority is still trusted, or its sessions are")
 	}
 }
 

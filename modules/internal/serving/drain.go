@@ -36,7 +36,7 @@ func (g *Generation) drain(stop context.Context, limit time.Duration, server Ser
 		// Replies may still be on their way over connections inside the process.
 		flushing, cancel := context.WithTimeout(grace, Allowance)
 		defer cancel()
-		shutDown.wait(flushing)
+		_ = shutDown.wait(flushing) // it is asked again below
 	} else if calls, conns := g.calls.Load(), g.busyConns(); calls > 0 || conns > 0 {
 		log.Warn("the drain ran out of time: cutting what is still in flight",
 			zap.Int64("calls", calls), zap.Int("connections", conns), zap.Duration("after", g.clock()-began))

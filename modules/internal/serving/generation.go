@@ -112,7 +112,10 @@ func (l *Listener) Run(ctx context.Context, ready func(), build func(*Generation
 		accepting.Close()
 	case <-ctx.Done():
 		accepting.Close()
-		<-served // so every connection is known
+		// Once Serve has returned, every connection is known.
+		if panicked, is := errors.AsType[*lifecycle.PanicError](<-served); is {
+			failure = panicked
+		}
 	}
 	limit := l.opts.StopDrain
 	if kept := release(); kept {

@@ -214,7 +214,7 @@ func TestAddressesAreValidated(t *testing.T) {
 	for listen, good := range map[string]bool{
 		"": true, ":0": true, "localhost:80": true, "[::1]:65535": true, "unix:a.sock": true, "unix:///run/a.sock": true,
 		"80": false, "localhost": false, "localhost:": false, ":65536": false, ":-1": false, ":http": false, "::1:80": false,
-		"http://localhost:80": false, "http://localhost": false, " :80": false, "unix:": false, "unix:" + strings.Repeat("a", 200): false,
+		"http://localhost:80": false, "http://localhost": false, "a b:80": false, "unix:": false, "unix:" + strings.Repeat("a", 200): false,
 	} {
 		if err := serving.ValidateAddress("web.listen", listen); good != (err == nil) || !good && !strings.HasPrefix(err.Error(), "web.listen ") {
 			t.Errorf("%q: %v", listen, err)
