@@ -1,0 +1,61 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/httpserver"
+)
+
+func init() {
+	const pattern = "GET /items/{id}"
+	item := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprintf(w, `{"id":%q}`, r.PathValue("id"))
+	})
+	for _, callers := range []int{1, 16} {
+		add(row{group: 6, name: fmt.Sprintf("HTTP request over loopback, %d at a time", callers), against: "net/http", target: 0.9, contenders: []contender{
+			{keelson, func(m *meter) {
+				config := httpserver.DefaultConfig()
+				config.Listen = "127.0.0.1:0"
+				server := must(httpserver.New(config, httpserver.Options{Registerer: prometheus.NewRegistry()}))
+				check(server.Handle(pattern, item))
+				c := lifecycle.NewController(lifecycle.WithLogger(quietInfoLogger()))
+				check(c.Register("http", server))
+				check(c.Start(context.Background()))
+				getItems(m, callers, "http://"+server.Addr().String())
+				check(c.Stop(context.Background()))
+			}},
+			{"net/http", func(m *meter) {
+				mux := http.NewServeMux()
+				mux.Handle(pattern, item)
+				l := must(net.Listen("tcp", "127.0.0.1:0"))
+				bare := &http.Server{Handler: mux}
+				served := lifecycle.Go(func() error { return bare.Serve(l) })
+				getItems(m, callers, "http://"+l.Addr().String())
+				check(bare.Close())
+				<-served
+			}},
+		}})
+	}
+}
+
+func getItems(m *meter, callers int, base string) {
+	client := &http.Transport{MaxIdleConnsPerHost: callers}
+	defer client.CloseIdleConnections()
+	req := must(http.NewRequest(http.MethodGet, base+"/items/1", nil))
+	m.loop(callers, 16_000, func(int) {
+		reply, err := client.RoundTrip(req)
+		check(err)
+		defer reply.Body.Close()
+		if must(io.Copy(io.Discard, reply.Body)); reply.StatusCode != http.StatusOK {
+			panic(reply.Status)
+		}
+	})
+}
