@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	goruntime "runtime"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"github.com/prometheus/client_golang/prometheus"
@@ -112,7 +113,7 @@ func dialGRPC(address string, opts ...grpc.DialOption) *grpc.ClientConn {
 }
 
 func withPlainGRPC(link grpcLink, use func(*grpc.ClientConn)) {
-	server := grpc.NewServer(grpc.UnaryInterceptor(passOn))
+	server := grpc.NewServer(grpc.UnaryInterceptor(passOn), grpc.NumStreamWorkers(uint32(8*goruntime.GOMAXPROCS(0))))
 	orderspb.RegisterOrdersServer(server, oneOrder{})
 	l, conn := link()
 	served := lifecycle.Go(func() error { return server.Serve(l) })

@@ -44,7 +44,7 @@ func (c client) Invoke(ctx context.Context, method string, request, reply any, o
 	if span != nil {
 		defer func() { relay.EndSpan(span, spans.Client, status.Convert(err)) }()
 	}
-	all := append(make([]grpc.CallOption, 0, len(opts)+2), relay.Inline{}, anyReply())
+	all := append(make([]grpc.CallOption, 0, len(opts)+2), relay.ForHTTP{}, anyReply())
 	err = c.backend.Invoke(ctx, method, request, reply, append(all, opts...)...)
 	for _, opt := range opts {
 		switch o := opt.(type) {
@@ -95,14 +95,14 @@ func (c client) outgoing(ctx context.Context, x *exchange, method string) (_ con
 		ctx = metadata.AppendToOutgoingContext(ctx, relay.RequestID, id)
 	}
 	if c.local != nil {
-		ctx = peer.NewContext(ctx, peerOf(&x.request))
+		ctx = peer.NewContext(ctx, x.describePeer())
 	}
 	return ctx, span
 }
 
-// peerOf describes an HTTP client as the gRPC server would one of its own.
-func peerOf(r *http.Request) *peer.Peer {
-	p := &peer.Peer{}
+// describePeer describes the HTTP client as the gRPC server would one of its own.
+func (x *exchange) describePeer() *peer.Peer {
+	p, r := &peer.Peer{}, &x.request
 	p.LocalAddr, _ = r.Context().Value(http.LocalAddrContextKey).(net.Addr)
 	if address, err := netip.ParseAddrPort(r.RemoteAddr); err == nil {
 		p.Addr = net.TCPAddrFromAddrPort(address)

@@ -6,6 +6,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
+	"net/http/httptest"
 	"slices"
 	"strings"
 	"testing"
@@ -245,9 +246,21 @@ func TestRequestsAreCountedByPatternAndOtherRoutesStillServe(t *testing.T) {
 	for _, text := range []string{"a", "b"} {
 		r.open("GET /v1/say/"+text, nil).expect(t, 200, text)
 	}
-	<-r.front.Stop()
+	if err := <-r.front.Stop(); err != nil {
+		t.Fatal(err)
+	}
 	if got := r.front.Counted("keelson_http_requests_total", map[string]string{"route": "/v1/say/{text}"}); got != 2 {
 		t.Errorf("counted %v", got)
+	}
+}
+
+func TestALocalCallAllocatesLittle(t *testing.T) {
+	var gw *gateway.Gateway
+	local(t, backOptions(&echotest.Echo{}), fx.Populate(fx.Annotate(&gw, fx.ParamTags(`name:"gateway"`))))
+	w, req := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/v1/say/hi", nil)
+	const most = 90 // a call through an in-memory connection makes about 200
+	if got := testing.AllocsPerRun(200, func() { gw.ServeHTTP(w, req) }); got > most || w.Code != http.StatusOK {
+		t.Errorf("%d after %v allocations a call, want at most %d", w.Code, got, most)
 	}
 }
 
@@ -283,7 +296,9 @@ func TestTheServersStartInOrderHoweverTheyAreListed(t *testing.T) {
 		a := echotest.Start(t, opts...)
 		r := rest{t: t, client: &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}, url: "http://" + a.Address("public")}
 		r.open("GET /v1/say/hi", nil).expect(t, 200, "hi")
-		<-a.Stop()
+		if err := <-a.Stop(); err != nil {
+			t.Fatal(err)
+		}
 		var stopped []string
 		for _, e := range a.Controller.History() {
 			if e.Kind == lifecycle.EventStopped && e.Service != "" {

@@ -104,14 +104,14 @@ func (r *remote) NewStream(ctx context.Context, desc *grpc.StreamDesc, method st
 		return nil, relay.Unavailable(ctx, err)
 	}
 	for _, opt := range opts {
-		if end, asked := opt.(endWith); asked {
+		if end, asked := opt.(endWith); asked && desc.ServerStreams {
 			go end.atDrain(ctx, lease.Value().stopping)
 		}
 	}
 	return relay.OpenStream(ctx, lease.Value().conn, desc, method, opts, func(error) { lease.Release() })
 }
 
-// endWith is how a stream is ended when the HTTP server or the gateway drains.
+// endWith is how a server's stream is ended when the HTTP server or the gateway drains.
 type endWith struct {
 	grpc.EmptyCallOption
 	cancel context.CancelCauseFunc

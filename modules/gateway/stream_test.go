@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -58,7 +59,7 @@ func TestAnIdleStreamGetsItsHeadersEachMessageIsFlushedAndLeavingCancels(t *test
 			return nil
 		}}))
 		resp := r.open("GET /v1/watch/hi", nil)
-		if resp.StatusCode != 200 || resp.Header.Get("Grpc-Metadata-Early") != "1" {
+		if resp.StatusCode != http.StatusOK || resp.Header.Get("Grpc-Metadata-Early") != "1" {
 			t.Errorf("got %d %v", resp.StatusCode, resp.Header)
 		}
 		texts <- "one"

@@ -69,7 +69,7 @@ type call struct {
 	method  *method
 	origin  *origin // nil if it came from a socket
 	stream  *stream // nil if it is unary
-	idSent  bool    // the id is in the headers
+	idSent  bool    // the client has the id
 	began   time.Time
 	span    spans.Span
 
@@ -112,7 +112,7 @@ func (g *generation) begin(ctx context.Context, m *method, from *origin) *call {
 	if ids := metadata.ValueFromIncomingContext(ctx, relay.RequestID); len(ids) > 0 {
 		offered = ids[len(ids)-1]
 	}
-	c := &call{gen: g, method: m, origin: from, counted: g.Begin(socket), began: time.Now()}
+	c := &call{gen: g, method: m, origin: from, idSent: from != nil && from.knowsID, counted: g.Begin(socket), began: time.Now()}
 	if tracer := g.server.tracer; tracer != nil && !m.probe {
 		md, _ := metadata.FromIncomingContext(ctx)
 		ctx, c.span = relay.StartSpan(tracer.Extract(ctx, relay.Carrier(md)), tracer, m.name, spans.Server)
@@ -180,8 +180,10 @@ func (c *call) end(err error, panicked any) error {
 		err = status.Error(codes.Internal, "internal error")
 	}
 	// A failure's id goes in the trailers, since headers would rule out a client's retry.
-	if md := c.idMetadata(); !c.idSent && (err != nil || grpc.SetHeader(c.Context, md) != nil) {
-		_ = grpc.SetTrailer(c.Context, md) // it fails if the call is over
+	if !c.idSent {
+		if md := c.idMetadata(); err != nil || grpc.SetHeader(c.Context, md) != nil {
+			_ = grpc.SetTrailer(c.Context, md) // it fails if the call is over
+		}
 	}
 	if noReturn && panicked == nil { // runtime.Goexit: there is nobody to return to
 		c.abort(err)

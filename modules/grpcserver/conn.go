@@ -69,15 +69,16 @@ func (c conn) acquire(ctx context.Context) (g *generation, release func(), err e
 
 // origin is what an in-process call knows of its caller.
 type origin struct {
-	ctx  context.Context // only to ask whether the caller is draining
-	peer *peer.Peer
+	ctx     context.Context // only to ask whether the caller is draining
+	peer    *peer.Peer
+	knowsID bool // so the reply need not carry it
 }
 
 func originOf(ctx context.Context) origin {
 	if p, known := peer.FromContext(ctx); known {
-		return origin{ctx, p}
+		return origin{ctx: ctx, peer: p}
 	}
-	return origin{ctx, &peer.Peer{Addr: inProcess{}, LocalAddr: inProcess{}}}
+	return origin{ctx: ctx, peer: &peer.Peer{Addr: inProcess{}, LocalAddr: inProcess{}}}
 }
 
 // inProcess is the address of both ends of an in-process call.

@@ -35,7 +35,8 @@ type direct struct {
 	wantHeader, wantTrailer *metadata.MD
 	wantPeer                *peer.Peer
 	maxReply                int
-	inline                  bool
+	inline, bare            bool      // see relay.ForHTTP
+	own                     [3]string // the values of the metadata that a transport adds
 
 	mu              sync.Mutex // guards the rest
 	header, trailer metadata.MD
@@ -79,9 +80,9 @@ func (g *generation) prepare(ctx context.Context, name string, request any, opts
 			d.maxReply = o.MaxRecvMsgSize
 		case grpc.MaxSendMsgSizeCallOption:
 			maxRequest = o.MaxSendMsgSize
-		case relay.Inline:
+		case relay.ForHTTP:
 			_, limited := ctx.Deadline()
-			d.inline = !limited
+			d.inline, d.bare = !limited, true
 		case grpc.StaticMethodCallOption, grpc.FailFastCallOption:
 		default:
 			return nil
@@ -96,6 +97,7 @@ func (g *generation) prepare(ctx context.Context, name string, request any, opts
 		return nil
 	}
 	d.origin = originOf(ctx)
+	d.origin.knowsID = d.bare
 	d.Context, d.cancel = context.WithCancel(ctx)
 	return d
 }
@@ -165,7 +167,8 @@ func (d *direct) serve(release func()) {
 	if d.md == nil {
 		d.md = make(metadata.MD, 3)
 	}
-	own := []string{authority, contentType, userAgent}
+	d.own = [...]string{authority, contentType, userAgent}
+	own := d.own[:]
 	d.md[":authority"], d.md["content-type"], d.md["user-agent"] = own[0:1:1], own[1:2:2], own[2:3:3]
 	ctx := grpc.NewContextWithServerTransportStream(metadata.NewIncomingContext(d, d.md), d)
 
@@ -189,6 +192,9 @@ func (d *direct) finish(reply mem.BufferSlice, failure *status.Status) {
 		return
 	}
 	d.ended, d.reply = true, reply
+	if d.bare && failure == nil && !d.malformed {
+		return
+	}
 	if d.trailer == nil {
 		d.trailer = metadata.MD{}
 	}
@@ -265,35 +271,4 @@ func (d *direct) SetTrailer(md metadata.MD) error {
 
 func errHeaderSent() error {
 	return status.Error(codes.Internal, "transport: SendHeader called multiple times")
-}
-
-// directCalls are those whose handlers are running.
-type directCalls struct {
-	mu    sync.Mutex // guards the rest
-	calls map[*direct]struct{}
-	cut   bool
-}
-
-func (c *directCalls) add(d *direct) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.calls[d] = struct{}{}; c.cut {
-		d.cancel()
-	}
-}
-
-func (c *directCalls) remove(d *direct) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	delete(c.calls, d)
-}
-
-// cutOff does to them what closing a socket would.
-func (c *directCalls) cutOff() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.cut = true
-	for d := range c.calls {
-		d.cancel()
-	}
 }

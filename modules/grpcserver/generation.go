@@ -3,7 +3,9 @@ package grpcserver
 import (
 	"context"
 	"math"
+	"runtime"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -46,6 +48,7 @@ func (s *Server) build(base *serving.Generation) (serving.Server, error) {
 	socket := g.newServer(
 		grpc.Creds(wired{creds}),
 		grpc.MaxConcurrentStreams(c.MaxStreams),
+		grpc.NumStreamWorkers(uint32(8*runtime.GOMAXPROCS(0))), // whose stacks are grown; a call never waits for one
 		grpc.ConnectionTimeout(c.HandshakeTimeout),
 		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: c.IdleTimeout, Time: c.Keepalive.Interval, Timeout: c.Keepalive.Timeout}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: c.Keepalive.MinClientInterval, PermitWithoutStream: true}),
@@ -99,4 +102,35 @@ func (g *generation) newServer(transport ...grpc.ServerOption) *grpc.Server {
 	server := grpc.NewServer(slices.Concat(common, transport, s.raw)...)
 	g.replay(server)
 	return server
+}
+
+// directCalls are those whose handlers are running.
+type directCalls struct {
+	mu    sync.Mutex // guards the rest
+	calls map[*direct]struct{}
+	cut   bool
+}
+
+func (c *directCalls) add(d *direct) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.calls[d] = struct{}{}; c.cut {
+		d.cancel()
+	}
+}
+
+func (c *directCalls) remove(d *direct) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.calls, d)
+}
+
+// cutOff does to them what closing a socket would.
+func (c *directCalls) cutOff() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.cut = true
+	for d := range c.calls {
+		d.cancel()
+	}
 }

@@ -13,8 +13,6 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 	"google.golang.org/grpc/test/bufconn"
-
-	"github.com/keelson/keelson/lifecycle"
 )
 
 // pipe is a generation's in-memory connection, made when it is first needed. It leads
@@ -77,17 +75,18 @@ func (p *pipe) connect() (err error) {
 }
 
 // drain takes no more calls, and says when the replies of those it has are delivered.
-func (p *pipe) drain() <-chan error {
+func (p *pipe) drain() <-chan struct{} {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.closed = true
-	server := p.server
-	return lifecycle.Go(func() error {
+	server, drained := p.server, make(chan struct{})
+	go func() { // ends with close, at the latest
+		defer close(drained)
 		if server != nil {
 			server.GracefulStop()
 		}
-		return nil
-	})
+	}()
+	return drained
 }
 
 // close ends every call.

@@ -170,7 +170,9 @@ func TestCallsAreCountedByKnownMethodAcrossRestarts(t *testing.T) {
 	if err := conn.Invoke(ctx, "/made/up", &message{}, &message{}); status.Code(err) != codes.Unimplemented {
 		t.Errorf("an unknown method got %v", err)
 	}
-	<-a.Stop()
+	if err := <-a.Stop(); err != nil {
+		t.Fatal(err)
+	}
 	for labels, want := range map[[2]string]float64{
 		{echopb.Echo_Say_FullMethodName, "OK"}: 2, {echopb.Echo_Say_FullMethodName, "ResourceExhausted"}: 1, {"unknown", "Unimplemented"}: 1,
 	} {

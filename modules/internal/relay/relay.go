@@ -28,9 +28,10 @@ const (
 	StatusDetails = "grpc-status-details-bin"
 )
 
-// Inline says that nobody waits for the caller once it is cancelled, so that a call
-// with no deadline may run its handler on the caller's goroutine.
-type Inline struct{ grpc.EmptyCallOption }
+// ForHTTP marks a call made for an HTTP request, which spares a direct one some work.
+// Nobody waits for the caller once it is cancelled, so with no deadline the handler may
+// run on its goroutine; and it has no use for the metadata that the server itself adds.
+type ForHTTP struct{ grpc.EmptyCallOption }
 
 // OpenStream is NewStream, and calls finished once when the stream is over, even if it
 // never opened.
