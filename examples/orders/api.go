@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/examples/orders/orderspb"
-	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/grpcserver"
 )
@@ -72,23 +71,23 @@ func (a *api) GetOrder(ctx context.Context, r *orderspb.GetOrderRequest) (*order
 }
 
 func (a *api) Watch(r *orderspb.Tenant, stream grpc.ServerStreamingServer[orderspb.Order]) error {
-	ctx := stream.Context()
-	if err := a.checkTenant(ctx, r.Tenant); err != nil {
+	if err := a.checkTenant(stream.Context(), r.Tenant); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := context.WithCancel(stream.Context())
 	defer cancel()
-	ended := lifecycle.Go(func() error {
-		return a.orders.watch(ctx, r.Tenant, func() error { return stream.SendHeader(nil) }, stream.Send)
-	})
-	select {
-	case err := <-ended:
-		return toStatus(err)
-	case <-grpcserver.Draining(ctx):
-		cancel()
-		<-ended
+	go func() {
+		select {
+		case <-grpcserver.Draining(ctx):
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	err := a.orders.watch(ctx, r.Tenant, func() error { return stream.SendHeader(nil) }, stream.Send)
+	if ctx.Err() != nil && stream.Context().Err() == nil {
 		return status.Error(codes.Unavailable, "the server is stopping")
 	}
+	return toStatus(err)
 }
 
 func (a *api) checkTenant(ctx context.Context, tenant string) error {

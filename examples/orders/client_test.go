@@ -133,7 +133,7 @@ func (c *client) subscribed(tenant string) bool {
 // watch returns once the headers have come. next gives false when the stream has ended.
 func (c *client) watch(tenant string) (next func() (order, bool)) {
 	c.t.Helper()
-	response, err := c.rest.Get("http://" + c.httpAddr + "/v1/tenants/" + tenant + "/watch") //nolint:bodyclose // closed with the test
+	response, err := c.rest.Get("http://" + c.httpAddr + "/v1/tenants/" + tenant + "/watch")
 	must(c.t, err)
 	c.t.Cleanup(func() { response.Body.Close() })
 	if response.StatusCode != http.StatusOK {

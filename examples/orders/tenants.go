@@ -42,7 +42,7 @@ type progress struct {
 
 func newTenants(b *bus.Bus, j *journal, o *orders, log kernel.Logger) *tenants {
 	t := &tenants{bus: b, journal: j, log: log, subscriptions: b.Set("fulfil", o.fulfiller,
-		bus.Concurrency(32), // so that fulfilments share their syncs
+		bus.Concurrency(128), // so that fulfilments share their syncs
 		bus.AckWait(5*time.Second),
 		// An order that was acknowledged is never given up on.
 		bus.Retry(-1, 100*time.Millisecond, 5*time.Second),

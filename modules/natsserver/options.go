@@ -96,7 +96,7 @@ func refuseAnonymous(o *server.Options) error {
 	} {
 		if l.port != 0 && !l.guarded && l.host != "localhost" && !net.ParseIP(l.host).IsLoopback() {
 			return fmt.Errorf("%s would let in anyone who can reach %s: bind it to loopback, require credentials (--nats.listen-token, or in nats.server-config), or set --nats.allow-anonymous",
-				l.name, cmp.Or(l.host, "any interface"))
+				l.name, cmp.Or(l.host, "this host"))
 		}
 	}
 	return nil

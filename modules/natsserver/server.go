@@ -117,8 +117,8 @@ func (s *Server) Run(ctx context.Context, ready func()) error {
 		return s.handle.Withdraw(lifecycle.StopContext(ctx))
 	case err := <-log.fatal:
 		return err
-	case <-lifecycle.Go(func() error { ns.WaitForShutdown(); return nil }):
-		return errors.New("the server shut itself down")
+	case err := <-lifecycle.Go(func() error { ns.WaitForShutdown(); return errors.New("the server shut itself down") }):
+		return err
 	}
 }
 
