@@ -21,7 +21,7 @@ import (
 var Logging = fx.Options(
 	Once("kernel.Logging"),
 	fx.Provide(
-		func(k *core, level LogLevel) *zap.Logger { return stderrLogger(k.config.log.Format, level) },
+		(*core).stderrLogger,
 		func(log *zap.Logger) *slog.Logger { return slog.New(slogHandler(log)) },
 	),
 	fx.WithLogger(newEventLogger),
@@ -46,10 +46,11 @@ func newLogger(p loggerParams) Logger {
 	if p.Own != nil {
 		return Logger{p.Own}
 	}
-	return Logger{stderrLogger(p.Core.config.log.Format, p.Level)}
+	return Logger{p.Core.stderrLogger(p.Level)}
 }
 
-func stderrLogger(format string, level LogLevel) *zap.Logger {
+func (k *core) stderrLogger(level LogLevel) *zap.Logger {
+	format := k.config.log.Format
 	layout := zap.NewProductionEncoderConfig()
 	layout.TimeKey, layout.EncodeTime, layout.EncodeDuration = "time", zapcore.RFC3339NanoTimeEncoder, zapcore.StringDurationEncoder
 	encoder := zapcore.NewJSONEncoder(layout)
@@ -61,7 +62,8 @@ func stderrLogger(format string, level LogLevel) *zap.Logger {
 		}
 		encoder = stacksBelow{zapcore.NewConsoleEncoder(layout)}
 	}
-	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), level))
+	k.ownLogger = zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), level))
+	return k.ownLogger
 }
 
 // stacksBelow prints a "stack" field as lines under its entry, not as one escaped

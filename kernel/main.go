@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"os"
 	"reflect"
+	"runtime"
 	"sync"
 
 	"go.uber.org/fx"
+	"go.uber.org/fx/fxevent"
 
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
@@ -44,7 +46,7 @@ type program struct {
 	store   *config.Store
 
 	mu       sync.Mutex // guards the rest
-	core     *core      // nil until the start is about to begin
+	core     *core      // nil until the start is over
 	shutdown bool       // fx.Shutdowner has been called
 	exitCode int
 }
@@ -83,25 +85,32 @@ func (p *program) run(args []string) (int, error) {
 	return p.serve(app, k), nil
 }
 
-var errSurveyed = errors.New("surveyed")
-
 // surveyed is what the options declare.
 type surveyed struct {
 	fx.In
-	Core     *core
-	Sections []section `group:"kernel.sections"`
-	Edits    []edit    `group:"kernel.edits"`
-	Commands []command `group:"kernel.commands"`
+	Core     *core       `optional:"true"`
+	End      *lastOption `optional:"true"` // absent if fx refused an option
+	Sections []section   `group:"kernel.sections"`
+	Edits    []edit      `group:"kernel.edits"`
+	Commands []command   `group:"kernel.commands"`
 }
 
+type lastOption struct{}
+
 // survey learns the configuration and the commands without running any of the
-// program's own code, by building the application only as far as its first invoke.
+// program's own code. It builds the application only as far as the first thing that fx
+// calls, a module's event logger, and leaves by Goexit: an error would reach the
+// program's fx.ErrorHook.
 func (p *program) survey() (found surveyed, err error) {
-	stop := fx.Module("survey", fx.Invoke(func(params surveyed) error {
-		found = params
-		return errSurveyed
+	first := fx.Module("survey", fx.WithLogger(func(params surveyed) fxevent.Logger {
+		if found = params; found.End != nil {
+			runtime.Goexit()
+		}
+		return fxevent.NopLogger
 	}))
-	if err := fx.New(stop, p.options, fx.NopLogger).Err(); !errors.Is(err, errSurveyed) {
+	last := fx.Module("survey", fx.Supply(&lastOption{}))
+	err = <-lifecycle.Go(func() error { return fx.New(first, p.options, last, fx.NopLogger).Err() })
+	if found.End == nil {
 		return found, explain(err)
 	}
 	return found, nil
@@ -110,18 +119,14 @@ func (p *program) survey() (found surveyed, err error) {
 // serve runs the application to its end, which the controller logs. It passes fx no
 // deadlines, so that the controller's own limits apply.
 func (p *program) serve(app *fx.App, k *core) int {
-	k.controller.HandleSignals() // until the process exits
-	p.mu.Lock()
-	p.core = k
-	p.mu.Unlock()
+	k.controller.HandleSignals()        // until the process exits
+	_ = app.Start(context.Background()) // the outcome has any error
 
-	started := app.Start(context.Background()) == nil
 	p.mu.Lock()
-	early := p.shutdown // as under fx, a call before the start lets it finish
-	p.mu.Unlock()
-	if started && early {
+	if p.core = k; p.shutdown { // as under fx, an early call lets the start finish
 		k.controller.RequestStop(errShutdown)
 	}
+	p.mu.Unlock()
 	outcome := k.controller.Wait()
 	_ = app.Stop(context.Background()) // only tells fx; the outcome has any error
 	return p.codeFor(outcome)

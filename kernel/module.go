@@ -57,6 +57,7 @@ type core struct {
 	config     ownConfig
 	main       *program // nil except under Main
 	shutdowner fx.Shutdowner
+	ownLogger  *zap.Logger // nil unless the kernel has built one
 }
 
 func newCore() *core {
@@ -104,11 +105,10 @@ func newBasics(p basicsParams) (basics, error) {
 // that fx itself runs.
 func (k *core) connect(_ fx.Lifecycle, shutdowner fx.Shutdowner, log Logger) error {
 	k.shutdowner = shutdowner
-	k.origins.loggerBuilt()
+	k.origins.loggerBuilt(log.Logger == k.ownLogger, k.controller)
 	k.fxOwn.Append(fx.Hook{OnStart: k.start, OnStop: k.hooks.Stop})
 	return k.controller.Configure(
 		lifecycle.WithLogger(slog.New(slogHandler(log.Logger))),
-		lifecycle.WithStartLimit(k.config.start.Timeout),
 		lifecycle.WithStopLimit(k.config.stop.Timeout),
 	)
 }
@@ -119,10 +119,15 @@ func (k *core) start(fxCtx context.Context) error {
 	limit := k.config.start.Timeout
 	if deadline, limited := fxCtx.Deadline(); limited {
 		left := time.Until(deadline)
-		limit = min(limit, left-min(left/4, 3*time.Second))
+		limit = min(limit, max(left-min(left/4, 3*time.Second), 1))
 	}
-	ctx, cancel := context.WithTimeout(fxCtx, limit)
-	defer cancel()
+	// Hooks get the deadline of whoever starts the application, and no other.
+	ctx := fxCtx
+	if k.main != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, limit)
+		defer cancel()
+	}
 
 	stopping := make(chan struct{})
 	up := make(chan bool, 1)
@@ -132,10 +137,10 @@ func (k *core) start(fxCtx context.Context) error {
 			_ = k.shutdowner.Shutdown(fx.ExitCode(lifecycle.Outcome{Failure: failure}.ExitCode())) // it fails only if its listener has been told already
 		}
 	}
-	if err := k.controller.Configure(lifecycle.WithDrainDelay(k.drainDelay()), lifecycle.WithOnStop(onStop)); err != nil {
+	err := k.controller.Configure(lifecycle.WithStartLimit(limit), lifecycle.WithDrainDelay(k.drainDelay()), lifecycle.WithOnStop(onStop))
+	if err != nil {
 		return err
 	}
-	var err error
 	started := lifecycle.Go(func() error { return k.hooks.Start(ctx) })
 	select {
 	case err = <-started:

@@ -274,3 +274,28 @@ func TestLoggingSharesOneSinkAndNamesAnnotatedHooks(t *testing.T) {
 	expect(t, c.Status().Services[0].Name, "kernel_test.newAnnotated")
 	expect(t, logs.Len(), 1)
 }
+
+func TestAHooksContextHasOnlyItsCallersDeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var kept func() error
+		app := fx.New(quiet, fx.Invoke(func(lc fx.Lifecycle) { lc.Append(fx.StartHook(func(ctx context.Context) { kept = ctx.Err })) }))
+		expect(t, app.Start(t.Context()), nil)
+		time.Sleep(time.Hour)
+		expect(t, kept(), nil)
+		expect(t, app.Stop(t.Context()), nil)
+	})
+}
+
+func TestAServiceWaitsForTheHooksOfTheProgramsLogger(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := &diary{}
+		fxtest.New(t, kernel.Module, fx.NopLogger,
+			fx.Provide(func(lc fx.Lifecycle) *zap.Logger {
+				lc.Append(fx.StartHook(func() { time.Sleep(5 * time.Second); d.note("+log") }))
+				return zap.NewNop()
+			}),
+			kernel.Service("store", func(*zap.Logger) lifecycle.Service { return &part[store]{d} }),
+		).RequireStart().RequireStop()
+		expect(t, d.String(), "+log +store -store")
+	})
+}

@@ -61,8 +61,16 @@ func (r *origins) after(predecessors []predecessor) (opts []lifecycle.Option) {
 	return opts
 }
 
-// loggerBuilt notes that the logger can only have been built from the services so far.
-func (r *origins) loggerBuilt() { r.logger = &origin{from: slices.Clone(r.all)} }
+// loggerBuilt notes what the logger may depend on: nothing if it is the kernel's own,
+// and otherwise every hook and service so far.
+func (r *origins) loggerBuilt(own bool, c *lifecycle.Controller) {
+	r.logger = &origin{}
+	if !own {
+		for _, s := range c.Status().Services {
+			r.logger.from = append(r.logger.from, &origin{service: s.Name, phase: s.Phase})
+		}
+	}
+}
 
 func (r *origins) trace(name string, phase lifecycle.Phase, args []reflect.Value) *origin {
 	o := &origin{service: name, phase: phase}

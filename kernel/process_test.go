@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"go.uber.org/fx"
+	"go.uber.org/fx/fxevent"
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/kernel"
@@ -48,6 +49,12 @@ func shutdown(code int) fx.Option {
 	return fx.Invoke(func(s fx.Shutdowner) error { return s.Shutdown(fx.ExitCode(code)) })
 }
 
+type exitOnError struct{}
+
+func (exitOnError) HandleError(error) { os.Exit(9) }
+
+func newBroken() (plain, error) { return plain{}, io.EOF }
+
 type greeter struct {
 	Greeting string `help:"what to say"`
 	Token    config.Secret
@@ -68,6 +75,10 @@ func programs() map[string]fx.Option {
 		"dying":      fx.Options(say("a", nil, func() { panic("too") }), dying),
 		"shutdown":   fx.Options(a, shutdown(7), kernel.InPhase(lifecycle.Ingress, b)),
 		"job":        fx.Options(a, kernel.Service("job", func() lifecycle.Service { return lifecycle.Hooks(nil, nil) }, lifecycle.Task(), lifecycle.EndsProgram())),
+		"watched":    fx.Options(a, shutdown(0), fx.ErrorHook(exitOnError{}), fx.Module("m", fx.WithLogger(func() fxevent.Logger { fmt.Println("ev"); return fxevent.NopLogger }))),
+		"one shot":   fx.Options(fx.Invoke(func(lc fx.Lifecycle, s fx.Shutdowner) { lc.Append(fx.StartHook(func() error { return s.Shutdown() })) }), a),
+		"broken":     fx.Options(fx.Provide(newBroken), fx.Invoke(func(plain) {})),
+		"refused":    kernel.Service("x", 5),
 		"twice":      fx.Options(kernel.Once("ops.Module"), kernel.Once("ops.Module")),
 		"logger":     fx.Provide(zap.NewNop),
 		"needy":      kernel.Service("x", newNeedy),
@@ -208,6 +219,14 @@ func TestSignalsAndExitCodes(t *testing.T) {
 		"the Shutdowner gives its code without waiting": func(t *testing.T) {
 			launch(t, "shutdown", hourOfDrain...).ends(7, "+a +b -b -a", "fx.Shutdowner")
 		},
+		"the Shutdowner lets the start finish": func(t *testing.T) { launch(t, "one shot").ends(0, "+a -a") },
+		"none of the program's code runs twice, or for --help": func(t *testing.T) {
+			launch(t, "watched").ends(0, "ev +a -a")
+			launch(t, "watched", "--help").ends(0, "")
+		},
+		"a constructor that fails is named": func(t *testing.T) {
+			launch(t, "broken").ends(2, "", "kernel_test.newBroken (process_test.go:", "): EOF")
+		},
 		"a finished job exits 0": func(t *testing.T) {
 			launch(t, "job").ends(0, "+a -a", "its work is done")
 			launch(t, "fx: job").ends(0, "+a -a")
@@ -261,7 +280,8 @@ func TestBadFlagsConfigurationAndWiringExit2(t *testing.T) {
 		`variable DEMO_STOP_TIMEOUT: stop.timeout: the duration "30" needs a unit, as in 30s or 30ms`: {"plain", "DEMO_STOP_TIMEOUT=30"},
 		"start.timeout must be positive, and is 0s (start.timeout is from flag --start.timeout)":      {"plain", "--start.timeout=0"},
 		"open /no/such.yaml: no such file or directory":                                               {"plain", "--config", "/no/such.yaml"},
-		"ops.Module is listed twice": {"twice"},
+		"needs a constructor function, not int":                                                       {"refused"},
+		"ops.Module is listed twice":                                                                  {"twice"},
 		"kernel.Main provides the *zap.Logger: use fx.Replace or fx.Decorate to change it":            {"logger"},
 		"): missing type: kernel_test.plain":                                                          {"needy", "--check"},
 		`needs kernel.Supervisor, and the same name in a name:"…" tag, for its *lifecycle.Supervisor`: {"supervisor"},

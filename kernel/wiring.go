@@ -54,6 +54,7 @@ var (
 	twicePattern    = regexp.MustCompile(`cannot provide \*kernel\.listedTwice\[name="(.+?)"\]`)
 	servicePattern  = regexp.MustCompile(`cannot provide kernel\.service\[name=(".+?")\]`)
 	conflictPattern = regexp.MustCompile(`cannot provide function "(.+?)"\.(\S+) \((.+?)\): cannot provide (\S+) from .*already provided by "(.+?)"\.(\S+) \((.+?)\)`)
+	failedPattern   = regexp.MustCompile(`received non-nil error from function "([^"]+)"\.(\S+) \(([^)]+)\)`)
 	missingPattern  = regexp.MustCompile(`missing dependencies for function "([^"]+)"\.(\S+) \(([^)]+)\): (missing types?: (\*?(\w+)(\.\w+)\S*).*)`)
 )
 
@@ -92,6 +93,9 @@ func explain(err error) error {
 		return fmt.Errorf("%s: %s", who, m[4])
 	}
 	if cause := dig.RootCause(err); !errors.As(cause, new(dig.Error)) {
+		if m := failedPattern.FindStringSubmatch(text); m != nil && !strings.HasSuffix(m[1], "/keelson/kernel") && m[1] != "reflect" {
+			return fmt.Errorf("%s: %w", function(m[1:4]), cause)
+		}
 		return cause
 	}
 	return err

@@ -138,7 +138,7 @@ func (s *Supervisor) setTroubled(u *unit, troubled bool) {
 	s.report()
 }
 
-func (s *Supervisor) blocked(*unit) bool { return false }
+func (s *Supervisor) blocker(*unit) *unit { return nil }
 
 func (s *Supervisor) released(u *unit) {
 	if u.final.Load() {

@@ -36,6 +36,7 @@ type Controller struct {
 // node is what a unit needs only under a controller.
 type node struct {
 	needs      []*unit // what it is directly after
+	stated     int     // how many of needs, from the first, were named; AfterEarlier gave the rest
 	neededBy   []*unit
 	waitingFor int  // how many of needs have yet to come up in this run
 	passed     bool // it has been up in this run
@@ -186,10 +187,9 @@ func (c *Controller) Fail(name string, err error) error {
 	if refusal != nil {
 		return refusal
 	}
-	if u.state != Starting && u.state != Up {
+	if !u.fail(err) {
 		return u.errorf("", fmt.Errorf("it is %v, so it cannot fail", u.state))
 	}
-	u.fail(err)
 	return nil
 }
 

@@ -1,6 +1,9 @@
 package lifecycle
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+	"time"
+)
 
 // crowd is a generation's part in the stop of a whole supervisor. Thousands of
 // children that each took the lock to return would spend most of the stop queueing
@@ -44,10 +47,10 @@ func (g *generation) depart(x exit) bool {
 
 // gather gives up the lock until no child is running, and abandons those that still
 // are when overdue is closed.
-func (s *Supervisor) gather(overdue <-chan struct{}, departures <-chan departure) {
+func (s *Supervisor) gather(overdue <-chan struct{}, departures <-chan departure, deadline time.Time) {
 	const batch = 1024 // so that a status request gets a turn at the lock
 	for s.runningChildren() > 0 {
-		quiet := s.quiet.next()
+		quiet, hurried := s.quiet.next(), s.followHost(&deadline)
 		s.mu.Unlock()
 		select {
 		case d := <-departures:
@@ -59,6 +62,8 @@ func (s *Supervisor) gather(overdue <-chan struct{}, departures <-chan departure
 			}
 		case <-quiet:
 			s.mu.Lock()
+		case <-hurried:
+			s.mu.Lock()
 		case <-overdue:
 			s.mu.Lock()
 			overdue = nil
@@ -69,4 +74,22 @@ func (s *Supervisor) gather(overdue <-chan struct{}, departures <-chan departure
 			}
 		}
 	}
+}
+
+// followHost passes on to the children any time that the supervisor itself has lost,
+// and returns a channel that is closed when it loses more.
+func (s *Supervisor) followHost(deadline *time.Time) <-chan struct{} {
+	if s.scope.host == nil {
+		return nil
+	}
+	own, moved := s.scope.host.grace.follow()
+	if !own.IsZero() && own.Before(*deadline) {
+		*deadline = own
+		for now, u := time.Now(), s.first; u != nil; u = u.child.next {
+			if u.state == Stopping {
+				u.ask(now, own)
+			}
+		}
+	}
+	return moved
 }

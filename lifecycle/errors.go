@@ -94,6 +94,7 @@ func (e *AbandonedError) Unwrap() error { return context.DeadlineExceeded }
 // stopFailure is a failed stop even if it wraps a cancellation error.
 type stopFailure struct{ error }
 
+func (e stopFailure) Error() string { return fmt.Sprint(e.error) }
 func (e stopFailure) Unwrap() error { return e.error }
 
 // onlyCancellation reports whether err says no more than that the service was

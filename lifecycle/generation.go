@@ -103,6 +103,27 @@ func RequestStop(ctx context.Context, cause error) {
 	}
 }
 
+// Fail reports the failure of the service of ctx before its Run has returned, for one
+// that has cleaning up to do. Its context ends and its stop deadline begins, so a
+// clean-up that hangs is abandoned. It reports whether the failure was taken, which it
+// is not outside a service, or in one that has been asked to stop.
+func Fail(ctx context.Context, err error) bool {
+	g := generationOf(ctx)
+	if g == nil {
+		return false
+	}
+	x := g.exit(inspectable(err))
+	g.unit.mu.Lock()
+	defer g.unit.mu.Unlock()
+	if g.unit.gen != g || !g.unit.fail(x.err) {
+		return false
+	}
+	if g.excused = g.excused || x.excused; x.panicked {
+		g.unit.history().panics++
+	}
+	return true
+}
+
 // ProgramStopping returns a channel that is closed when the controller that runs
 // the service of ctx begins to stop, which is before the drain delay and before
 // ctx ends. Outside a controller it is nil.

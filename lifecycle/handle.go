@@ -196,7 +196,7 @@ func (u *unit) whyNeverFor(caller *generation) string {
 		if phase := caller.unit.spec.phase; u.spec.phase > phase {
 			return fmt.Sprintf("it starts in phase %v, which waits for phase %v", u.spec.phase, phase)
 		}
-		if u.needsAny(func(need *unit) bool { return need == caller.unit }) {
+		if u.findNeed(false, func(need *unit) bool { return need == caller.unit }) != nil {
 			return "it does not start until " + caller.unit.name + " is up"
 		}
 	}

@@ -42,7 +42,9 @@ func After(names ...string) Option {
 	return forController("After", func(s *spec) { s.after = append(s.after, names...) })
 }
 
-// AfterEarlier is [After] for every service registered earlier in the same phase.
+// AfterEarlier is [After] for every service registered earlier in the same phase,
+// unless that is itself After this one. It orders only the start and the stop: a restart
+// does not wait for them.
 func AfterEarlier() Option {
 	return forController("AfterEarlier", func(s *spec) { s.afterEarlier = true })
 }

@@ -40,7 +40,11 @@ func (c *Controller) plan() ([]*unit, error) {
 			return nil
 		} else if seen {
 			circle := slices.Concat(trail[slices.Index(trail, u.name):], []string{u.name})
-			return u.errorf("", fmt.Errorf("circular order: %s", strings.Join(circle, " is after ")))
+			hint := ""
+			if i := slices.IndexFunc(circle, func(name string) bool { return c.byName[name].spec.afterEarlier }); i >= 0 {
+				hint = fmt.Sprintf(" (%s is after everything registered before it, so list %s sooner)", circle[i], circle[1])
+			}
+			return u.errorf("", fmt.Errorf("circular order: %s%s", strings.Join(circle, " is after "), hint))
 		}
 		placed[u], trail = false, append(trail, u.name)
 		for _, need := range u.node.needs {
@@ -64,42 +68,68 @@ func (c *Controller) link() error {
 	for _, u := range c.units {
 		u.node.needs, u.node.neededBy = nil, nil
 	}
-	// A service that is AfterEarlier stands for all before it, so the next one
-	// needs only it and those since, and the links stay linear in number.
-	var earlier [Ingress + 1][]*unit
 	for _, u := range c.units {
-		phase := u.spec.phase
-		if u.spec.afterEarlier {
-			u.node.needs, earlier[phase] = earlier[phase], nil
-		}
-		earlier[phase] = append(earlier[phase], u)
 		for _, name := range u.spec.after {
 			switch need := c.byName[name]; {
 			case need == nil:
 				return u.errorf(fmt.Sprintf("is after %q", name), ErrNotFound)
-			case need.spec.phase > phase:
-				return u.errorf("", fmt.Errorf("is in phase %v, so it cannot be after %q in phase %v", phase, name, need.spec.phase))
-			case !slices.Contains(u.node.needs, need):
-				u.node.needs = append(u.node.needs, need)
+			case need.spec.phase > u.spec.phase:
+				return u.errorf("", fmt.Errorf("is in phase %v, so it cannot be after %q in phase %v", u.spec.phase, name, need.spec.phase))
+			default:
+				u.need(need)
 			}
 		}
-		for _, need := range u.node.needs {
-			need.node.neededBy = append(need.node.neededBy, u)
+		u.node.stated = len(u.node.needs)
+	}
+	// A service that is AfterEarlier stands for all before it, so the next one needs
+	// only it and those since, and the links stay linear in number.
+	var earlier [Ingress + 1][]*unit
+	for _, u := range c.units {
+		list := &earlier[u.spec.phase]
+		if u.spec.afterEarlier {
+			*list = u.needAll(*list)
 		}
+		*list = append(*list, u)
 	}
 	return nil
 }
 
-// needsAny reports whether u is after a matching service, directly or not.
-func (u *unit) needsAny(match func(*unit) bool) bool {
-	seen := map[*unit]bool{}
-	for queue := slices.Clone(u.node.needs); len(queue) > 0; queue = queue[1:] {
-		if need := queue[0]; !seen[need] {
-			if match(need) {
-				return true
-			}
-			seen[need], queue = true, append(queue, need.node.needs...)
+func (u *unit) need(other *unit) {
+	if len(u.spec.after) == 0 || !slices.Contains(u.node.needs, other) {
+		u.node.needs, other.node.neededBy = append(u.node.needs, other), append(other.node.neededBy, u)
+	}
+}
+
+// needAll puts u after the earlier services, but for those that are stated to be after
+// it, which it returns.
+func (u *unit) needAll(earlier []*unit) (later []*unit) {
+	for _, other := range earlier {
+		if len(u.node.neededBy) > 0 && other.findNeed(true, func(need *unit) bool { return need == u }) != nil {
+			later = append(later, other)
+			u.needAll(other.node.needs[other.node.stated:])
+		} else {
+			u.need(other)
 		}
 	}
-	return false
+	return later
+}
+
+// findNeed returns a matching service that u is after, directly or not, or nil.
+func (u *unit) findNeed(onlyStated bool, match func(*unit) bool) *unit {
+	seen := map[*unit]bool{}
+	for queue := []*unit{u}; len(queue) > 0; queue = queue[1:] {
+		needs := queue[0].node.needs
+		if onlyStated {
+			needs = needs[:queue[0].node.stated]
+		}
+		for _, need := range needs {
+			if match(need) {
+				return need
+			}
+			if !seen[need] {
+				seen[need], queue = true, append(queue, need)
+			}
+		}
+	}
+	return nil
 }

@@ -35,6 +35,7 @@ func (c *Controller) settle() {
 			if u.node.held = false; wanted {
 				u.restart()
 			}
+			u.watched.notify()
 		}
 	}
 	if r.states[Waiting] > 0 {
@@ -81,8 +82,10 @@ func (c *Controller) lost(u *unit) {
 	}
 }
 
-func (c *Controller) blocked(u *unit) bool {
-	return u.needsAny(func(need *unit) bool { return need.node.held || !need.state.up() && !need.state.lost() })
+// blocker goes only by stated needs: that a service was merely registered earlier is no
+// reason to hold a restart up.
+func (c *Controller) blocker(u *unit) *unit {
+	return u.findNeed(true, func(need *unit) bool { return need.node.held || !need.state.up() && !need.state.lost() })
 }
 
 func (c *Controller) released(*unit) {}

@@ -53,15 +53,16 @@ func (u *unit) halt(cause error, limit time.Duration) {
 
 // fail stops the running generation as if it had failed with err, whose text must
 // be safe to read under the lock.
-func (u *unit) fail(err error) {
+func (u *unit) fail(err error) (running bool) {
 	if u.state != Starting && u.state != Up {
-		return
+		return false
 	}
 	u.gen.failure, u.gen.excused, u.again = err, u.gen.waits.Load() > 0, true
 	if u.node != nil && !u.node.passed {
 		u.scope.controller.beginStop(u.errorf("failed to start", err), true, 0)
 	}
 	u.interrupt(err, u.stopTimeout())
+	return true
 }
 
 // restartable returns why a request to restart is refused, if it is.
@@ -137,6 +138,9 @@ func (u *unit) abandon() {
 	g.end(err)
 	u.history().abandonments++
 	u.stopErr = u.errorf("", err)
+	if g.failure != nil && u.again {
+		u.stopErr = u.errorf("", errors.Join(err, g.failure))
+	}
 	u.emit(EventAbandoned, err, err.Waited)
 	u.lose(Abandoned, u.stopErr)
 }
@@ -148,6 +152,8 @@ func (u *unit) trouble() string {
 		return "abandoned: it did not stop in time"
 	case u.state == Failed:
 		return fmt.Sprint("gave up: ", errors.Unwrap(u.past.lastErr))
+	case u.parked && u.layer.blocker(u) != nil:
+		return "waiting for " + u.layer.blocker(u).name
 	case u.state == Waiting && u.backingOff():
 		return fmt.Sprint("restarting after: ", u.past.lastErr)
 	case u.state == Pending:

@@ -216,3 +216,27 @@ func TestAProgramsOwnCheckRunsOnlyWhileItIsUp(t *testing.T) {
 		w.saw("+db", "poll", "-db")
 	})
 }
+
+func TestOnlyAStatedDependencyHoldsARestartUp(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.register("mailer", idle, lifecycle.Restart(lifecycle.Policy{Initial: time.Hour}))
+		w.register("indexer", idle, lifecycle.AfterEarlier())
+		w.register("digest", idle, lifecycle.After("mailer"))
+		w.start()
+		w.ok(errors.Join(w.c.Fail("mailer", errBoom), w.c.Fail("digest", errBoom)))
+		equal(w, "the restart", w.timed(func() { w.ok(w.c.Restart(w.Context(), "indexer")) }), 0)
+		time.Sleep(time.Minute)
+		equal(w, "the dependent's problem", w.status("digest").Problem, "waiting for mailer")
+	})
+}
+
+func TestAPartComesBackWhenItsWholeIsLostMeanwhile(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.register("whole", w.stubborn(), lifecycle.StopTimeout(time.Second))
+		w.register("part", lifecycle.Hooks(nil, func(context.Context) error { time.Sleep(5 * time.Second); return nil }), lifecycle.PartOf("whole"))
+		w.start()
+		time.AfterFunc(time.Second, func() { w.ok(w.c.Fail("whole", errBoom)) })
+		w.fails(w.c.Restart(w.Context(), "whole"), context.DeadlineExceeded, "abandoned")
+		equal(w, "the part's state", w.status("part").State, lifecycle.Up)
+	}, lifecycle.WithStayUp())
+}

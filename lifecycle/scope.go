@@ -14,8 +14,8 @@ import (
 type layer interface {
 	// changed reacts to u's move from an earlier state.
 	changed(u *unit, from State)
-	// blocked reports whether something that u needs is down.
-	blocked(u *unit) bool
+	// blocker returns something that u needs and is down, or nil.
+	blocker(u *unit) *unit
 	// released reacts to the late return of u's abandoned generation.
 	released(u *unit)
 	// whyNever explains why u, which is not up, will not be; or gives "".

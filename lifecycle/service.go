@@ -2,6 +2,8 @@ package lifecycle
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"runtime/debug"
 )
 
@@ -58,8 +60,26 @@ func Go(f func() error) <-chan error {
 // ending turns how a function ended into an error. It must be called from a
 // deferred function, where the stack of a panic is still there to read.
 func ending(err error, recovered any) error {
-	if err != errNoReturn { //nolint:errorlint // a marker that is never wrapped
-		return err
+	switch err { //nolint:errorlint // a marker that is never wrapped
+	case nil:
+		return nil
+	case errNoReturn:
+		return &PanicError{Value: recovered, Stack: string(debug.Stack())}
 	}
-	return &PanicError{Value: recovered, Stack: string(debug.Stack())}
+	return inspectable(err)
+}
+
+// inspectable replaces an error whose own methods panic, as those of a nil pointer
+// returned as an error do.
+func inspectable(err error) (safe error) {
+	defer func() {
+		if recover() != nil {
+			safe = fmt.Errorf("returned an error that panics when read, such as a nil pointer: %s", fmt.Sprint(err))
+		}
+	}()
+	if _, slow := errors.AsType[*AbandonedError](err); slow {
+		return err // its text waits for a profile
+	}
+	_ = err.Error()
+	return err
 }

@@ -112,7 +112,7 @@ func (c *Controller) open(ctx context.Context) (*run, error) {
 	for _, u := range order {
 		u.final.Store(false)
 		u.state, u.since, u.stopErr = Pending, r.began, nil
-		*u.node = node{needs: u.node.needs, neededBy: u.node.neededBy, waitingFor: len(u.node.needs)}
+		*u.node = node{needs: u.node.needs, stated: u.node.stated, neededBy: u.node.neededBy, waitingFor: len(u.node.needs)}
 		if p := u.past; p != nil {
 			p.streak, p.counted, p.failures, p.lastErr = 0, 0, 0, nil
 		}

@@ -38,7 +38,7 @@ func TestAStartThatOutlastsTheLimitRollsBackAndNamesTheCulprit(t *testing.T) {
 		w.register("a", w.service("a", 0))
 		w.register("b", w.service("b", 0), lifecycle.After("a"))
 		w.register("c", lifecycle.Func(func(ctx context.Context, _ func()) error { <-ctx.Done(); return errBoom }), lifecycle.After("b"))
-		w.fails(w.c.Start(w.Context()), context.DeadlineExceeded, "c: failed to start: did not call ready within 1m0s")
+		w.fails(w.c.Start(w.Context()), context.DeadlineExceeded, "c: failed to start: did not call ready within 1m0s", "c: returned: boom")
 		w.saw("+a", "+b", "-b", "-a")
 		equal(w, "the exit code", w.c.Wait().ExitCode(), 1)
 		w.ok(w.c.Wait().StopErr())
@@ -187,7 +187,7 @@ func TestMistakesInRegistrationAreErrors(t *testing.T) {
 	})
 	for want, opts := range map[string][]lifecycle.Option{
 		`b: is after "c": no such service`:        {lifecycle.After("c")},
-		"circular order: a is after b is after a": {lifecycle.AfterEarlier()},
+		"circular order: a is after b is after a": {lifecycle.After("a")},
 		`cannot be after "b" in phase ingress`:    {lifecycle.InPhase(lifecycle.Ingress)},
 	} {
 		inWorld(t, func(w *world) {
@@ -199,4 +199,15 @@ func TestMistakesInRegistrationAreErrors(t *testing.T) {
 			w.saw()
 		})
 	}
+}
+
+func TestAStatedOrderOverrulesAfterEarlier(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.register("first", w.service("first", 5*time.Second))
+		w.register("api", w.service("api", 0), lifecycle.AfterEarlier(), lifecycle.After("db"))
+		w.register("db", w.service("db", 0), lifecycle.AfterEarlier())
+		w.register("last", w.service("last", 0), lifecycle.AfterEarlier())
+		w.start()
+		w.saw("+first", "+db", "+api", "+last")
+	})
 }

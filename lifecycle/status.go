@@ -160,7 +160,7 @@ func (u *unit) draft() draft {
 // problem says what is wrong with the service now, or gives "".
 func (u *unit) problem() string {
 	switch {
-	case u.state.lost(), u.state == Waiting && u.backingOff():
+	case u.state.lost(), u.parked, u.state == Waiting && u.backingOff():
 		return u.trouble()
 	case u.state == Starting && u.backingOff():
 		return fmt.Sprint("restarting after: ", u.past.lastErr)

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -148,4 +150,16 @@ func TestACancelledStopGoesOn(t *testing.T) {
 		w.fails(w.c.Stop(ctx), context.Canceled, "still stopping")
 		w.ok(w.c.Wait().Err())
 	})
+}
+
+func TestANilPointerReturnedAsAnErrorStopsNothingElse(t *testing.T) {
+	var log lines
+	inWorld(t, func(w *world) {
+		w.register("a", w.service("a", 0))
+		w.register("hook", lifecycle.Hooks(nil, func(context.Context) error { return (*os.PathError)(nil) }))
+		w.register("worker", lifecycle.Worker(func(ctx context.Context) error { <-ctx.Done(); return (*strconv.NumError)(nil) }))
+		w.start()
+		w.fails(w.c.Stop(w.Context()), nil, "worker: failed to stop", "nil pointer", "hook: failed to stop", "nil pointer")
+		w.saw("+a", "-a")
+	}, log.option())
 }

@@ -33,6 +33,7 @@ type liveGrace struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	timer  *time.Timer
+	moved  signal // of the deadline
 }
 
 // limit ends the grace early enough to leave the service time to return: by a fifth
@@ -66,11 +67,20 @@ func (gr *grace) context() context.Context {
 	return gr.live.ctx
 }
 
+// follow returns the deadline, and a channel that is closed if it is brought forward.
+func (gr *grace) follow() (time.Time, <-chan struct{}) {
+	gr.context()
+	gr.mu.Lock()
+	defer gr.mu.Unlock()
+	return gr.deadline, gr.live.moved.next()
+}
+
 func (gr *grace) update() {
 	live := gr.live
 	if live == nil {
 		return
 	}
+	live.moved.notify()
 	if live.timer != nil {
 		live.timer.Stop()
 	}

@@ -244,3 +244,27 @@ func TestAttachAndDetachLeaveNothingBehind(t *testing.T) {
 		}
 	})
 }
+
+func TestAStopThatIsShortenedReachesTheChildren(t *testing.T) {
+	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+		w.ok(s.Attach("a", lifecycle.Hooks(nil, func(ctx context.Context) error { <-ctx.Done(); time.Sleep(time.Millisecond); return nil })))
+		w.c.RequestStop(nil)
+		time.Sleep(time.Second)
+		ctx, cancel := context.WithTimeout(w.Context(), 5*time.Second)
+		defer cancel()
+		w.ok(w.c.Stop(ctx))
+	})
+}
+
+func TestAFinishedSupervisorLeavesItsHostsStatus(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.register("host", lifecycle.Worker(func(ctx context.Context) error {
+			brief, cancel := context.WithCancel(ctx)
+			w.ok(lifecycle.NewSupervisor().Run(brief, cancel))
+			<-ctx.Done()
+			return nil
+		}))
+		w.start()
+		equal(w, "its children", w.status("host").Children, nil)
+	})
+}

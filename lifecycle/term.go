@@ -26,6 +26,7 @@ func (s *Supervisor) Run(ctx context.Context, ready func()) error {
 	if err != nil {
 		return err
 	}
+	defer s.leaveHost(generationOf(ctx))
 	ready()
 	<-ctx.Done()
 	return s.close(t)
@@ -83,6 +84,15 @@ func (s *Supervisor) scopeUnder(ctx context.Context) (*scope, *unit) {
 	return &sc, g.unit
 }
 
+// leaveHost takes the supervisor out of the status of a service that runs on without it.
+func (s *Supervisor) leaveHost(g *generation) {
+	if g != nil && g.ctx.Err() == nil {
+		g.unit.mu.Lock()
+		defer g.unit.mu.Unlock()
+		g.unit.past.supervisors = slices.DeleteFunc(g.unit.past.supervisors, func(other *Supervisor) bool { return other == s })
+	}
+}
+
 // revive gives a child a fresh start, as soon as its last Run is over.
 func (s *Supervisor) revive(u *unit) {
 	if u.past != nil {
@@ -110,7 +120,7 @@ func (s *Supervisor) close(t *term) error {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.gather(ctx.Done(), departures)
+	s.gather(ctx.Done(), departures, deadline)
 	if t.gate != nil {
 		t.gate.Remove()
 	}

@@ -128,12 +128,15 @@ func (u *unit) notUpText() string {
 
 // resume restarts the service as soon as what it needs is up.
 func (u *unit) resume() {
-	if !u.layer.blocked(u) {
+	if u.layer.blocker(u) == nil {
 		u.history().restarts++
 		u.launch()
 	} else if !u.parked {
 		u.move(Waiting, time.Now())
-		u.parked = true
+		if u.state == Waiting { // the move may have set off what it waits for
+			u.parked = true
+			u.resume()
+		}
 	}
 }
 
@@ -152,6 +155,7 @@ func (u *unit) becomeUp(g *generation, as State) {
 type exit struct {
 	err                               error
 	clean, panicked, excused, refused bool
+	news                              bool // it says more than the cause of its cancellation does
 }
 
 func (g *generation) exit(err error) exit {
@@ -161,7 +165,8 @@ func (g *generation) exit(err error) exit {
 	cause := context.Cause(g.ctx)
 	x := exit{err: err, clean: onlyCancellation(err, cause), excused: errors.Is(err, ErrUnavailable), refused: errors.Is(err, ErrStopped)}
 	_, x.panicked = errors.AsType[*PanicError](err)
-	if cause == nil {
+	x.news = !x.clean && !errors.Is(cause, err)
+	if _, slow := errors.AsType[*AbandonedError](err); !slow || cause == nil {
 		x.err = frozen(err)
 	}
 	return x
@@ -173,7 +178,11 @@ func (u *unit) returned(g *generation, x exit) {
 	g.end(cmp.Or(x.err, ErrStopped))
 	if x.panicked {
 		u.history().panics++
-	} else if !g.wasUp && (x.refused || g.failure != nil) {
+	}
+	if g.failure != nil && x.news {
+		u.explainFailure(g, x.err)
+	}
+	if !g.wasUp && (g.failure != nil || x.refused && !x.panicked) {
 		x.clean = true // a start that was cut short is blamed once, for that
 	}
 	switch {
@@ -181,7 +190,7 @@ func (u *unit) returned(g *generation, x exit) {
 		u.watched.notify()
 		u.layer.released(u)
 	case u.state == Stopping && g.failure != nil && u.again:
-		u.failed(g.failure, g.excused)
+		u.failed(g.failure, g.excused || x.excused)
 	case u.state == Stopping && x.clean:
 		u.stopped(nil)
 	case u.state == Stopping:
@@ -197,6 +206,16 @@ func (u *unit) returned(g *generation, x exit) {
 	}
 }
 
+// explainFailure adds what a generation returned to the reason that it was stopped
+// for, since a start that times out often knows best what it was waiting for.
+func (u *unit) explainFailure(g *generation, err error) {
+	g.failure = errors.Join(g.failure, err)
+	if u.node != nil && !u.node.passed && u.state == Stopping && g.scope.controller.run.outcome.Failure != nil {
+		outcome := &g.scope.controller.run.outcome
+		outcome.Failure = errors.Join(outcome.Failure, u.errorf("returned", err))
+	}
+}
+
 func (u *unit) forgiveIfStable() {
 	if u.past != nil && u.state == Up && time.Since(u.since) >= cmp.Or(u.spec.policy.Stable, stableAfter) {
 		u.past.streak, u.past.counted = 0, 0
@@ -209,7 +228,7 @@ func (u *unit) failed(err error, excused bool) {
 	p.failures++
 	p.streak++
 	p.lastErr = err
-	if !excused && !u.layer.blocked(u) {
+	if !excused && u.layer.blocker(u) == nil {
 		p.counted++
 	}
 	u.emit(EventFailed, err, 0)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"runtime"
@@ -66,7 +67,12 @@ var (
 				token := s.Add(child)
 				return func() { check(s.RemoveAndWait(token, 0)) }
 			},
-			stop: func() { cancel(); <-done },
+			stop: func() {
+				cancel()
+				if err := <-done; !errors.Is(err, context.Canceled) {
+					check(err)
+				}
+			},
 		}
 	}}
 	// The floor is a goroutine and a context each, with no names, restarts or reports.

@@ -142,7 +142,7 @@ func TestAMistakeNamesItsSourceItsKeyAndTheNearestValidOne(t *testing.T) {
 		"db.schema: needs one string, not a list":          {file: "db: {schema: [a]}"},
 		"db is a section, and needs keys":                  {file: "db: 5"},
 		"item 1: unknown key nome (the nearest is name)":   {file: "db: {peers: [{nome: a}]}"},
-		`"mode" already defined at line 2`:                 {file: "db:\n  mode: fast\n  mode: safe"},
+		`"mode" is already defined at line 2`:              {file: "db:\n  mode: fast\n  mode: safe"},
 		"db.mode is also set by":                           {file: "db.mode: fast\ndb: {mode: safe}"},
 		"a second YAML document":                           {file: "db: {}\n---\ndb: {}"},
 		"line 2: found character that cannot start any":    {file: "db:\n\tmode: fast"},
@@ -162,6 +162,7 @@ func TestBadDefinitionsAreRefused(t *testing.T) {
 	for want, second := range map[string]any{
 		"needs a struct":       5,
 		"cannot be configured": struct{ C chan int }{},
+		"time.Location cannot": struct{ Zone *time.Location }{},
 		"defined twice":        struct{ Mode string }{},
 		"cannot be told apart": struct{ Max struct{ Conns int } }{},
 	} {
@@ -205,5 +206,42 @@ func TestThePrintedConfigurationReadsBackTheSame(t *testing.T) {
 		if !strings.Contains(help, want) {
 			t.Errorf("the help lacks %q: %s", want, help)
 		}
+	}
+}
+
+func TestWhatASourceDoesNotMentionKeepsItsDefault(t *testing.T) {
+	type security struct {
+		Cert   string
+		Verify bool
+	}
+	type files struct {
+		TLS   *security
+		Mode  os.FileMode
+		Kinds []string `oneof:"a b"`
+		Names []string
+	}
+	base := files{TLS: &security{Verify: true}}
+	s, flags := config.New(), pflag.NewFlagSet("", pflag.ContinueOnError)
+	err := s.Define("f", base)
+	s.AddFlags(flags)
+	err = errors.Join(err, s.LoadFile(write(t, "f.yaml", "f: {tls: {cert: c}, mode: 0640, kinds: 'a,B'}")),
+		flags.Parse([]string{`--f.names=["x,y"]`, "--f.names=z"}), s.LoadFlags(flags))
+	got, invalid := config.Decode[files](s, "f")
+	want := files{&security{"c", true}, 0o640, []string{"a", "b"}, []string{"x,y", "z"}}
+	if err := errors.Join(err, invalid); err != nil || !reflect.DeepEqual(got, want) || base.TLS.Cert != "" || !strings.Contains(s.YAML(), "mode: 0640") {
+		t.Errorf("got %+v, %v, and\n%s", got, err, s.YAML())
+	}
+	if err := s.Set("f.kinds", []string{"c"}); err == nil {
+		t.Error("an item that is not one of the choices was taken")
+	}
+}
+
+func TestAliasesThatExplodeAreRefused(t *testing.T) {
+	text := "a0: &a0 [x, x, x, x]\n"
+	for i := range 30 {
+		text += fmt.Sprintf("a%d: &a%[1]d [*a%d, *a%[2]d, *a%[2]d, *a%[2]d]\n", i+1, i)
+	}
+	if _, _, err := (sources{file: text}).load(t); err == nil || !strings.Contains(err.Error(), "aliases expand") {
+		t.Errorf("got %v", err)
 	}
 }

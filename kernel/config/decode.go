@@ -4,6 +4,7 @@ import (
 	"encoding"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"reflect"
 	"slices"
@@ -19,23 +20,51 @@ import (
 // parse turns a tree into a value for the field.
 func (f field) parse(tree any) (reflect.Value, error) {
 	out := reflect.New(f.typ).Elem()
-	if text, ok := tree.(string); ok && len(f.oneOf) > 0 {
-		i := slices.IndexFunc(f.oneOf, func(v string) bool { return strings.EqualFold(v, strings.TrimSpace(text)) })
-		if i < 0 {
-			return out, fmt.Errorf("%q is not one of %s%s", text, strings.Join(f.oneOf, ", "), suggest(text, f.oneOf))
+	return out, f.decode(tree, out)
+}
+
+// decode replaces out, but for the fields of a struct that the tree does not mention.
+func (f field) decode(tree any, out reflect.Value) error {
+	if text, ok := tree.(string); ok && len(f.oneOf) > 0 && f.typ.Kind() == reflect.Slice {
+		if items, err := splitText(text, true); err == nil {
+			tree = items
 		}
-		tree = f.oneOf[i]
 	}
-	err := decode(tree, out)
+	tree, err := f.choose(tree)
+	if err == nil {
+		err = decode(tree, out)
+	}
 	if err != nil && f.secret {
-		err = fmt.Errorf("the secret is not a valid %s", typeName(f.typ)) // the reason would quote it
+		return fmt.Errorf("the secret is not a valid %s", typeName(f.typ)) // the reason would quote it
 	}
-	return out, err
+	return err
+}
+
+// choose holds a value, or each item of a list, to the field's oneof tag.
+func (f field) choose(tree any) (_ any, err error) {
+	switch tree := tree.(type) {
+	case string:
+		i := slices.IndexFunc(f.oneOf, func(v string) bool { return strings.EqualFold(v, strings.TrimSpace(tree)) })
+		if i >= 0 {
+			return f.oneOf[i], nil
+		}
+		if len(f.oneOf) > 0 {
+			return nil, fmt.Errorf("%q is not one of %s%s", tree, strings.Join(f.oneOf, ", "), suggest(tree, f.oneOf))
+		}
+	case []any:
+		items := make([]any, len(tree))
+		for i := 0; i < len(tree) && err == nil; i++ {
+			items[i], err = f.choose(tree[i])
+		}
+		return items, err
+	}
+	return tree, nil
 }
 
 func decode(tree any, out reflect.Value) error {
 	t := out.Type()
 	if tree == nil {
+		out.SetZero()
 		return nil
 	}
 	if !isComposite(t) {
@@ -46,7 +75,11 @@ func decode(tree any, out reflect.Value) error {
 		return decodeText(text, out)
 	}
 	if t.Kind() == reflect.Pointer {
-		out.Set(reflect.New(t.Elem()))
+		own := reflect.New(t.Elem()) // the default's may be shared
+		if !out.IsNil() {
+			own.Elem().Set(out.Elem())
+		}
+		out.Set(own)
 		return decode(tree, out.Elem())
 	}
 	if text, ok := tree.(string); ok {
@@ -129,11 +162,12 @@ func decodeStruct(entries map[string]any, prefix string, fields []field, out ref
 	for _, short := range slices.Sorted(maps.Keys(entries)) {
 		name := prefix + short
 		if i := slices.Index(names, name); i >= 0 {
-			value, err := fields[i].parse(entries[short])
-			if err != nil {
+			if entries[short] == nil {
+				continue
+			}
+			if err := fields[i].decode(entries[short], out.FieldByIndex(fields[i].index)); err != nil {
 				return fmt.Errorf("%s: %w", name, err)
 			}
-			out.FieldByIndex(fields[i].index).Set(value)
 		} else if nested, ok := entries[short].(map[string]any); !ok {
 			return fmt.Errorf("unknown key %s%s", name, suggest(name, names))
 		} else if err := decodeStruct(nested, name+".", fields, out); err != nil {
@@ -147,6 +181,7 @@ func decodeText(text string, out reflect.Value) (err error) {
 	t, trimmed := out.Type(), strings.TrimSpace(text)
 	switch {
 	case isText(t):
+		out.SetZero()
 		into, _ := out.Addr().Interface().(encoding.TextUnmarshaler)
 		return into.UnmarshalText([]byte(text))
 	case t == reflect.TypeFor[time.Duration]():
@@ -165,7 +200,11 @@ func decodeText(text string, out reflect.Value) (err error) {
 		out.SetInt(n)
 	case out.CanUint():
 		var n uint64
-		n, err = strconv.ParseUint(strings.ReplaceAll(trimmed, "_", ""), 10, t.Bits())
+		if t == reflect.TypeFor[fs.FileMode]() {
+			n, err = strconv.ParseUint(strings.TrimPrefix(trimmed, "0o"), 8, t.Bits())
+		} else {
+			n, err = strconv.ParseUint(strings.ReplaceAll(trimmed, "_", ""), 10, t.Bits())
+		}
 		out.SetUint(n)
 	default:
 		var x float64

@@ -3,6 +3,7 @@ package config
 import (
 	"encoding"
 	"fmt"
+	"io/fs"
 	"reflect"
 	"strconv"
 	"time"
@@ -60,6 +61,8 @@ func encodeText(v reflect.Value, masked bool) string {
 			return v.String()
 		}
 		return fmt.Sprint(value)
+	case *fs.FileMode:
+		return fmt.Sprintf("%#o", uint32(*value))
 	case *time.Duration:
 		return value.String()
 	case encoding.TextMarshaler:

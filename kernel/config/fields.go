@@ -63,7 +63,7 @@ func supported(t reflect.Type, within []reflect.Type) error {
 		return nil
 	case kind == reflect.Pointer, kind == reflect.Slice, kind == reflect.Map && t.Key().Kind() == reflect.String:
 		return supported(t.Elem(), append(within, t))
-	case kind == reflect.Struct:
+	case kind == reflect.Struct && (t.NumField() == 0 || len(leaves(t, "", nil)) > 0):
 		for _, f := range leaves(t, "", nil) {
 			if err := supported(f.typ, append(within, t)); err != nil {
 				return err

@@ -1,8 +1,6 @@
 package config
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -71,70 +69,6 @@ func (s *Store) keysUnder(section string) []string {
 }
 
 func (s *Store) hasSection(name string) bool { return len(s.keysUnder(name)) > 0 }
-
-// parseYAML returns the one document of text, or nil if it is empty.
-func parseYAML(text []byte) (*yaml.Node, error) {
-	var root *yaml.Node
-	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
-		var doc yaml.Node
-		if err := decoder.Decode(&doc); errors.Is(err, io.EOF) {
-			return root, nil
-		} else if err != nil {
-			return nil, err
-		}
-		// Decoding refuses repeated keys, and aliases that loop or explode.
-		if err := doc.Decode(new(any)); err != nil {
-			return nil, err
-		}
-		if len(doc.Content) == 0 || isNull(doc.Content[0]) {
-			continue
-		}
-		if root != nil {
-			return nil, fmt.Errorf("line %d: a second YAML document begins; merge it into the first", doc.Line)
-		}
-		root = doc.Content[0]
-	}
-}
-
-func resolved(node *yaml.Node) *yaml.Node {
-	if node.Kind == yaml.AliasNode {
-		return node.Alias
-	}
-	return node
-}
-
-func isNull(node *yaml.Node) bool { return node.ShortTag() == "!!null" }
-
-// entriesOf returns a mapping's entries, with aliases and merges resolved.
-func entriesOf(mapping *yaml.Node) map[string]*yaml.Node {
-	var nodes map[string]yaml.Node
-	_ = mapping.Decode(&nodes) // parseYAML has decoded it once already
-	entries := make(map[string]*yaml.Node, len(nodes))
-	for name, node := range nodes {
-		entries[name] = resolved(&node)
-	}
-	return entries
-}
-
-func treeOf(node *yaml.Node) any {
-	switch node = resolved(node); {
-	case isNull(node):
-		return nil
-	case node.Kind == yaml.SequenceNode:
-		items := make([]any, len(node.Content))
-		for i, item := range node.Content {
-			items[i] = treeOf(item)
-		}
-		return items
-	case node.Kind == yaml.MappingNode:
-		entries := map[string]any{}
-		for name, value := range entriesOf(node) {
-			entries[name] = treeOf(value)
-		}
-		return entries
-	}
-	return node.Value
-}
 
 // readSecret drops what an editor or `echo` adds around the value. An empty file
 // is an error, since an empty secret often means "no protection".

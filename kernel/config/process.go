@@ -1,6 +1,7 @@
 package config
 
 import (
+	"maps"
 	"reflect"
 	"strings"
 
@@ -41,7 +42,7 @@ func (s *Store) LoadFlags(flags *pflag.FlagSet) error {
 	l := s.newLayer()
 	flags.Visit(func(flag *pflag.Flag) {
 		if value, ours := flag.Value.(*flagValue); ours {
-			l.put(flag.Name, value.String(), "flag --"+flag.Name)
+			l.put(flag.Name, value.tree(), "flag --"+flag.Name)
 		}
 	})
 	return l.commit()
@@ -63,4 +64,27 @@ func (v *flagValue) Set(text string) error {
 	}
 	v.texts = append(v.texts, text)
 	return nil
+}
+
+// tree joins the occurrences of a repeated flag. One that is malformed is left as it
+// is, to be refused with the reason.
+func (v *flagValue) tree() any {
+	if len(v.texts) == 1 {
+		return v.texts[0]
+	}
+	items, entries, isList := []any{}, map[string]any{}, v.Type() == "list"
+	for _, text := range v.texts {
+		tree, _ := splitText(text, isList)
+		if more, ok := tree.([]any); ok && isList {
+			items = append(items, more...)
+		} else if more, ok := tree.(map[string]any); ok && !isList {
+			maps.Copy(entries, more)
+		} else {
+			return text
+		}
+	}
+	if isList {
+		return items
+	}
+	return entries
 }

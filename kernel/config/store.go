@@ -46,6 +46,7 @@ type section struct {
 type key struct {
 	field
 	fallback any  // the default, as a tree
+	replaced bool // fallback is no longer what the struct holds
 	fileFor  *key // set on the key that names the file holding a secret
 }
 
@@ -139,7 +140,7 @@ func (s *Store) SetDefault(name string, value any) error {
 	l := s.newLayer()
 	l.put(name, encode(reflect.ValueOf(value), false), "kernel.Default")
 	for name, v := range l.settings {
-		s.keys[name].fallback = v.Tree
+		s.keys[name].fallback, s.keys[name].replaced = v.Tree, true
 	}
 	return errors.Join(l.errs...)
 }
@@ -168,14 +169,12 @@ func (s *Store) fill(sec section, out reflect.Value) error {
 	out.Set(sec.base)
 	for _, k := range sec.keys {
 		v := s.setting(k)
-		if k.fileFor != nil || v.Source == "" && !isComposite(k.typ) && v.Tree == encode(out.FieldByIndex(k.index), false) {
+		if k.fileFor != nil || v.Source == "" && !k.replaced {
 			continue
 		}
-		parsed, err := k.parse(v.Tree)
-		if err != nil {
+		if err := k.decode(v.Tree, out.FieldByIndex(k.index)); err != nil {
 			return fmt.Errorf("%s: %w", k.name, err)
 		}
-		out.FieldByIndex(k.index).Set(parsed)
 	}
 	if v, ok := out.Addr().Interface().(interface{ Validate() error }); ok {
 		if err := v.Validate(); err != nil {

@@ -27,6 +27,8 @@ func Service(build func(lc fx.Lifecycle) error) lifecycle.Service {
 		if err == nil {
 			ready()
 			<-ctx.Done()
+		} else if lifecycle.Fail(ctx, err) {
+			err = nil // reported already, so that a rollback that hangs cannot hide it
 		}
 		return errors.Join(err, stopAll(ctx, started))
 	})
@@ -66,7 +68,7 @@ func startAll(ctx context.Context, hooks []fx.Hook) (started []fx.Hook, err erro
 func stopAll(ctx context.Context, hooks []fx.Hook) error {
 	ctx = lifecycle.StopContext(ctx)
 	deadline, limited := ctx.Deadline()
-	if !limited { // rolling back a failed start
+	if !limited { // run outside a controller or a supervisor
 		deadline = time.Now().Add(lifecycle.DefaultStopLimit)
 	}
 	var errs []error
