@@ -95,9 +95,14 @@ func Nearest(name string, valid []string) string {
 	name = strings.ToLower(name[:min(len(name), 200)])
 	distance := func(v string) int {
 		if strings.HasSuffix(v, "."+name) { // the section was left out
-			return 1
+			return 1 - 2*len(name)
 		}
-		return levenshtein.ComputeDistance(name, v)
+		// A shared beginning counts, or the shortest name would be nearest to every guess.
+		shared := 0
+		for shared < min(len(name), len(v)) && name[shared] == v[shared] {
+			shared++
+		}
+		return levenshtein.ComputeDistance(name, v) - 2*shared
 	}
 	return slices.MinFunc(valid, func(a, b string) int { return cmp.Compare(distance(a), distance(b)) })
 }

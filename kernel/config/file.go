@@ -57,7 +57,7 @@ func (l *layer) putSection(path, prefix string, node *yaml.Node) {
 		case !isKey && value.Kind == yaml.MappingNode && (len(value.Content) > 0 || l.store.hasSection(name)):
 			l.putSection(path, name+".", value)
 		case !isKey && l.store.hasSection(name):
-			l.errs = append(l.errs, fmt.Errorf("%s: %s is a section, and needs keys%s", source, name, suggest(name+".", l.store.keysUnder(name))))
+			l.errs = append(l.errs, fmt.Errorf("%s: %s is a section, and needs keys such as %s on lines below it, indented with plain spaces", source, name, l.store.keysUnder(name)[0]))
 		default:
 			l.put(name, treeOf(value), source)
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -17,6 +18,8 @@ func parseYAML(text []byte) (*yaml.Node, error) {
 		var doc yaml.Node
 		if err := decoder.Decode(&doc); errors.Is(err, io.EOF) {
 			return root, nil
+		} else if err != nil && strings.HasSuffix(err.Error(), "cannot start any token") {
+			return nil, fmt.Errorf("%w (indent with spaces, not tabs, and quote a value that begins with @, %% or `)", err)
 		} else if err != nil {
 			return nil, err
 		}
