@@ -43,12 +43,18 @@ func (r row) report(medians []meter) (line string, met bool) {
 }
 
 func (r row) format(m meter) string {
+	if r.bytes && m.cost >= 1e6 {
+		return fmt.Sprintf("%.1f MB", m.cost/1e6)
+	}
 	if r.bytes {
 		return fmt.Sprintf("%.2f kB", m.cost/1000)
 	}
 	cost, units := m.cost, []string{"ns", "µs", "ms", "s"}
 	for cost >= 999.5 && len(units) > 1 {
 		cost, units = cost/1000, units[1:]
+	}
+	if len(r.contenders) == 1 { // another process, whose allocations are not counted
+		return fmt.Sprintf("%.3g %s", cost, units[0])
 	}
 	return fmt.Sprintf("%.3g %s (%.0f allocs)", cost, units[0], m.allocs)
 }

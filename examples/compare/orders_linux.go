@@ -1,0 +1,71 @@
+package main
+
+import (
+	"bufio"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+)
+
+func init() {
+	only := func(run func(*meter)) []contender { return []contender{{keelson, run}} }
+	add(row{group: wideGroup, name: "`orders`, from exec to ready on an empty store", contenders: only(func(m *meter) {
+		withOrders(func(start func() int) { m.time(1, func() { start() }) })
+	})}, row{group: wideGroup, name: "`orders`, CPU in an idle second", contenders: only(func(m *meter) {
+		withOrders(func(start func() int) {
+			const idle = 5 // seconds, which takes in a round of checks
+			pid := start()
+			time.Sleep(time.Second)
+			before := cpuTime(pid)
+			time.Sleep(idle * time.Second)
+			m.cost = (cpuTime(pid) - before) / idle
+		})
+	})}, row{group: wideGroup, name: "`orders`, resident memory when idle", bytes: true, contenders: only(func(m *meter) {
+		withOrders(func(start func() int) {
+			pid := start()
+			time.Sleep(time.Second)
+			var size, pages int
+			must(fmt.Sscan(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/statm", pid)))), &size, &pages))
+			m.cost = float64(pages * os.Getpagesize())
+		})
+	})})
+}
+
+// withOrders builds the example, and gives use a function that starts it and returns
+// its pid once it is up.
+func withOrders(use func(start func() int)) {
+	binary := must(filepath.Abs("../../.bin/orders"))
+	build := exec.Command("go", "build", "-C", "../..", "-o", binary, "./examples/orders")
+	build.Stderr = os.Stderr
+	check(build.Run())
+	store := must(os.MkdirTemp("", "orders"))
+	defer os.RemoveAll(store)
+
+	cmd := exec.Command(binary, "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen=127.0.0.1:0", "--grpc.listen=127.0.0.1:0")
+	log := bufio.NewScanner(must(cmd.StderrPipe()))
+	use(func() int {
+		check(cmd.Start())
+		for !strings.Contains(log.Text(), `"msg":"started"`) {
+			if !log.Scan() {
+				panic("orders did not start")
+			}
+		}
+		return cmd.Process.Pid
+	})
+	check(cmd.Process.Signal(syscall.SIGINT))
+	check(cmd.Wait())
+}
+
+// cpuTime returns the nanoseconds for which a process's threads have run.
+func cpuTime(pid int) (total float64) {
+	for _, file := range must(filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))) {
+		var ran float64
+		must(fmt.Sscan(string(must(os.ReadFile(file))), &ran))
+		total += ran
+	}
+	return total
+}
