@@ -97,6 +97,6 @@ func (c *Chain[T]) Run(ctx context.Context, ready func()) error {
 	if !c.latest.CompareAndSwap(last, w) {
 		return errors.New("the chain is already running")
 	}
-	defer c.probe.reset() // a stuck plugin may have kept Disconnected from it
+	defer c.probe.fold(State{}) // a stuck plugin may have kept Disconnected from it
 	return w.run(ready)
 }

@@ -32,35 +32,28 @@ func (e *UnansweredError) Error() string {
 	return fmt.Sprintf("plugin %s did not answer within %v", e.Plugin, waited)
 }
 
-// drainer finishes one generation.
-type drainer[T any] struct {
-	*walk[T]
-	limit time.Time // for a generation that failed, and so was given no deadline
-}
-
 // drain ends the source and then asks each plugin in turn. Commands enter only
 // between two questions, so nothing new reaches a plugin while it drains.
 func (w *walk[T]) drain(sourceEnded <-chan error) {
-	d := drainer[T]{w, time.Now().Add(lifecycle.DefaultStopLimit)}
-	d.await(sourceEnded, "", w.links)
+	w.await(sourceEnded, "", w.links)
 	w.sourceOver.Store(true)
-	d.admit(func() { w.head.disconnect(context.Cause(w.stopping)) })
+	w.admit(func() { w.head.disconnect(context.Cause(w.stopping)) })
 	for i, l := range w.links {
-		d.ask(l, w.links[i+1:])
+		w.ask(l, w.links[i+1:])
 		if w.head.waiting.Load() {
-			d.admit(w.head.settle)
+			w.admit(w.head.settle)
 		}
 	}
 }
 
 // admit runs f at the head, unless a handler that is stuck may be holding that.
-func (d drainer[T]) admit(f func()) {
-	if !slices.ContainsFunc(d.links, (*Link[T]).stillStuck) {
-		d.await(lifecycle.Go(func() error { f(); return nil }), "", d.links)
+func (w *walk[T]) admit(f func()) {
+	if !slices.ContainsFunc(w.links, (*Link[T]).stillStuck) {
+		w.await(lifecycle.Go(func() error { f(); return nil }), "", w.links)
 	}
 }
 
-func (d drainer[T]) ask(l *Link[T], later []*Link[T]) {
+func (w *walk[T]) ask(l *Link[T], later []*Link[T]) {
 	close(l.ask)
 	if l.inbox == nil {
 		l.answer = lifecycle.Go(l.finish)
@@ -69,7 +62,7 @@ func (d drainer[T]) ask(l *Link[T], later []*Link[T]) {
 		l.cancel(context.DeadlineExceeded)
 		return
 	}
-	answered := d.await(l.answer, l.plugin.Name, later)
+	answered := w.await(l.answer, l.plugin.Name, later)
 	l.drained.Store(true)
 	if answered {
 		return
@@ -80,16 +73,16 @@ func (d drainer[T]) ask(l *Link[T], later []*Link[T]) {
 		l.stuck = true
 		return
 	}
-	if inTime, _ := d.wait(lifecycle.Go(l.salvage), tidyShare); !inTime {
-		d.fail(fmt.Errorf("%d events did not leave the inbox of plugin %s", l.inbox.len(), l.plugin.Name))
+	if inTime, _ := w.wait(lifecycle.Go(l.salvage), tidyShare); !inTime {
+		w.fail(fmt.Errorf("%d events did not leave the inbox of plugin %s", l.inbox.len(), l.plugin.Name))
 	}
 }
 
 // await waits for a step of the named plugin, or of the source, whose events go on
 // to the later links. It records what goes wrong, and reports whether the step ended.
-func (d drainer[T]) await(done <-chan error, plugin string, later []*Link[T]) bool {
+func (w *walk[T]) await(done <-chan error, plugin string, later []*Link[T]) bool {
 	began := time.Now()
-	inTime, err := d.wait(done, answerShare)
+	inTime, err := w.wait(done, answerShare)
 	if err != nil && plugin != "" {
 		err = fmt.Errorf("plugin %s: %w", plugin, err)
 	}
@@ -105,29 +98,34 @@ func (d drainer[T]) await(done <-chan error, plugin string, later []*Link[T]) bo
 		err = &UnansweredError{Plugin: plugin, Waited: time.Since(began)}
 	}
 	if err != nil {
-		d.fail(err)
+		w.fail(err)
 	}
 	return inTime
 }
 
-func (d drainer[T]) wait(done <-chan error, share float64) (inTime bool, err error) {
+func (w *walk[T]) wait(done <-chan error, share float64) (inTime bool, err error) {
 	for {
-		asked := d.ctx.Done() // a request to stop brings a deadline of its own
-		if d.ctx.Err() != nil {
+		asked := w.ctx.Done() // a request to stop brings a deadline of its own
+		if w.ctx.Err() != nil {
 			asked = nil
-		}
-		deadline, limited := lifecycle.StopContext(d.ctx).Deadline()
-		if !limited {
-			deadline = d.limit
 		}
 		select {
 		case err := <-done:
 			return true, err
-		case <-time.After(time.Duration(share * float64(time.Until(deadline)))):
+		case <-time.After(w.share(share)):
 			return false, nil
 		case <-asked:
 		}
 	}
+}
+
+// share returns a part of the time that is left to a generation that is stopping.
+func (w *walk[T]) share(part float64) time.Duration {
+	deadline, limited := lifecycle.StopContext(w.ctx).Deadline()
+	if !limited {
+		deadline = w.limit()
+	}
+	return time.Duration(part * float64(time.Until(deadline)))
 }
 
 func (l *Link[T]) stillStuck() bool { return l.stuck && l.busy.Load() }

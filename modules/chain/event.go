@@ -17,6 +17,10 @@ const (
 	Cold Command = "cold"
 )
 
+// Flush says that the source is waiting, in [Feed.Flush], for all earlier events to leave
+// the chain. A plugin that holds any hands them on, and then this very event.
+const Flush Command = "flush"
+
 // State is what the chain knew when an event entered. Both fields start false.
 type State struct {
 	Connected bool
@@ -50,6 +54,8 @@ type Event[T any] struct {
 	DroppedBy string
 	// Cause is why the source's connection ended, for Disconnected. Else it is nil.
 	Cause error
+
+	through chan struct{} // told when a Flush leaves the last plugin
 }
 
 // Live reports whether e is a payload that no plugin has dropped.

@@ -60,20 +60,20 @@ func (h *head[T]) pump() error {
 func (h *head[T]) settle() {
 	h.turn.take()
 	defer h.turn.give()
-	h.flush()
+	h.letIn()
 }
 
 // disconnect closes the connection, if one is open, after the commands it caused.
 func (h *head[T]) disconnect(cause error) {
 	h.turn.take()
 	defer h.turn.give()
-	h.flush()
+	h.letIn()
 	h.command(Disconnected, cause)
-	h.flush()
+	h.letIn()
 }
 
-// flush is settle for a caller that has the turn.
-func (h *head[T]) flush() {
+// letIn is settle for a caller that has the turn.
+func (h *head[T]) letIn() {
 	for h.waiting.Load() && !h.walk.over.Load() {
 		h.mu.Lock()
 		h.batch, h.queued = h.queued, h.batch[:0]

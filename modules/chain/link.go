@@ -47,6 +47,9 @@ func (t turn) give() { <-t }
 func (l *Link[T]) receive(e Event[T]) {
 	switch {
 	case l == nil:
+		if e.through != nil {
+			nudge(e.through)
+		}
 	case l.inbox == nil && l.plugin.Drain == nil:
 		l.handle(e)
 	case l.drained.Load():

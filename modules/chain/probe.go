@@ -1,7 +1,6 @@
 package chain
 
 import (
-	"sync/atomic"
 	"time"
 
 	"github.com/keelson/keelson/probes"
@@ -15,15 +14,13 @@ func Probe[T any]() Plugin[T] { return Plugin[T]{Name: "probe", probe: true} }
 // probe folds events into the registry's atomics.
 type probe[T any] struct {
 	connected, warm *probes.Gate
-	heartbeat       *probes.Heartbeat
-	listening       atomic.Bool // a stream is open, so silence counts
-	draining        atomic.Bool // unless the chain is draining, when Disconnected may be slow to come
+	silence         silence
 }
 
-func newProbe[T any](registry *probes.Registry, chain string, silence time.Duration) (*probe[T], error) {
-	p := &probe[T]{}
+func newProbe[T any](registry *probes.Registry, chain string, limit time.Duration) (*probe[T], error) {
+	p := &probe[T]{silence: silence{limit: limit, epoch: time.Now()}}
 	var err error
-	if p.heartbeat, err = registry.Heartbeat(chain+"/silence", silence); err != nil {
+	if p.silence.gate, err = registry.Gate(chain+"/silence", probes.Liveness); err != nil {
 		return nil, err
 	}
 	if p.connected, err = registry.Gate(chain+"/connected", probes.Readiness); err != nil {
@@ -35,7 +32,7 @@ func newProbe[T any](registry *probes.Registry, chain string, silence time.Durat
 	// A gate allocates nothing to go back to what it said before.
 	p.connected.Open()
 	p.warm.Open()
-	p.reset()
+	p.fold(State{})
 	return p, nil
 }
 
@@ -44,34 +41,19 @@ func newProbe[T any](registry *probes.Registry, chain string, silence time.Durat
 func (p *probe[T]) handle(e Event[T], link *Link[T]) {
 	if e.Command != "" {
 		p.fold(e.State)
-	}
-	if p.listening.Load() {
-		p.heartbeat.Beat()
-	}
-	if p.draining.Load() {
-		p.heartbeat.Pause()
+	} else {
+		p.silence.extend()
 	}
 	link.Next(e)
 }
 
-// excuse makes silence harmless until the next reset.
-func (p *probe[T]) excuse() {
-	p.draining.Store(true)
-	p.heartbeat.Pause()
-}
-
-func (p *probe[T]) reset() {
-	p.fold(State{})
-	p.draining.Store(false)
-}
-
 func (p *probe[T]) fold(s State) {
-	p.listening.Store(s.Connected)
 	if s.Connected {
 		p.connected.Open()
+		p.silence.begin()
 	} else {
 		p.connected.Close("the stream is not connected")
-		p.heartbeat.Pause()
+		p.silence.pause()
 	}
 	if s.Warm {
 		p.warm.Open()

@@ -3,6 +3,7 @@ package chain_test
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -130,5 +131,49 @@ func BenchmarkFivePluginsAndTheProbe(b *testing.B) {
 				b.Fatal(err)
 			}
 		}
+	})
+}
+
+func TestSilenceFailsLivenessOnlyWhileTheFarEndAnswers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var frozen atomic.Bool
+		source, release := make(script), make(chan struct{})
+		c := start(t, chain.Config{Silence: time.Second}, source, plugin{Name: "hangs", Handle: func(e event, l *link) {
+			if e.Payload == 2 {
+				<-release
+			}
+			l.Next(e)
+		}})
+		source <- func(_ context.Context, f *feed) error {
+			f.SetPing(func(ctx context.Context) error {
+				if frozen.Load() {
+					<-ctx.Done()
+				}
+				return ctx.Err()
+			})
+			return nil
+		}
+		source.send(chain.Connected)
+		throughout := func(down ...string) {
+			t.Helper()
+			for range 100 {
+				time.Sleep(100 * time.Millisecond)
+				expectDown(t, c, probes.Liveness, down...)
+			}
+		}
+		frozen.Store(true)
+		throughout()
+
+		frozen.Store(false)
+		time.Sleep(5 * time.Second)
+		throughout("chain/silence")
+		source.send(1)
+		expectDown(t, c, probes.Liveness)
+
+		source.send(2) // the source is stuck in Emit, and the chain is to blame
+		time.Sleep(time.Second)
+		throughout("chain/silence")
+		close(release)
+		stop(t, c)
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/keelson/keelson/lifecycle"
 )
@@ -28,6 +29,7 @@ func (f SourceFunc[T]) Stream(ctx context.Context, feed *Feed[T]) error { return
 var (
 	errEmptyCommand = errors.New("raised an empty command")
 	errStreamEnded  = errors.New("the stream ended")
+	errUnflushed    = fmt.Errorf("the chain is stopping with events still in it: %w", lifecycle.ErrUnavailable)
 	errFeedClosed   = fmt.Errorf("the chain takes no more from this stream: %w", lifecycle.ErrStopped)
 )
 
@@ -45,6 +47,10 @@ type Feed[T any] struct {
 // had ended, or Stream has returned. A source that has something left to hand over
 // when it is asked to stop passes a [lifecycle.StopContext].
 func (f *Feed[T]) Emit(ctx context.Context, payload T) error {
+	return f.send(ctx, Event[T]{Payload: payload})
+}
+
+func (f *Feed[T]) send(ctx context.Context, e Event[T]) error {
 	h := f.head
 	h.turn.take()
 	defer h.turn.give()
@@ -54,9 +60,9 @@ func (f *Feed[T]) Emit(ctx context.Context, payload T) error {
 	if f.shut() || h.walk.spilled.Load() >= mostSpilled {
 		return errFeedClosed
 	}
-	h.flush()
-	h.enter(Event[T]{Payload: payload})
-	h.flush()
+	h.letIn()
+	h.enter(e)
+	h.letIn()
 	return nil
 }
 
@@ -73,7 +79,7 @@ func (f *Feed[T]) Raise(command Command) {
 	if f.shut() {
 		return
 	}
-	h.flush()
+	h.letIn()
 	switch {
 	case command == Connected:
 		f.opened()
@@ -81,7 +87,49 @@ func (f *Feed[T]) Raise(command Command) {
 		return
 	}
 	h.command(command, nil)
-	h.flush()
+	h.letIn()
+}
+
+// Flush returns nil once every event that has entered has left the last plugin, live or
+// dropped, and no plugin has failed. A source calls it before it acknowledges anything.
+// If some plugin can hold events, it sends the command [Flush] after them.
+func (f *Feed[T]) Flush(ctx context.Context) error {
+	w := f.head.walk
+	if !w.holds {
+		return w.failure()
+	}
+	through := make(chan struct{}, 1)
+	if err := f.send(ctx, Event[T]{Command: Flush, through: through}); err != nil {
+		return err
+	}
+	stopping, late := w.stopping.Done(), (<-chan time.Time)(nil)
+	for {
+		select {
+		case <-through:
+			return w.failure()
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-stopping:
+			if err := w.failure(); err != nil {
+				return err
+			}
+			// What keeps the command back will let go when it is asked to drain, which
+			// is only after the source has ended.
+			stopping, late = nil, time.After(w.share(tidyShare))
+		case <-late:
+			return errUnflushed
+		}
+	}
+}
+
+// SetPing gives the chain a round trip to the far end, until Stream returns. Silence then
+// fails liveness only while ping succeeds, so a far end that hangs does not, however long
+// the source takes to notice. It is called on another goroutine, and only when the
+// silence limit has passed.
+func (f *Feed[T]) SetPing(ping func(context.Context) error) {
+	if !f.shut() {
+		f.head.walk.chain.probe.silence.ping.Store(&ping)
+	}
 }
 
 // Cooled delivers a value when a plugin has turned the chain cold. A source that
@@ -106,6 +154,9 @@ func (w *walk[T]) stream(ctx context.Context, ready func()) error {
 	feed := &Feed[T]{head: &w.head, opened: ready}
 	err := <-lifecycle.Go(func() error { return w.chain.source.Stream(ctx, feed) })
 	feed.closed.Store(true)
+	silence := &w.chain.probe.silence
+	silence.extend() // gives Disconnected the time to reach the probe
+	silence.ping.Store(nil)
 	cause := context.Cause(ctx)
 	lost := cause == nil || errors.Is(err, lifecycle.ErrUnavailable)
 	if w.lost.Store(lost); lost {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/keelson/keelson/lifecycle"
 )
@@ -19,9 +20,11 @@ type walk[T any] struct {
 	ctx   context.Context // what Run was given
 	head  head[T]
 	links []*Link[T]
+	holds bool // some plugin can keep an event beyond the call that brought it
 
 	stopping context.Context // ends with ctx, or at the first failure
 	stop     context.CancelCauseFunc
+	limit    func() time.Time // for a generation that failed, and so was given no deadline
 	spilled  atomic.Int64
 
 	streaming  atomic.Bool // the source's Stream is running
@@ -36,6 +39,7 @@ type walk[T any] struct {
 func newWalk[T any](ctx context.Context, c *Chain[T]) *walk[T] {
 	w := &walk[T]{chain: c, ctx: ctx}
 	w.stopping, w.stop = context.WithCancelCause(ctx)
+	w.limit = sync.OnceValue(func() time.Time { return time.Now().Add(lifecycle.DefaultStopLimit) })
 	w.head = head[T]{walk: w, turn: make(turn, 1), raised: make(chan struct{}, 1), cooled: make(chan struct{}, 1)}
 	slot := &w.head.first
 	for i, p := range c.plugins {
@@ -45,6 +49,7 @@ func newWalk[T any](ctx context.Context, c *Chain[T]) *walk[T] {
 			events := make(chan Event[T], cmp.Or(p.Inbox, DefaultInbox))
 			l.inbox = &inbox[T]{events: events, stopping: w.stopping.Done(), spilled: &w.spilled}
 		}
+		w.holds = w.holds || p.Run != nil || p.Drain != nil
 		*slot, slot = l, &l.next
 		w.links = append(w.links, l)
 	}
@@ -62,9 +67,13 @@ func (w *walk[T]) run(ready func()) error {
 	ready()
 	sourceEnded := lifecycle.Go(func() error { return errors.Join(w.supervise(), <-pumped) })
 
+	w.chain.probe.silence.watch(w.stopping)
 	<-w.stopping.Done()
-	w.chain.probe.excuse()
 	w.drain(sourceEnded)
+	return w.failure()
+}
+
+func (w *walk[T]) failure() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return errors.Join(w.failures...)

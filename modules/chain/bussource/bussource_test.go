@@ -9,13 +9,17 @@ import (
 
 	"go.uber.org/fx"
 	"go.uber.org/fx/fxtest"
+	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/bus/membus"
 	"github.com/keelson/keelson/modules/bus/natsbus"
 	"github.com/keelson/keelson/modules/chain"
 	"github.com/keelson/keelson/modules/chain/bussource"
+	"github.com/keelson/keelson/modules/chain/debounce"
+	"github.com/keelson/keelson/modules/chain/internal/freezetest"
 	"github.com/keelson/keelson/modules/internal/natstest"
 	"github.com/keelson/keelson/modules/natsclient"
 )
@@ -87,4 +91,48 @@ func TestAnOutageIsBracketed(t *testing.T) {
 			expect(t, seen, "back")
 		})
 	}
+}
+
+func TestADurableMessageComesAgainIfAPluginFailsOnIt(t *testing.T) {
+	debounced, err := debounce.New(debounce.Config{}, func(m bus.Message) string { return m.Subject })
+	if err != nil {
+		t.Fatal(err)
+	}
+	for name, before := range map[string][]any{"on the source's goroutine": nil, "behind an inbox": {debounced}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			stored := make(chan string, 10)
+			store := chain.Plugin[bus.Message]{Name: "store", Handle: func(e chain.Event[bus.Message], l *chain.Link[bus.Message]) {
+				if e.Live() && e.Payload.Attempt == 1 {
+					panic("no room")
+				}
+				if e.Live() {
+					stored <- string(e.Payload.Data)
+				}
+				l.Next(e)
+			}}
+			var b *bus.Bus
+			app := fxtest.New(t, kernel.Module, fx.NopLogger, fx.Supply(zap.NewNop()), fx.Populate(&b),
+				natsclient.Module, natsbus.Module, kernel.Set("nats.url", natstest.Start(t).URL()),
+				bus.Stream(bus.StreamConfig{Name: "news", Subjects: []string{"news.*"}}),
+				chain.Module[bus.Message](bussource.Subscription("follower", "news.*"), append(before, store)...))
+			defer app.RequireStart().RequireStop()
+			publish(t, b, "kept")
+			expect(t, stored, "kept")
+		})
+	}
+}
+
+func TestAQuietBrokerFailsLivenessAndAFrozenOneDoesNot(t *testing.T) {
+	t.Parallel()
+	var controller *lifecycle.Controller
+	proxy := freezetest.New(t, natstest.Start(t).URL())
+	app, b, seen := follow(t, 0, natsclient.Module, natsbus.Module, kernel.Set("nats.url", proxy.URL),
+		kernel.Set("chain.silence", "1s"), fx.Populate(&controller))
+	defer app.RequireStop()
+	expect(t, seen, "connected swept")
+	proxy.CheckLiveness(controller.Probes(), func() {
+		publish(t, b, "news")
+		expect(t, seen, "news")
+	})
 }

@@ -77,6 +77,7 @@ func New(client *natsclient.Client, config Config) (*Source, error) {
 // Stream waits for the broker, and then watches until that, the bucket or the watch
 // is lost. It sweeps again whenever a plugin turns the chain cold.
 func (s *Source) Stream(ctx context.Context, feed *chain.Feed[Entry]) error {
+	feed.SetPing(s.ping)
 	err := s.client.WhileConnected(ctx, func(ctx context.Context, conn *natsclient.Conn) error {
 		if err := s.findBucket(ctx, conn.JetStream); err != nil {
 			return err
@@ -89,6 +90,13 @@ func (s *Source) Stream(ctx context.Context, feed *chain.Feed[Entry]) error {
 		}
 	})
 	return fmt.Errorf("bucket %s: %w", s.config.Bucket, err)
+}
+
+func (s *Source) ping(ctx context.Context) error {
+	return s.client.Use(ctx, func(conn *natsclient.Conn) error {
+		_, err := conn.JetStream.KeyValue(ctx, s.config.Bucket)
+		return err
+	})
 }
 
 func (s *Source) findBucket(ctx context.Context, js jetstream.JetStream) error {

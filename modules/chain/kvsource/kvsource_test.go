@@ -17,6 +17,7 @@ import (
 	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/chain"
+	"github.com/keelson/keelson/modules/chain/internal/freezetest"
 	"github.com/keelson/keelson/modules/chain/kvsource"
 	"github.com/keelson/keelson/modules/internal/natstest"
 	"github.com/keelson/keelson/modules/natsclient"
@@ -42,7 +43,7 @@ func newRig(t *testing.T) *rig {
 	return r
 }
 
-func (r *rig) watch(config kvsource.Config) {
+func (r *rig) watch(config kvsource.Config, options ...fx.Option) {
 	report := chain.Plugin[kvsource.Entry]{Name: "report", Handle: func(e event, link *chain.Link[kvsource.Entry]) {
 		if e.Payload.Key == "doubt" && e.Warm {
 			link.Raise(chain.Cold)
@@ -57,7 +58,7 @@ func (r *rig) watch(config kvsource.Config) {
 	core, warnings := observer.New(zap.WarnLevel)
 	r.warnings = warnings
 	app := fxtest.New(r, kernel.Module, fx.NopLogger, fx.Supply(zap.New(core)), fx.Populate(&r.controller),
-		natsclient.Module, kernel.Set("nats.url", r.broker.URL()), chain.Module[kvsource.Entry](source, report))
+		natsclient.Module, kernel.Default("nats.url", r.broker.URL()), fx.Options(options...), chain.Module[kvsource.Entry](source, report))
 	r.Cleanup(app.RequireStart().RequireStop)
 }
 
@@ -265,4 +266,15 @@ func TestBadNamesAreRefusedAtOnce(t *testing.T) {
 			t.Errorf("%+v was accepted", config)
 		}
 	}
+}
+
+func TestAQuietBrokerFailsLivenessAndAFrozenOneDoesNot(t *testing.T) {
+	r := newRig(t)
+	kv, proxy := r.bucket(jetstream.KeyValueConfig{}), freezetest.New(t, r.broker.URL())
+	r.watch(kvsource.Config{Bucket: "b"}, kernel.Set("chain.silence", "1s"), kernel.Set("nats.url", proxy.URL))
+	r.expect("connected swept")
+	proxy.CheckLiveness(r.controller.Probes(), func() {
+		r.put(kv, "a=1")
+		r.expect("a=1")
+	})
 }

@@ -1,0 +1,98 @@
+package chain
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
+)
+
+const (
+	paused = -1
+
+	pingTimeout = 3 * time.Second
+	leastRest   = 100 * time.Millisecond // between two pings, however short the limit
+)
+
+// silence is the liveness check. It is not a [probes.Heartbeat], which fails by the clock
+// alone: a far end that hangs is silent too, long before its source knows it to be lost.
+type silence struct {
+	gate  *probes.Gate
+	limit time.Duration
+	epoch time.Time
+	since atomic.Int64 // the latest event, in nanoseconds after epoch; or paused
+	ping  atomic.Pointer[func(context.Context) error]
+}
+
+// begin starts the clock anew.
+func (s *silence) begin() {
+	if s.limit > 0 {
+		s.since.Store(int64(time.Since(s.epoch)))
+		s.gate.Open()
+	}
+}
+
+// extend starts the clock anew, unless it is paused.
+func (s *silence) extend() {
+	if since := s.since.Load(); since != paused && s.since.CompareAndSwap(since, int64(time.Since(s.epoch))) {
+		s.gate.Open()
+	}
+}
+
+func (s *silence) pause() {
+	s.since.Store(paused)
+	s.gate.Open()
+}
+
+// watch judges the silence until ctx ends, after which none fails the check.
+func (s *silence) watch(ctx context.Context) {
+	defer s.gate.Open()
+	for wait := s.limit; s.limit > 0; wait = s.judge(ctx) {
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// judge sets the gate, and returns how long that verdict holds.
+func (s *silence) judge(ctx context.Context) time.Duration {
+	since := s.since.Load()
+	left := s.limit - (time.Since(s.epoch) - time.Duration(since))
+	switch {
+	case since == paused:
+	case left > 0:
+		return left
+	case !s.farEndAnswers(ctx):
+		s.gate.Open()
+	case s.since.Load() == since:
+		s.gate.Close(fmt.Sprintf("silent for more than %v", s.limit))
+		if s.since.Load() != since { // that undid an event or a pause
+			s.gate.Open()
+		}
+	}
+	if s.since.Load() != since {
+		return 0
+	}
+	return max(s.limit, leastRest)
+}
+
+// farEndAnswers takes the word of a source that has no ping.
+func (s *silence) farEndAnswers(ctx context.Context) bool {
+	ping := s.ping.Load()
+	if ping == nil {
+		return true
+	}
+	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+	defer cancel()
+	select {
+	case err := <-lifecycle.Go(func() error { return (*ping)(ctx) }):
+		return err == nil
+	case <-ctx.Done():
+		return false
+	}
+}
