@@ -58,5 +58,8 @@ func message(use program.Use, name string) string {
 		return fmt.Sprintf("%s registers collectors with %s in each run: after a restart, the duplicates are refused with an error or a panic; register them in the constructor", call, name)
 	}
 	o := outcomes[use.Thing]
+	if use.Thing == program.Channel && use.Weak {
+		o.then = "it is still closed, so the work that waits on it stops at once"
+	}
 	return fmt.Sprintf("%s uses up the %s %s, which outlives the run: after a restart, %s; %s", call, o.what, name, o.then, o.advice)
 }

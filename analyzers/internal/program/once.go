@@ -15,7 +15,11 @@ func (s *summarizer) once(call ssa.CallInstruction) []Effect {
 	}
 	// What f assigns is assigned once, so its writes go to a summary that is dropped.
 	inner := &summarizer{model: s.model, fn: s.fn}
-	effects := slices.DeleteFunc(inner.callValue(call, f, nil), func(e Effect) bool { return e.harmsByRepeating() })
+	effects := slices.DeleteFunc(inner.callValue(call, f, nil), func(e Effect) bool { return e.harmsByRepeating() && e.Thing != Channel })
+	for i := range effects { // a channel that is closed once does not panic, but stays closed
+		e := &effects[i]
+		e.Weak = e.Weak || e.Thing == Channel
+	}
 
 	sure := slices.ContainsFunc(effects, func(e Effect) bool {
 		callsReady := e.Kind == calls && e.Name == "" && takesReady(s.fn.Signature) && e.Ref.equal(Ref{Param: len(s.fn.Params)})

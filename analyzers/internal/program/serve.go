@@ -1,6 +1,7 @@
 package program
 
 import (
+	"go/types"
 	"slices"
 
 	"golang.org/x/tools/go/ssa"
@@ -18,6 +19,46 @@ func (s *summarizer) followError(e *Effect, call ssa.CallInstruction) {
 	if _, spawned := call.(*ssa.Go); e.Fate == Dropped && e.Mode == Inline && !spawned && reactsAfter(call) {
 		e.Fate = Handled
 	}
+}
+
+// carriesServeError reports whether ch is the function's own channel, on which its
+// goroutines send nothing but what their servers end with.
+func (s *summarizer) carriesServeError(ch ssa.Value) bool {
+	if t, ok := ch.Type().Underlying().(*types.Chan); !ok || !isError(t.Elem()) {
+		return false
+	}
+	made := s.localOrigins(ch)
+	if len(made) != 1 || made[0].Parent() != s.fn {
+		return false
+	}
+	isIt := func(v ssa.Value) bool {
+		return types.Identical(v.Type(), ch.Type()) && slices.Contains(s.localOrigins(v), made[0])
+	}
+	served := false
+	for _, fn := range append([]*ssa.Function{s.fn}, s.fn.AnonFuncs...) {
+		for send := range instructions[*ssa.Send](fn) {
+			if call, _ := resultOf(send.X); isIt(send.Chan) {
+				if served = call != nil && slices.ContainsFunc(known(calleeOf(call)), func(e Effect) bool { return e.Kind == Serves }); !served {
+					return false
+				}
+			}
+		}
+		handsItOn := has(fn, func(call ssa.CallInstruction) bool {
+			return !isBuiltin(call, "close") && slices.ContainsFunc(call.Common().Args, func(arg ssa.Value) bool { return isIt(unwrap(arg)) })
+		})
+		if handsItOn {
+			return false
+		}
+	}
+	return served
+}
+
+// closesBefore reports whether the function may have ended a server by the time of wait.
+func closesBefore(wait ssa.Instruction) bool {
+	return has(wait.Parent(), func(call *ssa.Call) bool {
+		callee := calleeOf(call)
+		return callee != nil && stops(callee.Name()) && !precedes(wait, call)
+	})
 }
 
 // fateOf says what a function does with err. Comparing it is no use of it, unless

@@ -57,15 +57,47 @@ func (s *summarizer) instruction(instr ssa.Instruction) []Effect {
 		}
 		return effects
 	case *ssa.UnOp:
-		if ctx := doneOf(instr.X); instr.Op == token.ARROW && ctx != nil && !avoidable(instr) {
-			return s.until(instr, ctx, Effect{Kind: Waits, Name: "waiting for the context to end", Pos: instr.Pos(), Use: instr.Pos()})
+		if instr.Op == token.ARROW {
+			return s.waits(instr, instr.X)
 		}
 	case *ssa.Select:
 		if instr.Blocking && len(instr.States) == 0 {
 			return []Effect{{Kind: Waits, Name: "an empty select", Pos: instr.Pos(), Use: instr.Pos()}}
+		} else if instr.Blocking {
+			var channels []ssa.Value
+			for _, state := range instr.States {
+				channels = append(channels, state.Chan)
+			}
+			return s.waits(instr, channels...)
 		}
 	}
 	return nil
+}
+
+// waits returns the effect of a wait on channels that only a context or a server's end
+// can wake, if the function cannot succeed without it.
+func (s *summarizer) waits(instr ssa.Instruction, channels ...ssa.Value) []Effect {
+	e := Effect{Kind: Waits, Name: "waiting for the context to end", Pos: instr.Pos(), Use: instr.Pos()}
+	for _, ch := range channels {
+		if key := s.keyOf(loadedFrom(ch)); stopName.MatchString(key) {
+			s.writes = append(s.writes, awaited(key))
+		}
+	}
+	var ctx ssa.Value
+	for _, ch := range channels {
+		switch {
+		case ctx == nil && doneOf(ch) != nil:
+			ctx = doneOf(ch)
+		case s.carriesServeError(ch) && !closesBefore(instr):
+			e.Name = "waiting for a server to end"
+		default:
+			return nil
+		}
+	}
+	if avoidable(instr) {
+		return nil
+	}
+	return s.until(instr, ctx, e)
 }
 
 // avoidable reports whether its function can succeed without running instr.
@@ -102,6 +134,9 @@ func wholeKey(t types.Type) string { return Step{Owner: ownerName(t), Name: load
 // firstWrite is the key of a write that happens only while the place is nil.
 func firstWrite(key string) string { return "first " + key }
 
+// awaited is the key that records a wait on a stop channel.
+func awaited(key string) string { return "awaited " + key }
+
 // isNew reports whether addr is within something that fn has just made.
 func (m *model) isNew(fn *ssa.Function, addr ssa.Value) bool {
 	base, _ := m.placeOf(addr)
@@ -132,27 +167,34 @@ const maxOperators = 5
 
 // guarded weighs the effects of instr against the conditions under which it runs.
 func (s *summarizer) guarded(instr ssa.Instruction, effects []Effect) []Effect {
-	kept := effects[:0]
-	for _, e := range effects {
-		keep := true
-		for cond := range conditions(instr.Block()) {
+	for cond := range conditions(instr.Block()) {
+		if len(effects) == 0 {
+			break
+		}
+		if slices.ContainsFunc(effects, isUse) && asksWhyItStops(cond, 0) {
+			effects = slices.DeleteFunc(effects, isUse)
+		}
+		_, chosenByCaller := cond.(*ssa.Parameter)
+		kept := effects[:0]
+		for _, e := range effects {
+			keep := true
 			switch {
-			case e.Kind == UsesUp && asksWhyItStops(cond, 0):
-				keep = false
 			case e.harmsByRepeating():
 				keys, polls := s.stateIn(cond, 0)
-				e.Guards, keep = slices.Concat(e.Guards, keys), keep && !polls
+				e.Guards, keep = slices.Concat(e.Guards, keys), !polls
 			case e.Kind == Serves, e.Kind == Loops, e.Kind == Waits, e.Kind == Exits:
-				_, chosenByCaller := cond.(*ssa.Parameter)
-				keep = keep && !chosenByCaller
+				keep = !chosenByCaller
+			}
+			if keep {
+				kept = append(kept, e)
 			}
 		}
-		if keep {
-			kept = append(kept, e)
-		}
+		effects = kept
 	}
-	return kept
+	return effects
 }
+
+func isUse(e Effect) bool { return e.Kind == UsesUp }
 
 // stateIn returns the keys that a condition reads. It is opaque if it polls a
 // channel or asks a function, either of which may tell a first run from the rest.

@@ -32,6 +32,8 @@ func (m *model) usedUp(bodies []*Body) []Use {
 		switch u.Thing {
 		case Once: // that it is the service's own doing
 			return u.Body.Syntax != nil && u.Body.Syntax.Pos() <= u.Use && u.Use < u.Body.Syntax.End()
+		case Channel: // that it tells the service's own work to stop
+			return slices.ContainsFunc(u.Ref.keys(), func(key string) bool { return slices.Contains(written, awaited(key)) })
 		case Cancel: // that the context is the service's, and not the program's
 			return usesOldContext
 		}
@@ -50,15 +52,15 @@ func (m *model) usedUp(bodies []*Body) []Use {
 		i := slices.IndexFunc(found, func(o Use) bool { return u.Thing != Registry && sameValue(u, o) })
 		if i < 0 {
 			found = append(found, u)
-		} else if stops(found[i]) && !stops(u) { // the start is the line that fails
+		} else if stops(found[i].Name) && !stops(u.Name) { // the start is the line that fails
 			found[i] = u
 		}
 	}
 	return found
 }
 
-func stops(u Use) bool {
-	return slices.ContainsFunc([]string{"Close", "Stop", "Shutdown"}, func(s string) bool { return strings.Contains(u.Name, s) })
+func stops(call string) bool {
+	return slices.ContainsFunc([]string{"Close", "Stop", "Shutdown"}, func(s string) bool { return strings.Contains(call, s) })
 }
 
 // sameValue also matches uses from two bodies, which reach a variable or a field by

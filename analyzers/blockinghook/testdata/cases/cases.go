@@ -115,6 +115,67 @@ func wrong(lc fx.Lifecycle, w *worker, rpc *grpc.Server, ln net.Listener) {
 	}))
 }
 
+func serveUntil(ctx context.Context, srv *http.Server) error {
+	ended := make(chan error, 1)
+	go func() { ended <- srv.ListenAndServe() }()
+	select {
+	case err := <-ended:
+		return err
+	case <-ctx.Done():
+		return srv.Close()
+	}
+}
+
+func tell(result chan<- error) { result <- nil }
+
+func waitsForItsServer(lc fx.Lifecycle, srv *http.Server) {
+	lc.Append(fx.StartHook(func(ctx context.Context) error {
+		return serveUntil(ctx, srv) // want `waiting for a server to end keeps.* SEE select {`
+	}))
+	lc.Append(fx.StartHook(func() error {
+		ended := make(chan error, 1)
+		go func() {
+			if err := srv.ListenAndServe(); err != http.ErrServerClosed {
+				ended <- err
+			}
+		}()
+		return <-ended // want `waiting for a server to end keeps`
+	}))
+}
+
+func waitsForItsServerOnlyToBegin(lc fx.Lifecycle, srv *http.Server) {
+	lc.Append(fx.StartHook(func() error {
+		ended := make(chan error, 1)
+		go func() { ended <- srv.ListenAndServe() }()
+		select {
+		case err := <-ended:
+			return err
+		case <-time.After(time.Second):
+			return nil
+		}
+	}))
+	lc.Append(fx.StartHook(func() error {
+		result := make(chan error, 2)
+		go func() {
+			result <- ping()
+			result <- srv.ListenAndServe()
+		}()
+		return <-result
+	}))
+	lc.Append(fx.StartHook(func() error {
+		result := make(chan error, 2)
+		go func() { result <- srv.ListenAndServe() }()
+		go tell(result)
+		return <-result
+	}))
+	lc.Append(fx.StartHook(func() error {
+		ended := make(chan error, 1)
+		go func() { ended <- srv.ListenAndServe() }()
+		srv.Close()
+		return <-ended
+	}))
+}
+
 var others = []any{
 	fx.OnStart(func(srv *http.Server) error { return srv.ListenAndServe() }),                  // want `ListenAndServe keeps`
 	lifecycle.Hooks(func(context.Context) error { return http.ListenAndServe("", nil) }, nil), // want `ListenAndServe keeps`

@@ -232,6 +232,43 @@ func (c *closesOnce) Run(ctx context.Context, ready func()) error {
 	return nil
 }
 
+type stopsOnce struct {
+	once, told    sync.Once
+	quit, stopped chan struct{}
+}
+
+func (s *stopsOnce) work(tick <-chan struct{}) {
+	for {
+		select {
+		case <-s.quit:
+			return
+		case <-tick:
+		}
+	}
+}
+
+func (s *stopsOnce) Run(ctx context.Context, ready func()) error {
+	go s.work(nil)
+	ready()
+	<-ctx.Done()
+	s.once.Do(func() { close(s.quit) })    // want `the channel s.quit.*it is still closed`
+	s.told.Do(func() { close(s.stopped) }) // only others wait on it
+	return nil
+}
+
+type stopsOnceEachRun struct {
+	once sync.Once
+	quit chan struct{}
+}
+
+func (s *stopsOnceEachRun) Run(ctx context.Context, ready func()) error {
+	s.once, s.quit = sync.Once{}, make(chan struct{})
+	context.AfterFunc(ctx, func() { s.once.Do(func() { close(s.quit) }) })
+	ready()
+	<-s.quit
+	return nil
+}
+
 type startsOnce struct{ once, second, third sync.Once }
 
 func (s *startsOnce) loop(ctx context.Context) { <-ctx.Done() }
