@@ -20,7 +20,7 @@ type Controller struct {
 	probes   *probes.Registry
 	report   func() // tells probes that a service has changed
 	stream   stream
-	history  *reader
+	history  [2]*reader // of the controller and its services, and of children
 	profiler profiler
 
 	settings settings
@@ -65,7 +65,7 @@ func NewController(opts ...ControllerOption) *Controller {
 		run:      newRun(),
 	}
 	c.layer = c
-	c.history = c.stream.subscribe(routine, historyCapacity)
+	c.history = c.stream.remember()
 	c.probes.Hold("not started")
 	c.report = c.probes.Source(c.results)
 	// Neither can fail on a new controller.

@@ -57,12 +57,23 @@ func (c *Controller) Events(ctx context.Context) iter.Seq[Event] {
 	return r.all
 }
 
-// History returns the latest 256 events, oldest first, leaving out the uneventful
-// starts and stops of children.
+// History returns the latest 256 events of the controller and its services, and the
+// latest 256 of children, oldest first. It leaves out the uneventful starts and stops
+// of children.
 func (c *Controller) History() []Event {
 	c.stream.mu.Lock()
-	defer c.stream.mu.Unlock()
-	return c.history.held()
+	all := slices.Concat(c.history[0].held(), c.history[1].held())
+	c.stream.mu.Unlock()
+	slices.SortStableFunc(all, func(a, b Event) int { return a.Time.Compare(b.Time) })
+	return all
+}
+
+// remember keeps children's events apart, since the failure of one service can bring
+// on thousands of them, and must not be crowded out. Nothing may be publishing yet.
+func (s *stream) remember() [2]*reader {
+	own, children := s.subscribe(routine, historyCapacity), s.subscribe(notable, historyCapacity)
+	own.skipsChildren, children.skipsOwn = true, true
+	return [2]*reader{own, children}
 }
 
 const (
@@ -128,6 +139,8 @@ type reader struct {
 	least    weight
 	capacity int
 
+	skipsOwn, skipsChildren bool
+
 	ring    []Event
 	first   int
 	lost    int
@@ -156,7 +169,7 @@ func (s *stream) publish(e Event, w weight) {
 	e.Time = time.Now()
 	for _, r := range s.readers {
 		switch {
-		case w < r.least:
+		case w < r.least, r.skipsOwn && e.Child == "", r.skipsChildren && e.Child != "":
 			continue
 		case len(r.ring) < r.capacity:
 			r.ring = append(r.ring, e)
