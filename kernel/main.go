@@ -13,6 +13,7 @@ import (
 	"go.uber.org/fx/fxevent"
 
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/kernel/internal/wiring"
 	"github.com/keelson/keelson/lifecycle"
 )
 
@@ -36,7 +37,7 @@ func Main(name string, opts ...fx.Option) {
 	os.Exit(code)
 }
 
-// Name is the name given to [Main]. Nothing else provides it.
+// Name is the name given to [Main]. Apart from Main, only kerneltest provides it.
 type Name string
 
 // program is one call of Main.
@@ -68,7 +69,7 @@ func (p *program) run(args []string) (int, error) {
 	var log Logger
 	app := fx.New(fx.Supply(p, Name(p.name)), fx.Decorate(func() fx.Shutdowner { return p }), p.options, fx.Populate(&k, &log))
 	if err := app.Err(); err != nil {
-		return 0, explain(err)
+		return 0, wiring.Explain(err)
 	}
 	if err := k.controller.Validate(); err != nil {
 		return 0, err
@@ -111,7 +112,7 @@ func (p *program) survey() (found surveyed, err error) {
 	last := fx.Module("survey", fx.Supply(&lastOption{}))
 	err = <-lifecycle.Go(func() error { return fx.New(first, p.options, last, fx.NopLogger).Err() })
 	if found.End == nil {
-		return found, explain(err)
+		return found, wiring.Explain(err)
 	}
 	return found, nil
 }

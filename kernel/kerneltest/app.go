@@ -20,6 +20,7 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/kernel/internal/wiring"
 	"github.com/keelson/keelson/lifecycle"
 )
 
@@ -43,7 +44,7 @@ func Start(t testing.TB, opts ...fx.Option) *App {
 	t.Helper()
 	a := New(t, opts...)
 	if err := a.Start(); err != nil {
-		t.Fatalf("the application did not start: %v", err)
+		t.Fatalf("the application did not start: %v\n%s", err, stackOf(err))
 	}
 	return a
 }
@@ -52,7 +53,8 @@ func Start(t testing.TB, opts ...fx.Option) *App {
 //
 // Each key named listen that is not empty becomes a free loopback port, and each key
 // named store-dir a temporary directory, unless opts set it with kernel.Set. There is no
-// drain delay. The *zap.Logger and *slog.Logger write to t, unless opts provide them.
+// drain delay. The *zap.Logger and *slog.Logger write to t, and the kernel.Name is "test",
+// unless opts provide them.
 //
 // At cleanup the application is stopped. The test fails if a service gave up, failed
 // to stop or was abandoned, or if a goroutine that the application began is left.
@@ -61,12 +63,25 @@ func New(t testing.TB, opts ...fx.Option) *App {
 	a := &App{t: t, settings: defaultSettings()}
 	own := fx.Options(opts...)
 	pprof.Do(context.Background(), pprof.Labels(labelBuilder, a.builder()), func(context.Context) {
-		a.Fx = fxtest.New(t, fx.NopLogger, kernel.Module, logging(t, own), fx.Supply(&a.settings), fx.Populate(&a.Controller),
-			own, kernel.EditConfig(a.isolate))
+		a.Fx = fxtest.New(explaining{t}, fx.NopLogger, kernel.Module, logging(t, own), unlessIn(own, func() kernel.Name { return "test" }),
+			fx.Supply(&a.settings), fx.Populate(&a.Controller), own, kernel.EditConfig(a.isolate))
 	})
 	a.events = record(a.Controller)
 	t.Cleanup(a.cleanUp)
 	return a
+}
+
+// explaining gives fxtest's errors in kernel.Main's words.
+type explaining struct{ testing.TB }
+
+func (t explaining) Errorf(format string, args ...any) {
+	t.Helper()
+	for i, arg := range args {
+		if err, is := arg.(error); is {
+			args[i] = wiring.Explain(err)
+		}
+	}
+	t.TB.Errorf(format, args...)
 }
 
 // builder labels the goroutines that constructors begin, which are no service's.

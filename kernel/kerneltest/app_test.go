@@ -163,6 +163,35 @@ func TestMistakesSayWhatIsThere(t *testing.T) {
 	}
 }
 
+func TestWiringErrorsAreInMainsWords(t *testing.T) {
+	for want, mistake := range map[string]fx.Option{
+		"kernel.Module is listed twice":        kernel.Module,
+		`there are two services named "db"`:    fx.Options(service("db", idle), service("db", idle)),
+		"nearest is log.level":                 kernel.Set("log.levle", "debug"),
+		"missing type: *kerneltest_test.fakeT": fx.Invoke(func(*fakeT) {}),
+	} {
+		f := play(t, func(t testing.TB, _ <-chan struct{}) { kerneltest.Start(t, mistake) })
+		if f.reported(t, want); f.report.Len() > 200 {
+			t.Errorf("the report is dig's whole chain:\n%s", &f.report)
+		}
+	}
+}
+
+func TestTheProgramHasANameAsUnderMain(t *testing.T) {
+	var given, own kernel.Name
+	kerneltest.New(t, fx.Populate(&given))
+	kerneltest.New(t, fx.Supply(kernel.Name("shop")), fx.Populate(&own))
+	if given != "test" || own != "shop" {
+		t.Errorf("got %q and %q", given, own)
+	}
+}
+
+func TestAPanicInTheStartComesWithItsStack(t *testing.T) {
+	play(t, func(t testing.TB, _ <-chan struct{}) {
+		kerneltest.Start(t, service("db", func(context.Context, func()) error { panic("boom") }))
+	}).reported(t, "did not start", "boom", "TestAPanicInTheStartComesWithItsStack.func")
+}
+
 func TestAnHourOfBackoffPassesInABubble(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		app := kerneltest.Start(t, kerneltest.Patience(2*time.Hour),

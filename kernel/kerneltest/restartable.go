@@ -37,6 +37,7 @@ func Restartable(t testing.TB, svc lifecycle.Service, opts ...Option) {
 // It fails the test if one
 //
 //   - fails, panics or returns unasked, as it does when it reuses what the one before used up;
+//   - accepts no connections, though the first did, as with "go Serve" on a used server;
 //   - does not call ready within [Patience];
 //   - fails to stop, or takes longer than [StopWithin];
 //   - leaves goroutines behind; or
@@ -76,9 +77,15 @@ type drill struct {
 
 func (d *drill) run() error {
 	var censuses []map[string]int
+	isServer := false
 	for n := d.first; ; n++ {
 		if err := d.use(n); err != nil {
 			return err
+		}
+		if n == d.first {
+			isServer = d.accepts()
+		} else if isServer && !d.app.within(min(d.patience, leakGrace), d.accepts) {
+			return fmt.Errorf("generation %d is up and accepts no connections, though generation %d did%s", n, d.first, d.reuseHint(n))
 		}
 		if censuses = append(censuses, census(d.goroutines())); len(censuses) == d.generations {
 			return d.checkGrowth(censuses)
@@ -180,6 +187,11 @@ func (d *drill) goroutines() []pile {
 	return slices.DeleteFunc(d.app.goroutines(d.ignored), func(p pile) bool {
 		return p.owner != d.service && !strings.HasPrefix(p.owner, d.service+"/")
 	})
+}
+
+// accepts reports whether the service is waiting in a listener's Accept.
+func (d *drill) accepts() bool {
+	return slices.ContainsFunc(d.goroutines(), func(p pile) bool { return strings.Contains(p.stack, ".Accept\n") })
 }
 
 // census counts goroutines by the function that they began in.

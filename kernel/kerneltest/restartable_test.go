@@ -3,6 +3,8 @@ package kerneltest_test
 import (
 	"context"
 	"errors"
+	"net"
+	"net/http"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -92,6 +94,28 @@ func TestRestartableNamesEachFault(t *testing.T) {
 			}).reported(t, c.want...)
 		})
 	}
+}
+
+// listener is a net.Listener that works in a bubble.
+type listener chan struct{}
+
+func (l listener) Accept() (net.Conn, error) { <-l; return nil, net.ErrClosed }
+func (l listener) Close() error              { close(l); return nil }
+func (listener) Addr() net.Addr              { return &net.TCPAddr{} }
+
+func TestRestartableFindsAServerWhoseRefusalToServeIsDropped(t *testing.T) {
+	serve := func(server func() *http.Server) lifecycle.Func {
+		return func(ctx context.Context, ready func()) error {
+			s := server()
+			lifecycle.Go(func() error { return s.Serve(make(listener)) })
+			return errors.Join(idle(ctx, ready), s.Close())
+		}
+	}
+	fresh := func() *http.Server { return &http.Server{ReadTimeout: time.Second} }
+	play(t, func(t testing.TB, _ <-chan struct{}) { kerneltest.Restartable(t, serve(fresh)) }).reported(t)
+	play(t, func(t testing.TB, _ <-chan struct{}) {
+		kerneltest.Restartable(t, serve(sync.OnceValue(fresh)))
+	}).reported(t, "generation 2 is up and accepts no connections", "reuse")
 }
 
 func TestRestartableExercisesEachGeneration(t *testing.T) {
