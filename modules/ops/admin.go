@@ -40,7 +40,7 @@ func (a *admin) routes(token config.Secret) map[string]http.Handler {
 			scheme, given, _ := strings.Cut(req.Header.Get("Authorization"), " ")
 			got := sha256.Sum256([]byte(given))
 			if subtle.ConstantTimeCompare(got[:], want[:]) != 1 || !strings.EqualFold(scheme, "Bearer") {
-				a.log.Warn("refused a request without the admin token", zap.String("route", req.Pattern), zap.String("remote", req.RemoteAddr))
+				a.record("refused a request without the admin token", zap.String("route", req.Pattern), zap.String("remote", req.RemoteAddr))
 				w.Header().Set("WWW-Authenticate", `Bearer realm="ops"`)
 				refuse(w, http.StatusUnauthorized, "send ops.admin-token as a bearer token")
 				return
@@ -57,8 +57,8 @@ func (a *admin) routes(token config.Secret) map[string]http.Handler {
 
 func (a *admin) restart(w http.ResponseWriter, req *http.Request) {
 	name := req.PathValue("name")
-	log := a.log.With(zap.String("service", name), zap.String("remote", req.RemoteAddr))
-	log.Warn("an operator asked for a restart")
+	service, remote := zap.String("service", name), zap.String("remote", req.RemoteAddr)
+	a.record("an operator asked for a restart", service, remote)
 
 	// A restart may outlast the write timeout, which then applies to the answer alone.
 	deadline := http.NewResponseController(w).SetWriteDeadline
@@ -68,7 +68,7 @@ func (a *admin) restart(w http.ResponseWriter, req *http.Request) {
 	_ = deadline(time.Now().Add(a.writeTimeout))
 
 	if err != nil {
-		log.Warn("the operator's restart did not complete", zap.Error(err))
+		a.record("the operator's restart did not complete", service, remote, zap.Error(err))
 		refuse(w, restartFailure(err), err.Error())
 		return
 	}
@@ -130,9 +130,17 @@ func (a *admin) change(level zapcore.Level, remote string) bool {
 		a.level.SetLevel(old)
 		return false
 	}
-	// At no less than the new level, so that the change itself is always on record.
-	a.log.Log(max(level, zapcore.WarnLevel), "an operator set the log level", zap.Stringer("from", old), zap.Stringer("to", level), zap.String("remote", remote))
+	a.record("an operator set the log level", zap.Stringer("from", old), zap.Stringer("to", level), zap.String("remote", remote))
 	return true
+}
+
+// record logs a warning, or an error if the log level would hide that.
+func (a *admin) record(message string, fields ...zap.Field) {
+	level := zapcore.WarnLevel
+	if !a.log.Core().Enabled(level) {
+		level = zapcore.ErrorLevel
+	}
+	a.log.Log(level, message, fields...)
 }
 
 func reply(w http.ResponseWriter, code int, body map[string]any) {

@@ -117,3 +117,15 @@ func TestALoggerWithItsOwnLevelIsNotSaidToChange(t *testing.T) {
 	a.admin(http.MethodPut, "/log/level", "debug", http.StatusConflict, "kernel.LogLevel")
 	a.admin(http.MethodGet, "/log/level", "", http.StatusOK, "warn")
 }
+
+func TestControlsAreLoggedAtEveryLevel(t *testing.T) {
+	a := start(t, withToken, kernel.Set("log.level", "error"), service("db", idle()))
+	a.admin(http.MethodPost, "/services/db/restart", "", http.StatusOK)
+	a.admin(http.MethodPost, "/services/nobody/restart", "", http.StatusNotFound)
+	a.call(http.MethodPost, "/services/db/restart", "")
+	for message, want := range map[string]int{"an operator asked": 2, "did not complete": 1, "without the admin token": 1} {
+		if got := a.logs.FilterMessageSnippet(message).Len(); got != want {
+			t.Errorf("%q was logged %d times, want %d", message, got, want)
+		}
+	}
+}

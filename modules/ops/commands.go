@@ -17,6 +17,7 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/modules/internal/blame"
 	"github.com/keelson/keelson/modules/internal/serving"
 	"github.com/keelson/keelson/probes"
 )
@@ -59,7 +60,7 @@ func probeCommand(ctx context.Context, store *config.Store, args []string) error
 		return fmt.Errorf("what answers at %s gave no probe report", store.Text("ops.listen"))
 	}
 	verdict := args[0] + ": " + report.Status.String()
-	problems := shorten(report.Problems, 10, selection{})
+	problems := shorten(blame.CausesFirst(report.Problems), 10, selection{})
 	for _, p := range problems.Shown {
 		verdict += "\n  " + printable(p.Name+": "+clip(p.Reason, longestText))
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/internal/blame"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -148,7 +149,7 @@ func (f *finder) children(r row) {
 
 // check leaves out one that is only waiting for its turn to be polled.
 func (f *finder) check(c probes.Result, polled bool) {
-	if c.Status == probes.OK || !polled && (c.Reason == "paused" || c.Reason == "no result yet") {
+	if c.Status == probes.OK || !polled && blame.Idle(c) {
 		return
 	}
 	f.found = append(f.found, finding{
@@ -166,6 +167,8 @@ func (f *finder) nestedSupervisors() {
 	}
 }
 
+// recovered finds what is fine now and failed lately: services, and then a few children
+// of each, since those so often fail for a service's sake.
 func (f *finder) recovered() {
 	var latest []event
 	failures := map[string]int{}
@@ -177,9 +180,21 @@ func (f *finder) recovered() {
 			latest = append(latest, e)
 		}
 	}
+	sortFirst(latest, func(e event) bool { return e.Child == "" })
+	children := map[string]int{} // by service
 	for _, e := range latest {
+		if e.Child != "" {
+			if children[e.Service]++; children[e.Service] > mostNamed {
+				continue
+			}
+		}
 		what := "had " + plural(failures[e.path()], "recent failure", "recent failures")
 		f.found = append(f.found, finding{Tone: note, Name: e.path(), What: what, When: "last " + f.Age(e.Time) + " ago", Why: e.Error, Stack: e.Stack})
+	}
+	for _, s := range f.Lifecycle.Services {
+		if more := children[s.Name] - mostNamed; more > 0 {
+			f.found = append(f.found, finding{Tone: note, Name: s.Name, What: "had recent failures in at least " + plural(more, "more child", "more children")})
+		}
 	}
 }
 

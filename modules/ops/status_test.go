@@ -17,6 +17,8 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/bus"
+	"github.com/keelson/keelson/modules/bus/membus"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -140,6 +142,17 @@ func TestThePageShowsSubscriptionsThatAreUpButFailing(t *testing.T) {
 	contains(t, a.page(""), "3, of which 1 are not listed", "orders.>", "mailer ! up 1,500")
 }
 
+// The page forgets a failure by its time, which the real bus must therefore give.
+func TestThePageKnowsWhenAHandlerLastFailed(t *testing.T) {
+	var b *bus.Bus
+	a := start(t, membus.Module, fx.Populate(&b), bus.Subscription("mailer", "orders.*", func() bus.HandlerFunc {
+		return func(context.Context, bus.Message) error { return errors.New("smtp: 550") }
+	}))
+	must(t, b.Publish(t.Context(), "orders.placed", nil))
+	a.await("/status", http.StatusOK, "smtp: 550")
+	eventually(t, "the page dates it", func() bool { return strings.Contains(a.top(), "mailer subscription counts 1 failed · last ") })
+}
+
 func TestTheTimelineBlamesWhatTheStartWaitedFor(t *testing.T) {
 	release, started := make(chan struct{}), make(chan error)
 	a := newApp(t, service("quick", idle()), service("db", lifecycle.Hooks(until(release), nil)),
@@ -236,5 +249,30 @@ func TestAHugeErrorIsCutShort(t *testing.T) {
 	eventually(t, "it fails", func() bool { return tenants.Status().Troubled == 1 })
 	if body := a.expect("/status", http.StatusOK, "éé…"); len(body) > 30_000 {
 		t.Errorf("the document has %d bytes", len(body))
+	}
+}
+
+func TestACauseOutlastsTheFloodOfChildrenThatItTookDown(t *testing.T) {
+	tenants, withTenants := supervisor("tenants")
+	a := start(t, withTenants, service("db", idle()))
+	must(t, a.controller.Fail("db", errors.New("disk full")))
+	eventually(t, "db is back", func() bool { s := a.service("db"); return s.Generation == 2 && s.State == lifecycle.Up })
+	const children = 300
+	for i := range children {
+		failed := false
+		must(t, tenants.Attach(strconv.Itoa(i), lifecycle.Func(func(ctx context.Context, ready func()) error {
+			if !failed {
+				failed = true
+				return errors.New("no database")
+			}
+			ready()
+			return until(nil)(ctx)
+		}), lifecycle.Restart(lifecycle.Policy{Initial: time.Millisecond})))
+	}
+	eventually(t, "they recover", func() bool { return tenants.Status().States[lifecycle.Up] == children })
+	top := a.top()
+	if !regexp.MustCompile(`db had 1 recent failure.*disk full.*no database.*tenants had recent failures in at least \d+ more children`).MatchString(top) ||
+		strings.Count(top, "no database") != 3 {
+		t.Errorf("want the cause, three children and a count:\n%s", top)
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/internal/blame"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -164,7 +165,7 @@ func describe(readiness, liveness probes.Report) string {
 		verdict, problems = "degraded", slices.Concat(problems, liveness.Problems)
 	}
 	var reasons []string
-	for _, p := range problems[:min(len(problems), mostProblems)] {
+	for _, p := range blame.CausesFirst(problems)[:min(len(problems), mostProblems)] {
 		reasons = append(reasons, fmt.Sprintf("%s (%s)", p.Name, p.Reason))
 	}
 	if more := len(problems) - mostProblems; more > 0 {

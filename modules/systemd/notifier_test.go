@@ -198,3 +198,24 @@ func TestNotifierIsRestartable(t *testing.T) {
 		kerneltest.Exercise(func(context.Context) error { m.until("READY=1"); return nil }))
 	kerneltest.Restartable(t, systemd.New(systemd.Config{}, probes.NewRegistry(), nil))
 }
+
+func TestTheStatusNamesWhatHoldsUpTheStartAndTheStop(t *testing.T) {
+	m := underManager(t, 0).listen()
+	release := make(chan struct{}, 2)
+	held := func(context.Context) error { <-release; return nil }
+	opts := []fx.Option{systemd.Module, kernel.Service("warehouse", func() lifecycle.Service { return lifecycle.Hooks(held, held) })}
+	for _, name := range []string{"a", "b", "c"} {
+		opts = append(opts, kernel.Service(name, func() lifecycle.Service { return lifecycle.Hooks(nil, nil) },
+			lifecycle.After("warehouse"), lifecycle.Checks(probes.Check{Run: func(context.Context) error { return nil }})))
+	}
+	app := kerneltest.New(t, opts...)
+	t.Cleanup(func() { close(release) })
+	started := lifecycle.Go(app.Start)
+	m.until("service:warehouse (starting)")
+	release <- struct{}{}
+	if err := <-started; err != nil {
+		t.Fatal(err)
+	}
+	app.Controller.RequestStop(errors.New("asked"))
+	m.until("service:warehouse (stopping)")
+}
