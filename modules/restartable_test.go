@@ -37,8 +37,8 @@ func (p *publisher) Say(ctx context.Context, m *echopb.Message) (*echopb.Message
 	return m, p.bus.Publish(ctx, "said.hello", []byte(m.Text))
 }
 
-// Whichever service is restarted, a request must still go from REST to a handler.
-func TestEveryServiceIsRestartableAmongTheOthers(t *testing.T) {
+// startAll starts every module. Its function sends a request from REST to a handler on the bus.
+func startAll(t *testing.T) (*kerneltest.App, func(context.Context) error) {
 	t.Setenv("OTEL_SDK_DISABLED", "")
 	t.Setenv("OTEL_TRACES_EXPORTER", "none")
 	t.Setenv("NOTIFY_SOCKET", filepath.Join(t.TempDir(), "absent"))
@@ -59,7 +59,7 @@ func TestEveryServiceIsRestartableAmongTheOthers(t *testing.T) {
 			return func(_ context.Context, m bus.Message) error { heard.Store(string(m.Data), true); return nil }
 		}),
 	)
-	use := kerneltest.Exercise(func(ctx context.Context) error {
+	return app, func(ctx context.Context) error {
 		app.WaitReady()
 		text := rand.Text()
 		request, _ := http.NewRequestWithContext(ctx, http.MethodGet, app.URL("http")+"/v1/say/"+text, nil)
@@ -73,8 +73,12 @@ func TestEveryServiceIsRestartableAmongTheOthers(t *testing.T) {
 		}
 		app.WaitFor("the handler", func() bool { _, ok := heard.Load(text); return ok })
 		return nil
-	})
+	}
+}
+
+func TestEveryServiceIsRestartableAmongTheOthers(t *testing.T) {
+	app, use := startAll(t)
 	for _, s := range app.Controller.Status().Services {
-		app.Restartable(s.Name, use, kerneltest.Generations(3))
+		app.Restartable(s.Name, kerneltest.Exercise(use), kerneltest.Generations(3))
 	}
 }
