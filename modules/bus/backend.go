@@ -92,10 +92,21 @@ type Feed interface {
 type Claim interface {
 	// Begin reports whether the handler may run: not if the message was handed back.
 	Begin() bool
-	// Ack marks the message as handled.
+	// Tries returns what was last recorded for the message, by any process.
+	Tries(ctx context.Context) (Tries, error)
+	// Record stores the tries, for the message's later deliveries.
+	Record(ctx context.Context, tries Tries) error
+	// Ack marks the message as handled, and drops its record.
 	Ack(ctx context.Context) error
 	// Retry has the message delivered again after the delay.
 	Retry(ctx context.Context, delay time.Duration) error
 	// Bury stores the message, as it was received, as a dead letter.
 	Bury(ctx context.Context, cause string) error
+}
+
+// Tries is what a durable message has to answer for. A count of its deliveries would also
+// hold the stops, outages and crashes that it merely sat through.
+type Tries struct {
+	Failed     int // calls of the handler that failed through no outage or stop
+	Unfinished int // the latest calls, in a row, that were not seen to return
 }

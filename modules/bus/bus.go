@@ -33,6 +33,7 @@ type Bus struct {
 	conn     lifecycle.Handle[Conn]
 	spares   sync.Pool
 	warnings warnings
+	suspect  chan struct{} // holds the one running message that may have killed a process
 
 	published, publishFailed atomic.Int64
 
@@ -68,7 +69,7 @@ func New(backend Backend, s Settings) (*Bus, error) {
 	}
 	b := &Bus{
 		backend: backend, streams: declared, timeout: s.Timeout,
-		log: cmp.Or(s.Log, zap.NewNop()).Named(service), children: lifecycle.NewSupervisor(),
+		log: cmp.Or(s.Log, zap.NewNop()).Named(service), children: lifecycle.NewSupervisor(), suspect: make(chan struct{}, 1),
 	}
 	b.spares.New = func() any { return new(batch) }
 	if s.Metrics != nil {

@@ -69,7 +69,7 @@ func (b *Bus) rehandle(ctx context.Context, letter DeadLetter) error {
 	if runOf(ctx) == r {
 		return errors.New("a handler cannot wait for its own subscription")
 	}
-	m, claim := letter.Message, &replay{ctx, make(chan error, 1)}
+	m, claim := letter.Message, &replay{caller: ctx, result: make(chan error, 1)}
 	m.Data, m.Header, m.Attempt = append([]byte(nil), m.Data...), m.Header.Clone(), m.Attempt+1
 	r.inbox.Put(m, claim)
 	select {
@@ -105,11 +105,9 @@ func (b *Bus) withStore(ctx context.Context, f func(Store) error) error {
 
 // replay is the claim on a dead letter, whose fate is up to the caller of Replay.
 type replay struct {
+	Claim  // nil, since only Begin is called
 	caller context.Context
 	result chan error
 }
 
-func (r *replay) Begin() bool                              { return r.caller.Err() == nil }
-func (*replay) Ack(context.Context) error                  { return nil }
-func (*replay) Retry(context.Context, time.Duration) error { return nil }
-func (*replay) Bury(context.Context, string) error         { return nil }
+func (r *replay) Begin() bool { return r.caller.Err() == nil }

@@ -16,6 +16,13 @@ func (r *run) deliver(d *delivery, h Handler) {
 	if !r.admit(d) {
 		return
 	}
+	var past history
+	if _, isReplay := d.claim.(*replay); d.claim != nil && !isReplay {
+		var proceed bool
+		if past, proceed = r.recall(d); !proceed {
+			return
+		}
+	}
 	ctx := r.work
 	var span spans.Span
 	if r.bus.tracer != nil {
@@ -27,59 +34,47 @@ func (r *run) deliver(d *delivery, h Handler) {
 		if !returned {
 			err = &lifecycle.PanicError{Value: recover(), Stack: string(debug.Stack())}
 		}
+		if past.endTurn != nil {
+			past.endTurn()
+		}
 		if span != nil {
 			span.End(err)
 		}
-		r.settle(ctx, d, err)
+		r.settle(ctx, d, past, err)
 	}()
-	err = h.Handle(ctx, d.Message)
+	if err = h.Handle(ctx, d.Message); err != nil {
+		_ = err.Error() // a nil pointer in an error panics here, where that is contained
+	}
 	returned = true
 }
 
-func (r *run) settle(ctx context.Context, d *delivery, err error) {
-	if replay, is := d.claim.(*replay); is {
-		defer func() { replay.result <- err }()
-	}
-	if d.claim != nil && lifecycle.Ended(r.ctx) {
-		err = lifecycle.ErrGenerationEnded
-		return // the message is someone else's by now
-	}
-	var settling error
+func (r *run) settle(ctx context.Context, d *delivery, past history, err error) {
+	replay, isReplay := d.claim.(*replay)
 	switch {
-	case err != nil:
-		settling = r.reject(ctx, d, err)
-	case d.claim != nil:
-		settling = d.claim.Ack(ctx)
-		fallthrough
-	default:
+	case d.claim != nil && lifecycle.Ended(r.ctx): // the message is someone else's by now
+		err = lifecycle.ErrGenerationEnded
+	case err == nil:
+		if d.claim != nil && !isReplay {
+			r.settled(ctx, d, d.claim.Ack(ctx))
+		}
 		r.count(handled, 1)
+	case d.claim == nil, isReplay:
+		r.report(ctx, d, "handler failed", err)
+		r.count(failed, 1)
+	default:
+		r.settled(ctx, d, r.reject(ctx, d, past, err))
+		r.count(failed, 1)
 	}
-	if settling != nil {
-		r.report(ctx, d, "the message will be delivered again", settling)
+	if isReplay {
+		replay.result <- err
 	}
 }
 
-// reject deals with a handler's failure, and returns what went wrong in doing so.
-func (r *run) reject(ctx context.Context, d *delivery, err error) error {
-	defer r.count(failed, 1)
-	if _, isReplay := d.claim.(*replay); d.claim == nil || isReplay {
-		r.report(ctx, d, "handler failed", err)
-		return nil
+// settled reports what went wrong in telling the backend of a message's fate.
+func (r *run) settled(ctx context.Context, d *delivery, err error) {
+	if err != nil {
+		r.report(ctx, d, "the message will be delivered again", err)
 	}
-	// An outage or a stop is not the message's fault.
-	excused := unavailable(err) || ctx.Err() != nil
-	exhausted := r.retry.Limit > 0 && d.Attempt >= r.retry.Limit
-	delay := r.retry.Delay(d.Attempt)
-	if !IsPermanent(err) && (excused || !exhausted) {
-		r.report(ctx, d, "handler failed; the message will be retried", err)
-		return d.claim.Retry(ctx, delay)
-	}
-	r.report(ctx, d, "handler failed; the message becomes a dead letter", err)
-	if err := d.claim.Bury(ctx, errorText(err)); err != nil {
-		return errors.Join(err, d.claim.Retry(ctx, delay))
-	}
-	defer r.count(deadLettered, 1)
-	return d.claim.Ack(ctx)
 }
 
 func (r *run) report(ctx context.Context, d *delivery, what string, err error) {

@@ -127,15 +127,24 @@ func (in *Inbox) unlockAndWake() {
 }
 
 // take returns all that is queued, or else the inbox's failure. With neither, the
-// caller waits on wake.
-func (in *Inbox) take() (*batch, error) {
+// caller waits on wake. done is nil, or the batch taken before with its items zeroed,
+// which a busy inbox fills next.
+func (in *Inbox) take(done *batch) (*batch, error) {
+	if done != nil {
+		done.items = done.items[:0]
+	}
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if taken := in.queue; taken != nil {
-		in.queue = nil
+	if taken := in.queue; taken != nil && len(taken.items) > 0 {
+		in.queue = done
 		return taken, nil
 	}
-	in.sleeping = true
+	for _, spare := range [...]*batch{done, in.queue} {
+		if spare != nil {
+			in.spares.Put(spare)
+		}
+	}
+	in.queue, in.sleeping = nil, true
 	return nil, in.err
 }
 
@@ -143,10 +152,4 @@ func (in *Inbox) take() (*batch, error) {
 func (in *Inbox) leave(d *delivery) {
 	in.leftBytes.Add(d.size)
 	in.left.Add(1)
-}
-
-// recycle takes back a batch whose items have been zeroed.
-func (in *Inbox) recycle(done *batch) {
-	done.items = done.items[:0]
-	in.spares.Put(done)
 }

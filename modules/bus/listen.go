@@ -71,9 +71,10 @@ func (l *Listener) overflow() {
 // [ErrFull] if the buffer overflowed, with lifecycle.ErrUnavailable if the broker or the
 // bus went away, or because the listener was closed. It is for one goroutine at a time.
 func (l *Listener) Next(ctx context.Context) (Message, error) {
-	for l.taken == nil {
+	for l.taken == nil || l.next == len(l.taken.items) {
 		var err error
-		if l.taken, err = l.inbox.take(); err != nil {
+		l.next = 0
+		if l.taken, err = l.inbox.take(l.taken); err != nil {
 			return Message{}, l.failure(err)
 		}
 		if l.taken == nil {
@@ -86,10 +87,7 @@ func (l *Listener) Next(ctx context.Context) (Message, error) {
 	}
 	d := l.taken.items[l.next]
 	l.taken.items[l.next] = delivery{}
-	if l.next++; l.next == len(l.taken.items) {
-		l.inbox.recycle(l.taken)
-		l.taken, l.next = nil, 0
-	}
+	l.next++
 	l.inbox.leave(&d)
 	l.counted.n[handled].Add(1)
 	l.bus.received(&d.Message)

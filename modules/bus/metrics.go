@@ -29,7 +29,7 @@ func newCollector(b *Bus) *collector {
 			discarded:    desc("discarded_total", "At-most-once messages dropped for want of room or time.", label),
 			deadLettered: desc("dead_lettered_total", "Durable messages made dead letters.", label),
 		},
-		lag:           desc("lag_messages", "Messages that wait for the handler.", label),
+		lag:           desc("lag_messages", "Messages that wait for the handler, or for a retry.", label),
 		lastError:     desc("last_error_timestamp_seconds", "When the subscription last had an error, or 0.", label),
 		subscriptions: desc("subscriptions", "Subscriptions that are attached."),
 		published:     desc("published_total", "Publishes, requests and replies that succeeded."),

@@ -92,9 +92,9 @@ func InOrder() Option {
 	})
 }
 
-// Retry makes a durable message a dead letter once it has failed on delivery number
-// attempts, or never if that is negative. The waits between double from first to most.
-// The default is 10, a second and a minute.
+// Retry makes a durable message a dead letter once its handler has failed attempts times,
+// or never if that is negative. The waits between double from first to most. The default
+// is 10, a second and a minute.
 func Retry(attempts int, first, most time.Duration) Option {
 	return durable("Retry", func(o *options) error {
 		o.retry = lifecycle.Policy{Initial: first, Max: most, Limit: attempts}

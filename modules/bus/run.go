@@ -20,6 +20,7 @@ type run struct {
 	inbox   *Inbox
 	feed    Feed
 	lanes   *lanes // nil if handlers run one at a time
+	watch   watch
 
 	unwatch   func() bool
 	endIntake func() // once
@@ -55,6 +56,7 @@ func (s *subscription) open(ctx context.Context, spec Spec) (*run, error) {
 	if r.feed, err = s.bus.openFeed(ctx, spec, r.inbox); err != nil {
 		return nil, err
 	}
+	r.watch.fresh.Store(min(r.feed.Lag(), int64(s.Concurrency)))
 	if s.Concurrency > 1 {
 		r.lanes = newLanes(r)
 	}
@@ -86,8 +88,10 @@ func (b *Bus) openFeed(ctx context.Context, spec Spec, inbox *Inbox) (feed Feed,
 
 // pump hands out messages until the inbox has failed and is empty.
 func (r *run) pump() error {
+	var taken *batch
 	for {
-		taken, err := r.inbox.take()
+		var err error
+		taken, err = r.inbox.take(taken)
 		switch {
 		case errors.Is(err, errIntakeEnded), err != nil && r.ctx.Err() != nil:
 			return nil
@@ -107,7 +111,6 @@ func (r *run) pump() error {
 			}
 			*d = delivery{}
 		}
-		r.inbox.recycle(taken)
 		runtime.Gosched() // lets a busy sender fill the next batch, instead of being woken for each message
 	}
 }

@@ -31,8 +31,9 @@ type SubscriptionStatus struct {
 	Failed       int64           `json:"failed"`  // and those that did not
 	Discarded    int64           `json:"discarded"`
 	DeadLettered int64           `json:"deadLettered"`
-	Lag          int64           `json:"lag"` // messages that wait for the handler
+	Lag          int64           `json:"lag"` // messages that wait for the handler, or for a retry
 	LastError    string          `json:"lastError"`
+	LastErrorAt  time.Time       `json:"lastErrorAt,omitzero"`
 }
 
 // Status describes the subscriptions. It only reads memory.
@@ -92,6 +93,8 @@ func (s *subscription) status() SubscriptionStatus {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	status.LastError = s.lastError
+	if status.LastError = s.lastError; s.lastError != "" {
+		status.LastErrorAt = time.Unix(0, s.counters.lastError.Load())
+	}
 	return status
 }

@@ -26,6 +26,8 @@ func durableCases() map[string]func(*trial) {
 		"ARedeclaredStreamLosesNothing":        redeclare,
 		"RetriesEndInADeadLetter":              deadLetters,
 		"TheLargestMessageCanBeADeadLetter":    largeDeadLetter,
+		"OnlyItsOwnFailuresCountAgainstIt":     ownFailures,
+		"LagCountsWhatAwaitsARetry":            retryLag,
 		"InOrderHoldsBackForARetry":            inOrder,
 		"AStopAcknowledgesAndHandsBack":        stopHandsBack,
 		"ReplicasShareSlowWorkWithoutRepeats":  replicas,
@@ -229,6 +231,56 @@ func deadLetters(t *trial) {
 	}
 	t.publish(p, "t.a", "end")
 	t.expect(other, "hopeless", "poison", "good", "outage", "end")
+}
+
+// ownFailures has a message sit through stops and an outage, and fail in two programs.
+func ownFailures(t *trial) {
+	p := t.start()
+	t.publish(p, "t.a", "blocker", "patient")
+	sameKey := bus.OrderBy(func(bus.Message) string { return "" })
+	for range 3 {
+		p = t.start()
+		began, finish := make(chan bus.Message, 1), make(chan bool)
+		t.subscribe(p, "s", "t.a", func(_ context.Context, m bus.Message) error {
+			began <- m
+			<-finish
+			return lifecycle.ErrUnavailable
+		}, bus.Concurrency(2), sameKey, bus.Retry(3, soon, soon))
+		receive(t, began)
+		stopped := t.stopping(p, "s")
+		close(finish)
+		t.must(receive(t, stopped))
+	}
+	var failures atomic.Int32
+	for _, upTo := range []int32{2, 6} {
+		p = t.start()
+		t.subscribe(p, "s", "t.a", func(context.Context, bus.Message) error {
+			if failures.Load() == upTo {
+				return lifecycle.ErrUnavailable
+			}
+			failures.Add(1)
+			return errors.New("no")
+		}, bus.Retry(3, soon, soon))
+		t.awaitStatus(p, "s", func(s bus.SubscriptionStatus) bool { return s.DeadLettered == 2 || upTo == 2 && s.Failed > 2 })
+		t.must(p.Unsubscribe(t.ctx, "s"))
+		if failures.Load() != upTo {
+			t.Fatalf("two messages became dead letters after %d failures, want 6", failures.Load())
+		}
+	}
+}
+
+func retryLag(t *trial) {
+	p := t.start()
+	failing := func(context.Context, bus.Message) error { return (*bus.ReplyError)(nil) } // whose Error panics
+	t.publish(p, "t.a", numbers(3)...)
+	t.subscribe(p, "s", "t.a", failing, bus.Retry(3, time.Hour, time.Hour), bus.Concurrency(2))
+	status := t.awaitStatus(p, "s", func(s bus.SubscriptionStatus) bool { return s.Failed == 3 && s.Lag == 3 })
+	if status.LastErrorAt.IsZero() {
+		t.Errorf("the last error has no time: %+v", status)
+	}
+	t.must(p.Unsubscribe(t.ctx, "s"))
+	t.subscribe(p, "s", "t.a", failing)
+	t.awaitStatus(p, "s", func(s bus.SubscriptionStatus) bool { return s.Failed == 0 && s.Lag == 3 })
 }
 
 func largeDeadLetter(t *trial) {

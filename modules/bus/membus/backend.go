@@ -53,12 +53,12 @@ func (b *broker) send(m bus.Message) (bool, error) {
 	defer b.mu.RUnlock()
 	receivers := oneOfEachGroup(b.root.match(m.Subject, room[:0]))
 	var copies []byte
+	own, size := m, len(m.Data)
 	for i, f := range receivers {
 		// Small copies share an allocation, though not a byte.
 		if len(copies) == 0 {
 			copies = bytes.Repeat(m.Data, min(len(receivers)-i, 1+sharedBlock/(len(m.Data)+1)))
 		}
-		own, size := m, len(m.Data)
 		own.Data, own.Header, copies = copies[:size:size], m.Header.Clone(), copies[size:]
 		f.inbox.Put(own, nil)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -32,13 +33,14 @@ func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 		Setup: setup, client: b.client, groupCommit: b.config.GroupCommit,
 		streams: map[string]*stream{}, intakes: map[*intake]bool{}, turns: make(chan struct{}, mostDeclaring),
 	}
-	for _, config := range setup.Streams {
-		if err := c.declare(ctx, config); err != nil {
-			return nil, err
-		}
+	streams := setup.Streams
+	if len(streams) > 0 {
+		streams = append(slices.Clone(streams),
+			bus.StreamConfig{Name: deadStream, Subjects: []string{deadPrefix + ">", dataPrefix + ">"}},
+			bus.StreamConfig{Name: triesStream, Subjects: []string{triesPrefix + ">"}, MaxAge: triesLast})
 	}
-	if len(setup.Streams) > 0 {
-		if err := c.declare(ctx, bus.StreamConfig{Name: deadStream, Subjects: []string{deadPrefix + ">", dataPrefix + ">"}}); err != nil {
+	for _, config := range streams {
+		if err := c.declare(ctx, config); err != nil {
 			return nil, err
 		}
 	}
@@ -50,7 +52,7 @@ func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 
 func (c *conn) declare(ctx context.Context, config bus.StreamConfig) error {
 	if c.streams[config.Name] != nil {
-		return fmt.Errorf("stream %s: the name is reserved for dead letters", config.Name)
+		return fmt.Errorf("stream %s: the name is reserved for the bus", config.Name)
 	}
 	s := &stream{StreamConfig: config, conn: c}
 	s.commits.stream, s.commits.enough = s, make(chan struct{}, 1)

@@ -25,6 +25,7 @@ type claim struct {
 	attempt int
 	touched time.Time // when its deadline was last extended
 	began   time.Time
+	record  uint64 // where its tries are stored, if they are
 }
 
 func (c *claim) Begin() bool {
@@ -39,7 +40,13 @@ func (c *claim) Begin() bool {
 	return true
 }
 
-func (c *claim) Ack(ctx context.Context) error { return c.end(ctx, nil) }
+func (c *claim) Ack(ctx context.Context) error {
+	err := c.end(ctx, nil)
+	if err == nil && c.record != 0 {
+		c.dropRecord(ctx)
+	}
+	return err
+}
 
 func (c *claim) Retry(ctx context.Context, delay time.Duration) error {
 	return c.end(ctx, fmt.Appendf(nil, `-NAK {"delay":%d}`, delay))
@@ -54,6 +61,8 @@ func (c *claim) end(ctx context.Context, verdict []byte) error {
 	c.working--
 	if verdict == nil {
 		c.lastAcked = c.msg.Reply
+	} else {
+		c.away++
 	}
 	c.pace += (took - c.pace) / 4
 	soonReached := c.spec.Concurrency * int(min(lookAhead/max(c.pace, 1), time.Duration(c.spec.Prefetch)))

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"errors"
 	"sync"
 	"time"
 
@@ -199,7 +198,7 @@ func (c *committer) commit(batch []*waiter) {
 			r.receipt = bus.Receipt{Stream: ack.Stream, Sequence: ack.Sequence - uint64(len(batch)-1-i)}
 		case !sent:
 			r.alone = w.msg
-		case refusal(err) != nil, unheard(err), errors.Is(err, errUncommitted), idOf(w.msg) != "":
+		case refusal(err) != nil, unheard(err), isAny(err, errUncommitted, nats.ErrMaxPayload), idOf(w.msg) != "":
 			r.alone = resent(w.msg)
 		default:
 			r.err = inDoubt(err)

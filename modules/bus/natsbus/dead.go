@@ -41,7 +41,9 @@ func (c *claim) Bury(ctx context.Context, cause string) error {
 		var data bus.Receipt
 		if data, err = dead.appendAlone(ctx, &nats.Msg{Subject: dataPrefix + where, Data: letter.Data}); err == nil {
 			letter.Data, letter.Header[headerData] = nil, []string{strconv.FormatUint(data.Sequence, 10)}
-			_, err = dead.appendAlone(ctx, letter)
+			if _, err = dead.appendAlone(ctx, letter); errors.Is(err, bus.ErrTooLarge) || errors.Is(err, bus.ErrFull) {
+				err = errors.Join(err, c.conn.delete(ctx, deadStream, data.Sequence)) // or each retry would leave a copy
+			}
 		}
 	}
 	if err != nil {
@@ -53,12 +55,21 @@ func (c *claim) Bury(ctx context.Context, cause string) error {
 // withStream is call for a request about one stream.
 func (c *conn) withStream(ctx context.Context, name string, f func(context.Context, jetstream.Stream) error) error {
 	return c.call(ctx, func(ctx context.Context, l *link) error {
+		kept := &c.streams[name].handle
+		if h := kept.Load(); h != nil && h.link == l {
+			return f(ctx, h.Stream)
+		}
 		s, err := l.JetStream.Stream(ctx, name)
 		if err != nil {
 			return err
 		}
+		kept.Store(&streamHandle{s, l})
 		return f(ctx, s)
 	})
+}
+
+func (c *conn) delete(ctx context.Context, stream string, sequence uint64) error {
+	return c.withStream(ctx, stream, func(ctx context.Context, s jetstream.Stream) error { return s.DeleteMsg(ctx, sequence) })
 }
 
 func (c *conn) read(ctx context.Context, stream string, sequence uint64, opts ...jetstream.GetMsgOpt) (msg *jetstream.RawStreamMsg, err error) {
@@ -123,11 +134,8 @@ func (c *conn) DropDeadLetter(ctx context.Context, number uint64) error {
 	} else if err != nil {
 		return err
 	}
-	drop := func(number uint64) error {
-		return c.withStream(ctx, deadStream, func(ctx context.Context, s jetstream.Stream) error { return s.DeleteMsg(ctx, number) })
-	}
-	if err := drop(number); err != nil || numberIn(stored, headerData) == 0 {
+	if err := c.delete(ctx, deadStream, number); err != nil || numberIn(stored, headerData) == 0 {
 		return err
 	}
-	return drop(numberIn(stored, headerData))
+	return c.delete(ctx, deadStream, numberIn(stored, headerData))
 }

@@ -26,6 +26,7 @@ const (
 	codeInvalidJSON     jetstream.ErrorCode = 10025
 	codeMessageTooLarge jetstream.ErrorCode = 10054
 	codeStoreFailed     jetstream.ErrorCode = 10077
+	codeHeadersTooLarge jetstream.ErrorCode = 10097
 	codeStreamOffline   jetstream.ErrorCode = 10118
 	codeConsumerOffline jetstream.ErrorCode = 10119
 	codeDuplicateUnsure jetstream.ErrorCode = 10158
@@ -77,7 +78,7 @@ func classify(err error) error {
 	case temporary(err):
 		return fmt.Errorf("the broker is %w: %w", lifecycle.ErrUnavailable, err)
 	case answer == nil:
-	case answer.ErrorCode == codeMessageTooLarge:
+	case answer.ErrorCode == codeMessageTooLarge, answer.ErrorCode == codeHeadersTooLarge:
 		return fmt.Errorf("%w: %w", bus.ErrTooLarge, err)
 	case answer.ErrorCode == codeAccountFull, answer.ErrorCode == codeServerFull,
 		answer.ErrorCode == codeStoreFailed && strings.HasPrefix(answer.Description, "maximum"):

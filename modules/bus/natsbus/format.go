@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"strings"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -19,6 +20,13 @@ const (
 	deadPrefix = "keelson.dead."
 	// Data that does not fit beside its letter's headers is stored under dataPrefix.
 	dataPrefix = "keelson.dead-data."
+
+	// The last message of a subject in triesStream is a bus.Tries.
+	triesStream      = "KEELSON_TRIES"
+	triesPrefix      = "keelson.tries."
+	triesLast        = 7 * 24 * time.Hour
+	headerFailed     = "Keelson-Failed"
+	headerUnfinished = "Keelson-Unfinished"
 
 	headerSubject      = "Keelson-Subject"
 	headerSubscription = "Keelson-Subscription"

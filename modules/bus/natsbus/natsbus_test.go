@@ -519,3 +519,52 @@ func TestManyTenantsAttachRestartAndStop(t *testing.T) {
 		}
 	}
 }
+
+func TestHeadersAtTheServersLimit(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	p := start(t, on(broker.URL()), orders)
+	padded := func(size int) error {
+		return p.Publish(t.Context(), "orders.a", nil, bus.WithHeader("Pad", strings.Repeat("x", size)))
+	}
+	if err := padded(1 << 16); !errors.Is(err, bus.ErrTooLarge) {
+		t.Errorf("got %v", err)
+	}
+	// This one leaves no room for the headers of a dead letter, so it must stay where it is.
+	must(t, padded(1<<16-50))
+	must(t, p.Subscribe(t.Context(), "s", "orders.a", bus.HandlerFunc(func(context.Context, bus.Message) error {
+		return bus.Permanent(errors.New("no"))
+	}), bus.Retry(1, time.Hour, time.Hour)))
+	natstest.Eventually(t, "a retry to be due", func() bool { s, _ := p.StatusOf("s"); return s.Failed == 1 && s.Lag == 1 })
+	_, js := natstest.Connect(t, broker.URL())
+	dead, err := js.Stream(t.Context(), "KEELSON_DEAD")
+	if must(t, err); dead.CachedInfo().State.Msgs != 0 {
+		t.Errorf("left among the dead letters: %+v", dead.CachedInfo().State)
+	}
+}
+
+func TestTriesAreStoredUntilTheMessageIsSettled(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	p := start(t, on(broker.URL()), orders)
+	_, js := natstest.Connect(t, broker.URL())
+	tries, err := js.Stream(t.Context(), "KEELSON_TRIES")
+	must(t, err)
+	stored := make(chan *jetstream.RawStreamMsg, 1)
+	must(t, p.Subscribe(t.Context(), "s", "orders.a", bus.HandlerFunc(func(ctx context.Context, m bus.Message) error {
+		if m.Attempt < 3 {
+			return errors.New("not yet")
+		}
+		record, err := tries.GetLastMsgForSubject(ctx, "keelson.tries.ORDERS.s.1.*")
+		stored <- record
+		return err
+	}), bus.Retry(5, time.Millisecond, time.Millisecond)))
+	must(t, p.Publish(t.Context(), "orders.a", nil))
+	if record := receive(t, stored); record == nil || record.Header.Get("Keelson-Failed") != "2" || record.Header.Get("Keelson-Unfinished") == "" {
+		t.Errorf("got %+v", record)
+	}
+	must(t, p.Unsubscribe(t.Context(), "s"))
+	if info, err := tries.Info(t.Context()); err != nil || info.State.Msgs != 0 {
+		t.Errorf("got %+v, %v", info, err)
+	}
+}

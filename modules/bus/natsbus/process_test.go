@@ -5,6 +5,7 @@ package natsbus_test
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -29,7 +30,7 @@ const roleVariable = "NATSBUS_TEST_ROLE"
 // TestMain turns the test binary into a program that reports on its standard output.
 func TestMain(m *testing.M) {
 	if role := os.Getenv(roleVariable); role != "" {
-		roles := map[string]fx.Option{"load": load(), "signalled": signalled()}
+		roles := map[string]fx.Option{"load": load(), "signalled": signalled(), "deadly": deadly()}
 		kernel.Main("child", natsserver.Module, natsclient.Module, natsbus.Module, orders, roles[role])
 	}
 	m.Run()
@@ -85,10 +86,29 @@ func signalled() fx.Option {
 	)
 }
 
+// deadly dies on one message, while another is often in a handler too.
+func deadly() fx.Option {
+	return bus.Subscription("worker", "orders.a", func(b *bus.Bus) bus.HandlerFunc {
+		go func() {
+			for s, _ := b.StatusOf("worker"); s.State != lifecycle.Up || s.Lag > 0 || s.DeadLettered == 0; s, _ = b.StatusOf("worker") {
+				time.Sleep(time.Millisecond)
+			}
+			fmt.Println("survived")
+		}()
+		return func(_ context.Context, m bus.Message) error {
+			if string(m.Data) == "deadly" {
+				syscall.Exit(9)
+			}
+			time.Sleep(50 * time.Millisecond)
+			return nil
+		}
+	}, bus.AckWait(200*time.Millisecond), bus.Concurrency(2))
+}
+
 func spawn(t *testing.T, role, store string) (*exec.Cmd, *bufio.Scanner) {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, os.Args[0], "--nats.store-dir", store, "--log.level", "warn")
+	cmd := exec.CommandContext(ctx, os.Args[0], "--nats.store-dir", store, "--log.level", "error")
 	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), t.Output()
 	out, err := cmd.StdoutPipe()
 	must(t, err)
@@ -142,6 +162,38 @@ func TestASignalInsideAHandlerLosesAndRepeatsNothing(t *testing.T) {
 		got := fmt.Sprintf("%s, %s, %s", receive(t, published).Data, receive(t, published).Data, receive(t, again).Data)
 		if got != "from the handler, from the stop, second" {
 			t.Errorf("%v: got %s", signal, got)
+		}
+	}
+}
+
+// The embedded server dies too, often before it has stored that the message was delivered.
+func TestAMessageThatKillsTheProcessBecomesADeadLetter(t *testing.T) {
+	t.Parallel()
+	for _, published := range [][]string{{"deadly"}, {"innocent", "deadly", "bystander"}} {
+		store := t.TempDir()
+		p := reopen(t, store)
+		for _, data := range published {
+			must(t, p.Publish(t.Context(), "orders.a", []byte(data)))
+		}
+		p.app.RequireStop()
+		for deaths := 0; ; deaths++ {
+			cmd, lines := spawn(t, "deadly", store)
+			if lines.Scan() {
+				t.Logf("it died %d times", deaths)
+				must(t, errors.Join(cmd.Process.Signal(syscall.SIGTERM), cmd.Wait()))
+				break
+			}
+			if err := cmd.Wait(); deaths == 20 {
+				t.Fatalf("it keeps dying: %v", err)
+			}
+		}
+		var dead []string
+		for letter, err := range reopen(t, store).DeadLetters(t.Context(), "worker") {
+			must(t, err)
+			dead = append(dead, string(letter.Data)+": "+letter.Cause)
+		}
+		if len(dead) != 1 || !strings.HasPrefix(dead[0], "deadly: the process died") {
+			t.Errorf("the dead letters are %q", dead)
 		}
 	}
 }

@@ -48,6 +48,8 @@ type puller struct {
 	working   int           // of the held, those that have begun
 	pending   uint64        // what the server has yet to deliver
 	learned   time.Time     // when pending was last known
+	away      int           // delivered, unacknowledged and not held: awaiting a retry, or elsewhere
+	checked   time.Time     // when the server last said how many those are
 	window    int           // how many may be held or wanted
 	pace      time.Duration // of one handler's call, on average
 	wanted    int           // asked for, and not yet come
@@ -70,7 +72,7 @@ func (c *conn) pull(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.F
 	}
 	p := &puller{
 		intake: &intake{conn: c, inbox: inbox}, spec: spec, owner: ctx,
-		held: map[place]*claim{}, pending: info.NumPending, clustered: info.Cluster != nil,
+		held: map[place]*claim{}, pending: info.NumPending, away: info.NumAckPending, clustered: info.Cluster != nil,
 	}
 	p.window, p.resumed = p.leastWindow(), p.startOver
 	err = c.use(ctx, func(l *link) error {
@@ -107,7 +109,7 @@ func (p *puller) expiry() time.Duration {
 
 // refill follows every change. It sends a pull once half the window is free.
 func (p *puller) refill() {
-	p.lag.Store(int64(p.pending) + int64(len(p.held)-p.working))
+	p.lag.Store(int64(p.pending) + int64(p.away+len(p.held)-p.working))
 	if p.unwanted != nil && p.wanted == 0 {
 		close(p.unwanted)
 		p.unwanted = nil
@@ -154,6 +156,9 @@ func (p *puller) receive(msg *nats.Msg) {
 	// After an outage, the server may send again what is still held here.
 	if p.held[c.place] == nil && !p.closed {
 		p.held[c.place], p.heldBytes = c, p.heldBytes+len(msg.Data)
+		if c.attempt > 1 {
+			p.away = max(p.away-1, 0)
+		}
 		p.wakeBy(now.Add(p.touchEvery()))
 		p.inbox.Put(m, c)
 	}
@@ -216,7 +221,7 @@ func (p *puller) tick() {
 		}
 	}
 	lost := p.wanted > 0 && !now.Before(p.lapse)
-	stale := p.wanted == 0 && now.Sub(p.learned) > p.expiry()/2
+	stale := p.wanted == 0 && now.Sub(p.learned) > p.expiry()/2 || p.away > 0 && now.Sub(p.checked) > p.expiry()/2
 	if (lost || stale) && !p.checking && !p.stopped && p.nc.IsConnected() {
 		p.checking = true
 		go p.check(lost)
@@ -243,7 +248,9 @@ func (p *puller) check(pullsLost bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.checking = false; err == nil {
-		p.pending, p.learned = consumer.CachedInfo().NumPending, time.Now()
+		info, now := consumer.CachedInfo(), time.Now()
+		p.pending, p.learned = info.NumPending, now
+		p.away, p.checked = max(info.NumAckPending-len(p.held), 0), now
 	}
 	if pullsLost && !time.Now().Before(p.lapse) {
 		p.wanted = 0

@@ -21,20 +21,30 @@ import (
 // one a tenant.
 const mostConsumers = 100_000
 
-// stream is a declared stream, or the one for dead letters.
+// stream is a declared stream, or one of the bus's own.
 type stream struct {
 	bus.StreamConfig
 	conn      *conn
 	batches   atomic.Bool // the server takes atomic batches for it
 	repairing atomic.Bool
 	commits   committer
+	handle    atomic.Pointer[streamHandle]
+}
+
+// streamHandle spares each request about a stream the look-up that nats.go makes first.
+type streamHandle struct {
+	jetstream.Stream
+	link *link
 }
 
 func (s *stream) wanted() jetstream.StreamConfig {
 	config := jetstream.StreamConfig{
 		Name: s.Name, Subjects: s.Subjects, Storage: jetstream.FileStorage, Replicas: s.conn.client.Replicas(),
 		Discard: jetstream.DiscardNew, MaxBytes: s.MaxBytes, MaxMsgs: s.MaxMessages, MaxAge: s.MaxAge,
-		MaxConsumers: mostConsumers, Duplicates: s.DuplicateWindow, AllowAtomicPublish: s.conn.groupCommit && s.Name != deadStream,
+		MaxConsumers: mostConsumers, Duplicates: s.DuplicateWindow, AllowAtomicPublish: s.conn.groupCommit && s.Name != deadStream && s.Name != triesStream,
+	}
+	if s.Name == triesStream {
+		config.MaxMsgsPerSubject = 1
 	}
 	if s.WorkQueue {
 		config.Retention = jetstream.WorkQueuePolicy

@@ -1,0 +1,54 @@
+package natsbus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keelson/keelson/modules/bus"
+)
+
+// triesSubject has the time at which the message was stored, since a stream that is made
+// again repeats its sequences.
+func (c *claim) triesSubject() string {
+	return fmt.Sprintf("%s%s.%s.%d.%d", triesPrefix, c.spec.Stream, consumerName(c.spec.Name), c.sequence, c.stored)
+}
+
+func (c *claim) Tries(ctx context.Context) (bus.Tries, error) {
+	ctx, cancel := context.WithTimeout(ctx, tryLimit)
+	defer cancel()
+	var stored *jetstream.RawStreamMsg
+	err := c.conn.withStream(ctx, triesStream, func(ctx context.Context, s jetstream.Stream) (err error) {
+		stored, err = s.GetLastMsgForSubject(ctx, c.triesSubject())
+		return err
+	})
+	if errors.Is(err, jetstream.ErrMsgNotFound) {
+		return bus.Tries{}, nil
+	} else if err != nil {
+		return bus.Tries{}, fmt.Errorf("reading from %s: %w", triesStream, err)
+	}
+	c.record = stored.Sequence
+	return bus.Tries{Failed: int(numberIn(stored, headerFailed)), Unfinished: int(numberIn(stored, headerUnfinished))}, nil
+}
+
+func (c *claim) Record(ctx context.Context, tries bus.Tries) error {
+	ctx, cancel := context.WithTimeout(ctx, tryLimit)
+	defer cancel()
+	msg := withHeader(&nats.Msg{Subject: c.triesSubject()}, headerFailed, strconv.Itoa(tries.Failed), headerUnfinished, strconv.Itoa(tries.Unfinished))
+	receipt, err := c.conn.streams[triesStream].appendAlone(ctx, msg)
+	if err != nil {
+		return fmt.Errorf("writing to %s: %w", triesStream, err)
+	}
+	c.record = receipt.Sequence
+	return nil
+}
+
+func (c *claim) dropRecord(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, tryLimit)
+	defer cancel()
+	_ = c.conn.delete(ctx, triesStream, c.record) // one that is left behind expires
+}
