@@ -3,7 +3,7 @@ package natsclient_test
 import (
 	"context"
 	"errors"
-	"fmt"
+	"net"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -112,12 +112,9 @@ func TestABrokerThatIsDownAtStartIsWaitedFor(t *testing.T) {
 
 func TestTheWaitForABrokerEndsAtTheStartLimit(t *testing.T) {
 	t.Parallel()
-	url := natstest.New(t).URL()
-	f := newFixture(t, to(url), nil, lifecycle.WithStartLimit(300*time.Millisecond))
-	wantError(t, f.Start(t.Context()), "nats: failed to start", "deadline exceeded")
-	if log := fmt.Sprint(f.logs.FilterMessage("waiting for the broker").All()); !strings.Contains(log, url) {
-		t.Errorf("the log does not name the broker: %s", log)
-	}
+	address := natstest.Address(natstest.Port(t))
+	f := newFixture(t, to("nats://u:s3cret@"+address), nil, lifecycle.WithStartLimit(time.Second))
+	wantError(t, f.Start(t.Context()), "nats: failed to start", "deadline exceeded", "nats://****@"+address, "connection refused")
 }
 
 func TestStartUnreadyComesUpWithNoBroker(t *testing.T) {
@@ -178,22 +175,32 @@ func TestALostBrokerIsUnreadyAndLiveUntilItReturns(t *testing.T) {
 	}
 }
 
-// A client that is in process retries fastest, so that is how to outlast the 60 attempts
-// after which nats.go would give up.
+// nats.go would give up after 60 attempts. The test cuts the waits between them short.
 func TestItReconnectsForEver(t *testing.T) {
 	t.Parallel()
 	broker := natstest.Start(t)
-	embedded := &switchable{}
-	embedded.server.Store(broker.NATS)
-	f := newFixture(t, natsclient.DefaultConfig(), embedded)
-	must(t, f.Start(t.Context()))
+	f := start(t, to(broker.URL()))
 	conn := f.conn()
-	embedded.server.Store(nil)
 	broker.Stop()
-	natstest.Eventually(t, "65 attempts have failed", func() bool { return embedded.refused.Load() > 65 })
 	f.awaitReadiness(false)
+
+	hangsUp, err := net.Listen("tcp", strings.TrimPrefix(broker.URL(), "nats://"))
+	must(t, err)
+	var attempts atomic.Int32
+	go func() {
+		for c, err := hangsUp.Accept(); err == nil; c, err = hangsUp.Accept() {
+			attempts.Add(1)
+			c.Close()
+		}
+	}()
+	natstest.Eventually(t, "65 attempts have failed", func() bool {
+		must(t, conn.NATS.ForceReconnect())
+		return attempts.Load() > 65
+	})
+	must(t, hangsUp.Close())
+	f.awaitReadiness(false)
+
 	broker.Start()
-	embedded.server.Store(broker.NATS)
 	if f.conn() != conn || f.logs.FilterLevelExact(zap.WarnLevel).Len() != 1 {
 		t.Errorf("want the same connection and one warning; the log is %v", f.logs.All())
 	}

@@ -61,18 +61,36 @@ func (c Config) Validate() error {
 	case c.ReconnectBuffer < 0:
 		return fmt.Errorf("nats.reconnect-buffer must not be negative, and is %v", c.ReconnectBuffer)
 	}
-	if c.URL != "" && slices.ContainsFunc(strings.Split(string(c.URL), ","), malformed) {
-		// Neither the URL nor the parser's error is quoted: a password that has broken
-		// the URL cannot be told from the rest of it.
-		return errors.New("nats.url must be one or more URLs such as nats://host:4222, separated by commas, with any punctuation in credentials percent-encoded")
+	return c.checkURL()
+}
+
+// checkURL quotes neither the URL nor the parser's error: a password that has broken the
+// URL cannot be told from the rest of it.
+func (c Config) checkURL() error {
+	if c.URL == "" {
+		return nil
+	}
+	webSocket := map[bool]bool{}
+	for i, server := range strings.Split(string(c.URL), ",") {
+		server = strings.TrimSpace(server)
+		scheme, _, explicit := strings.Cut(server, "://")
+		if explicit {
+			webSocket[strings.HasPrefix(strings.ToLower(scheme), "ws")] = true
+		} else {
+			server = "nats://" + server
+		}
+		// After a comma in a password, its first half would be dialled as a host.
+		if malformed(server) || i > 0 && !explicit && strings.Contains(server, "@") {
+			return errors.New("nats.url must be one or more URLs such as nats://host:4222, separated by commas, with any punctuation in credentials percent-encoded")
+		}
+	}
+	if len(webSocket) > 1 {
+		return errors.New("nats.url cannot mix ws:// or wss:// with nats:// or tls://")
 	}
 	return nil
 }
 
 func malformed(server string) bool {
-	if server = strings.TrimSpace(server); !strings.Contains(server, "://") {
-		server = "nats://" + server
-	}
 	u, err := url.Parse(server)
 	if err != nil || u.Hostname() == "" || !slices.Contains([]string{"nats", "tls", "ws", "wss"}, u.Scheme) {
 		return true

@@ -27,6 +27,9 @@ func (c *Client) connect(ctx context.Context, handlers ...nats.Option) (*nats.Co
 		if err == nil {
 			return nc, nil
 		}
+		if errors.Is(err, nats.ErrNoServers) { // what nats.go makes of that one cause
+			err = fmt.Errorf("%w (connection refused)", err)
+		}
 		if err = fmt.Errorf("connect to %s: %w", c.broker(), err); !outOfReach(err) {
 			return nil, err
 		}
@@ -37,6 +40,10 @@ func (c *Client) connect(ctx context.Context, handlers ...nats.Option) (*nats.Co
 		select {
 		case <-time.After(c.delay(attempt)):
 		case <-ctx.Done():
+			// A start that ran out of time is told why. A stop is no failure.
+			if !c.config.StartUnready && errors.Is(context.Cause(ctx), context.DeadlineExceeded) {
+				return nil, err
+			}
 			return nil, ctx.Err()
 		}
 	}
@@ -52,8 +59,9 @@ func outOfReach(err error) bool {
 			return true
 		}
 	}
-	// While connecting, nats.go gives the server's refusals only as text.
-	return strings.Contains(err.Error(), "connections exceeded")
+	// nats.go gives these only as text. The second is any answer but an upgrade, such as
+	// the 502 of a proxy whose broker is down.
+	return strings.Contains(err.Error(), "connections exceeded") || strings.Contains(err.Error(), "invalid websocket connection")
 }
 
 // broker names the other end, without credentials.

@@ -8,10 +8,13 @@ import (
 	"encoding/pem"
 	"fmt"
 	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -23,20 +26,6 @@ import (
 	"github.com/keelson/keelson/modules/internal/natstest"
 	"github.com/keelson/keelson/modules/natsclient"
 )
-
-// switchable is an embedded server that the test takes away and puts back.
-type switchable struct {
-	server  atomic.Pointer[server.Server]
-	refused atomic.Int32
-}
-
-func (s *switchable) InProcessConn() (net.Conn, error) {
-	if ns := s.server.Load(); ns != nil {
-		return ns.InProcessConn()
-	}
-	s.refused.Add(1)
-	return nil, lifecycle.ErrUnavailable
-}
 
 // ok returns v, for a call that has no reason to fail.
 func ok[T any](v T, err error) T {
@@ -118,6 +107,35 @@ func TestTheTLSHandshakeCanComeFirst(t *testing.T) {
 	must(t, err)
 }
 
+func TestItConnectsAndReconnectsOverWebSocket(t *testing.T) {
+	t.Parallel()
+	port := natstest.Port(t)
+	broker := natstest.New(t, func(o *server.Options) {
+		o.Authorization = "t0ken"
+		o.Websocket = server.WebsocketOpts{Host: "127.0.0.1", Port: port, NoTLS: true}
+	})
+	// The proxy ends TLS, and answers 502 while the broker is down.
+	forward := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: natstest.Address(port)})
+	forward.ErrorHandler = func(w http.ResponseWriter, _ *http.Request, _ error) { w.WriteHeader(http.StatusBadGateway) }
+	proxy := httptest.NewTLSServer(forward)
+	t.Cleanup(proxy.Close)
+	proxied := to("wss://t0ken@" + proxy.Listener.Addr().String() + "/nats")
+	proxied.TLS.CAFile = file(t, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: proxy.Certificate().Raw}))
+
+	for _, cfg := range []natsclient.Config{to("ws://t0ken@" + natstest.Address(port)), proxied} {
+		f := newFixture(t, cfg, nil)
+		started := lifecycle.Go(func() error { return f.Start(t.Context()) })
+		f.awaitLog("waiting for the broker")
+		broker.Start()
+		must(t, <-started)
+		broker.Restart()
+		f.awaitLog("reconnected")
+		ok(f.conn().JetStream.AccountInfo(t.Context()))
+		must(t, f.Stop(t.Context()))
+		broker.Stop()
+	}
+}
+
 func TestAMissingFileFailsTheStartAtOnce(t *testing.T) {
 	t.Parallel()
 	absent := filepath.Join(t.TempDir(), "absent")
@@ -153,7 +171,7 @@ func TestCredentialsInAURLAreNeverShown(t *testing.T) {
 	for _, entry := range f.logs.All() {
 		shown += fmt.Sprint(entry.Message, entry.ContextMap())
 	}
-	for _, url := range []string{"nats://u:s3cret%zz@host", "nats://u:s3cret,x@host", "nats://s3cret/x@host", "http://u:s3cret@host", "nats://u:s3cret@host:0"} {
+	for _, url := range []string{"nats://u:s3cret%zz@host", "nats://u:s3cret,x@host", "nats://s3cret,x@host", "nats://s3cret/x@host", "http://u:s3cret@host", "nats://u:s3cret@host:0"} {
 		err := to(url).Validate()
 		wantError(t, err, "nats.url")
 		shown += err.Error()
@@ -166,6 +184,7 @@ func TestCredentialsInAURLAreNeverShown(t *testing.T) {
 func TestSettingsThatCannotWorkAreRefused(t *testing.T) {
 	for want, edit := range map[string]func(*natsclient.Config){
 		"natsserver.Module":  func(c *natsclient.Config) { c.URL = "" },
+		"cannot mix":         func(c *natsclient.Config) { c.URL += ",ws://localhost" },
 		"only one of":        func(c *natsclient.Config) { c.Token, c.CredsFile = "t", "f" },
 		"needs nats.user":    func(c *natsclient.Config) { c.Password = "p" },
 		"need each other":    func(c *natsclient.Config) { c.TLS.KeyFile = "k" },
