@@ -26,8 +26,7 @@ type Config struct {
 	ServerConfig string `help:"NATS configuration file for the rest: accounts, TLS, limits, cluster, leaf nodes"`
 }
 
-// Validate reports a setting that cannot work. The configuration file is read, and
-// checked, each time the server starts.
+// Validate reports a setting that cannot work, here or in the configuration file.
 func (c Config) Validate() error {
 	switch {
 	case (c.ListenUser == "") != (c.ListenPassword == ""):
@@ -36,11 +35,11 @@ func (c Config) Validate() error {
 		return errors.New("set only one of nats.listen-user and nats.listen-token")
 	case c.SyncInterval < 0:
 		return fmt.Errorf("nats.sync-interval must not be negative, and is %v", c.SyncInterval)
-	case c.ServerConfig != "":
-		_, _, err := c.address()
-		return err
 	}
-	_, err := c.options()
+	o, err := c.options()
+	if err == nil && o.AccountResolver != nil {
+		o.AccountResolver.Close() // reading the file has started it
+	}
 	return err
 }
 

@@ -3,6 +3,7 @@ package natsserver
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -20,7 +21,23 @@ func (s *Server) checks() []probes.Check {
 		// is catching up, as each new one does, is no reason to turn work away.
 		{Name: "ready", Interval: time.Second, Timeout: 5 * time.Second, Run: s.check(server.HealthzOptions{JSMetaOnly: true})},
 		{Name: "live", Kind: probes.Liveness, Timeout: 10 * time.Second, Run: s.check(server.HealthzOptions{JSEnabledOnly: true})},
+		{Name: "store", Timeout: time.Minute, Run: s.checkRoom},
 	}
+}
+
+// checkRoom warns of a store that is filling. A full one is still ready: it can be read,
+// and consumed from, which may be what makes room.
+func (s *Server) checkRoom(context.Context) error {
+	ns := s.running.Load()
+	if ns == nil {
+		return nil
+	}
+	js, err := ns.Jsz(nil)
+	if err != nil || js.Config.MaxStore <= 0 || int64(js.Store) < js.Config.MaxStore/10*9 {
+		return err
+	}
+	return fmt.Errorf("%w: the store holds %d of its %d bytes, and refuses messages when full: remove some, or restart with more free disk or a larger max_file_store",
+		probes.ErrDegraded, js.Store, js.Config.MaxStore)
 }
 
 func (s *Server) check(opts server.HealthzOptions) func(context.Context) error {

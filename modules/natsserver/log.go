@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"strings"
+	"syscall"
 
 	"go.uber.org/zap"
 )
@@ -24,14 +25,20 @@ func (l *logger) Noticef(format string, args ...any) { l.Debugf(format, args...)
 
 func (l *logger) Tracef(format string, args ...any) { l.Debugf(format, args...) }
 
+// Errorf makes a failed write to the store fatal. NATS would run on, with that stream or
+// all of JetStream turned off until a restart, however soon the disk recovered.
+func (l *logger) Errorf(format string, args ...any) {
+	_, system := errors.AsType[syscall.Errno](quoted(args))
+	if system && strings.Contains(strings.ToLower(format), "critical write error") || strings.HasSuffix(format, "will be DISABLED") {
+		l.Fatalf(format, args...)
+	} else {
+		l.SugaredLogger.Errorf(format, args...)
+	}
+}
+
 // Fatalf only records the error: the server may hold locks that Shutdown needs.
 func (l *logger) Fatalf(format string, args ...any) {
-	err := fatalError{text: fmt.Sprintf(format, args...)}
-	for _, arg := range args {
-		if cause, ok := arg.(error); ok {
-			err.cause = cause
-		}
-	}
+	err := fatalError{fmt.Sprintf(format, args...), quoted(args)}
 	if op, ok := errors.AsType[*net.OpError](err.cause); ok && strings.HasPrefix(format, "Error listening on port") {
 		err.text = op.Error() + " (set --nats.listen)"
 	}
@@ -40,6 +47,16 @@ func (l *logger) Fatalf(format string, args ...any) {
 	default:
 		l.Error(err)
 	}
+}
+
+// quoted returns the error among a message's arguments, if there is one.
+func quoted(args []any) error {
+	for _, arg := range args {
+		if err, ok := arg.(error); ok {
+			return err
+		}
+	}
+	return nil
 }
 
 // fatalError has the server's words, and wraps the error that they quote.

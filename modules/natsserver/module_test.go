@@ -168,3 +168,14 @@ func TestOnASignalAServicePublishesAsItStopsAndASecondProcessIsRefused(t *testin
 		}
 	}
 }
+
+func TestABadConfigurationFileExits2WithOrWithoutCheck(t *testing.T) {
+	t.Parallel()
+	for _, check := range []string{"--check", "--check=false"} {
+		cmd := exec.CommandContext(t.Context(), os.Args[0], check, "--nats.server-config", file(t, "no_such_key: 1"))
+		cmd.Env = append(os.Environ(), "NATSSERVER_TEST_PROGRAM=1")
+		if said, _ := cmd.CombinedOutput(); cmd.ProcessState.ExitCode() != 2 || !strings.Contains(string(said), "no_such_key") {
+			t.Errorf("%s: %v\n%s", check, cmd.ProcessState, said)
+		}
+	}
+}

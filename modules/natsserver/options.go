@@ -7,9 +7,14 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
+	"regexp"
+	"strings"
 
 	"github.com/nats-io/nats-server/v2/server"
 )
+
+// urlCredentials finds them in an error of NATS, which quotes a URL that it cannot parse.
+var urlCredentials = regexp.MustCompile(`(\["|://).*@`)
 
 // options lays the keys over the configuration file. A server keeps and changes its
 // options, so each generation builds its own.
@@ -18,7 +23,7 @@ func (c Config) options() (*server.Options, error) {
 	if c.ServerConfig != "" {
 		var err error
 		if o, err = server.ProcessConfigFile(c.ServerConfig); err != nil {
-			return nil, fmt.Errorf("nats.server-config: %w", err)
+			return nil, fmt.Errorf("nats.server-config: %s", urlCredentials.ReplaceAllString(strings.TrimSpace(err.Error()), "$1****@"))
 		}
 	}
 	o.NoSigs, o.NoLog = true, true
@@ -56,6 +61,9 @@ func (c Config) setStore(o *server.Options) error {
 	}
 	if o.JetStream = o.JetStream || c.StoreDir != ""; !o.JetStream {
 		return nil
+	}
+	if o.Cluster.Port != 0 && o.ServerName == "" {
+		return errors.New("a server with JetStream in a cluster needs a name of its own: set --nats.server-name")
 	}
 	// NATS would fall back on one temporary directory that all servers share.
 	if o.StoreDir = cmp.Or(c.StoreDir, o.StoreDir); o.StoreDir == "" {

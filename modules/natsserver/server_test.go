@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
@@ -158,6 +159,29 @@ func TestAServerThatDiesIsRestarted(t *testing.T) {
 	}
 }
 
+func TestAStreamTakesMessagesAgainAfterAFailedWrite(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	r := start(t, natsserver.Config{StoreDir: dir})
+	_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+	_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "S", MaxBytes: 100000}) // has small files
+	must(t, err)
+	publish := func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		_, err := js.Publish(ctx, "S", make([]byte, 20000))
+		return err
+	}
+	obstacle := filepath.Join(dir, "jetstream", "$G", "streams", "S", "msgs", "2.blk")
+	must(t, os.Mkdir(obstacle, 0o700))
+	natstest.Eventually(t, "the service has failed", func() bool {
+		return publish() != nil && r.Status().Services[0].LastError != ""
+	})
+	must(t, os.RemoveAll(obstacle))
+	natstest.Eventually(t, "a message is stored", func() bool { return publish() == nil })
+	wantError(t, fmt.Errorf("%v", r.History()), "write error", "2.blk")
+}
+
 func TestASecondServerOnOneStoreIsRefused(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
@@ -218,7 +242,6 @@ func TestAStreamThatACrashLeftHalfMadeIsNoObstacle(t *testing.T) {
 	storeOne(t, r)
 }
 
-// None of these opens anything: each is refused first.
 func TestSettingsThatCannotWorkOrAreUnsafeAreRefused(t *testing.T) {
 	t.Parallel()
 	const anyone = "would let in anyone"
@@ -240,6 +263,9 @@ func TestSettingsThatCannotWorkOrAreUnsafeAreRefused(t *testing.T) {
 		{conf("no_such_key: 1"), "no_such_key"},
 		{conf("jetstream {}"), "--nats.store-dir"},
 		{conf(`cluster {listen: "127.0.0.1:-1"}`), "needs a client port"},
+		{natsserver.Config{StoreDir: t.TempDir(), ServerConfig: file(t, `listen: "127.0.0.1:-1", cluster {listen: "127.0.0.1:-1"}`)}, "--nats.server-name"},
+		{conf(`cluster {routes: ["nats://u:s3cret%zz@host"]}`), `route url ["****@host"]`},
+		{conf(`leafnodes {remotes: [{url: "nats://u:s3 cret@host:x"}]}`), `leafnode url ["****@host:x"]`},
 		{conf("port: -1"), anyone},
 		{conf("port: -1, no_auth_user: u, authorization {users: [{user: u, password: p}]}"), anyone},
 		{conf(`listen: "127.0.0.1:-1", cluster {port: -1}`), "the cluster listener"},
@@ -248,8 +274,7 @@ func TestSettingsThatCannotWorkOrAreUnsafeAreRefused(t *testing.T) {
 		{conf("http_port: -1"), "the monitoring listener"},
 	} {
 		t.Run(fmt.Sprint(i), func(t *testing.T) {
-			_, err := try(t, c.cfg)
-			wantError(t, err, c.want)
+			wantError(t, c.cfg.Validate(), c.want)
 		})
 	}
 	for _, cfg := range []natsserver.Config{{Listen: ":0", AllowAnonymous: true}, {Listen: ":0", ListenToken: "t"}, {Listen: "[::1]:0"}} {
@@ -284,4 +309,19 @@ func TestWithoutAQuorumAMemberIsLiveAndUnready(t *testing.T) {
 	}
 	second := member(1)
 	natstest.Eventually(t, "both are ready", func() bool { return first.passes(probes.Readiness) && second.passes(probes.Readiness) })
+}
+
+func TestAStoreThatIsNearlyFullIsDegradedAndStillReady(t *testing.T) {
+	t.Parallel()
+	r := start(t, natsserver.Config{StoreDir: t.TempDir(), ServerConfig: file(t, "jetstream {max_file_store: 100000}")})
+	js := storeOne(t, r)
+	for _, want := range []probes.Status{probes.OK, probes.Degraded} {
+		_, err := js.Publish(t.Context(), "S", make([]byte, 46000))
+		must(t, err)
+		must(t, r.Restart(t.Context(), "natsserver")) // runs the checks at once
+		if got := r.Probes().Report(probes.Readiness); got.Status != want {
+			t.Fatalf("got %v, want %v", got, want)
+		}
+	}
+	wantError(t, fmt.Errorf("%v", r.Probes().Results()), "natsserver/store", "of its 100000 bytes")
 }
