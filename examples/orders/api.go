@@ -74,18 +74,20 @@ func (a *api) Watch(r *orderspb.Tenant, stream grpc.ServerStreamingServer[orders
 	if err := a.checkTenant(stream.Context(), r.Tenant); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithCancel(stream.Context())
-	defer cancel()
+	ctx, end := context.WithCancelCause(stream.Context())
+	defer end(nil)
 	go func() {
 		select {
 		case <-grpcserver.Draining(ctx):
-			cancel()
+			end(status.Error(codes.Unavailable, "the server is stopping"))
+		case <-a.tenants.removal(ctx, r.Tenant):
+			end(status.Errorf(codes.NotFound, "tenant %s was deleted", r.Tenant))
 		case <-ctx.Done():
 		}
 	}()
 	err := a.orders.watch(ctx, r.Tenant, func() error { return stream.SendHeader(nil) }, stream.Send)
 	if ctx.Err() != nil && stream.Context().Err() == nil {
-		return status.Error(codes.Unavailable, "the server is stopping")
+		return context.Cause(ctx)
 	}
 	return toStatus(err)
 }
@@ -116,7 +118,7 @@ func toStatus(err error) error {
 	case errors.Is(err, context.Canceled):
 		return status.FromContextError(err).Err()
 	case errors.Is(err, bus.ErrFull):
-		return status.Error(codes.ResourceExhausted, err.Error())
+		return status.Error(codes.ResourceExhausted, "the store is full, so nothing was changed")
 	}
 	return status.Error(codes.Unavailable, err.Error())
 }

@@ -70,7 +70,8 @@ func (j *journal) follow(ctx context.Context, stream, subject string, start jets
 		if err != nil {
 			return unavailable(stream, err)
 		}
-		messages, err := consumer.Messages(jetstream.PullHeartbeat(patience / 2))
+		// The default of 500 would hold 32 MiB of large items for a watcher that has stalled.
+		messages, err := consumer.Messages(jetstream.PullMaxMessages(64), jetstream.PullHeartbeat(patience/2))
 		if err != nil {
 			return unavailable(stream, err)
 		}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -39,14 +40,20 @@ func newOrders(b *bus.Bus, j *journal, log kernel.Logger) *orders { return &orde
 
 // place stores an order, and returns the one that has its id.
 func (o *orders) place(ctx context.Context, tenant, id, item string) (*orderspb.Order, error) {
-	if err := o.bus.Publish(ctx, placed(tenant, id), []byte(item), bus.WithID(id)); err != nil {
-		return nil, err
+	// A full store refuses a repeat too, whose caller must still hear that the order stands.
+	refused := o.bus.Publish(ctx, placed(tenant, id), []byte(item), bus.WithID(id))
+	if refused != nil && !errors.Is(refused, bus.ErrFull) {
+		return nil, refused
 	}
 	order, err := o.find(ctx, tenant, id)
-	if order == nil && err == nil { // a leader that has been deposed, and does not know yet
-		err = fmt.Errorf("the order is stored, and for now %w", lifecycle.ErrUnavailable)
+	switch {
+	case order != nil || err != nil:
+		return order, err
+	case refused != nil:
+		return nil, refused
 	}
-	return order, err
+	// The answer came from a leader that has been deposed, and does not know yet.
+	return nil, fmt.Errorf("the order is stored, and for now %w", lifecycle.ErrUnavailable)
 }
 
 // find returns an order, or nil if there is none.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -51,6 +52,16 @@ func (r *replica) stream(name string) (js jetstream.JetStream, info *jetstream.S
 	stream, err := js.Stream(r.t.Context(), name)
 	must(r.t, err)
 	return js, stream.CachedInfo()
+}
+
+// forgetIDsQuickly makes a repeat "much later" after a tenth of a second.
+func (r *replica) forgetIDsQuickly() {
+	for _, name := range []string{placedStream.Name, fulfilledStream.Name} {
+		js, info := r.stream(name)
+		info.Config.Duplicates = 100 * time.Millisecond
+		_, err := js.UpdateStream(r.t.Context(), info.Config)
+		must(r.t, err)
+	}
 }
 
 func TestAnOrderIsPlacedFulfilledAndWatched(t *testing.T) {
@@ -104,12 +115,7 @@ func TestTheSameIDIsOneOrderHoweverMuchLater(t *testing.T) {
 	t.Parallel()
 	r := start(t)
 	r.want(200, "PUT acme", "")
-	for _, name := range []string{placedStream.Name, fulfilledStream.Name} {
-		js, info := r.stream(name)
-		info.Config.Duplicates = 100 * time.Millisecond
-		_, err := js.UpdateStream(t.Context(), info.Config)
-		must(t, err)
-	}
+	r.forgetIDsQuickly()
 
 	items := make([]string, 20)
 	var racers sync.WaitGroup
@@ -169,8 +175,9 @@ func TestTenantsAndOrdersOutliveTheProgram(t *testing.T) {
 	store := kernel.Set("nats.store-dir", t.TempDir())
 	r := start(t, store)
 	r.want(200, "PUT acme", "")
-	r.want(200, "PUT gone", "")
-	r.want(200, "DELETE gone", "")
+	for _, request := range []string{"PUT gone", "DELETE acme", "DELETE gone", "PUT acme"} {
+		r.want(200, request, "")
+	}
 	r.place("acme", "1", "anvil")
 	r.app.RequireStop()
 
@@ -262,6 +269,50 @@ func TestAWatchMissesNothingAndEndsOnDrain(t *testing.T) {
 	if status.Code(err) != codes.Unavailable {
 		t.Errorf("the gRPC stream ended with %v", err)
 	}
+}
+
+func TestAWatchEndsWhenItsTenantIsDeleted(t *testing.T) {
+	t.Parallel()
+	r := start(t)
+	r.want(200, "PUT acme", "")
+	r.want(200, "PUT other", "")
+	next := r.watch("other")
+	stream, err := r.grpc.Watch(t.Context(), &orderspb.Tenant{Tenant: "acme"})
+	must(t, err)
+	_, err = stream.Header()
+	must(t, err)
+
+	r.want(200, "DELETE acme", "")
+	if _, err := stream.Recv(); status.Code(err) != codes.NotFound {
+		t.Errorf("the watch ended with %v", err)
+	}
+	r.place("other", "1", "anvil")
+	if got, _ := next(); got.ID != "1" {
+		t.Errorf("another tenant's watch gave %v", got)
+	}
+}
+
+func TestAFullStoreRefusesNewOrdersAndLosesNone(t *testing.T) {
+	t.Parallel()
+	store, quota := kernel.Set("nats.store-dir", t.TempDir()), filepath.Join(t.TempDir(), "nats.conf")
+	must(t, os.WriteFile(quota, []byte("jetstream {max_file_store: 50000}"), 0o600))
+	r := start(t, store, kernel.Set("nats.server-config", quota))
+	r.forgetIDsQuickly()
+	r.want(200, "PUT acme", "")
+	item := strings.Repeat("x", 60000) // fills the store, so its fulfilment has no room
+	r.place("acme", "1", item)
+	r.want(429, "POST acme/orders", fmt.Sprintf(`{"id":"2","item":%q}`, item))
+	r.want(404, "GET acme/orders/2", "")
+	eventually(t, "repeats have outlasted the window", func() bool {
+		if got := r.place("acme", "1", item); got.State != "PENDING" {
+			t.Fatal("the order is", got.State)
+		}
+		s, _ := r.bus.StatusOf("fulfil/acme")
+		return s.Failed >= 4
+	})
+	r.app.RequireStop()
+
+	start(t, store).awaitFulfilled("acme", "1")
 }
 
 func TestAnOutageIsUnreadyAndLiveAndNeverA200(t *testing.T) {

@@ -22,6 +22,9 @@ var tenantsStream = bus.StreamConfig{Name: "TENANTS", Subjects: []string{tenantS
 
 const added, removed = "added", "removed"
 
+// fulfillers names the set of the tenants' subscriptions.
+const fulfillers = "fulfil"
+
 func tenantSubject(tenant string) string { return "orders.tenant." + tenant }
 
 // tenants stores the tenants. As a service it follows them, whichever replica changes
@@ -41,7 +44,7 @@ type progress struct {
 }
 
 func newTenants(b *bus.Bus, j *journal, o *orders, log kernel.Logger) *tenants {
-	t := &tenants{bus: b, journal: j, log: log, subscriptions: b.Set("fulfil", o.fulfiller,
+	t := &tenants{bus: b, journal: j, log: log, subscriptions: b.Set(fulfillers, o.fulfiller,
 		bus.Concurrency(128), // so that fulfilments share their syncs
 		bus.AckWait(5*time.Second),
 		// An order that was acknowledged is never given up on.
@@ -73,7 +76,7 @@ func (t *tenants) Run(ctx context.Context, ready func()) error {
 
 func (t *tenants) follow(ctx context.Context, ready func()) error {
 	var sequence uint64
-	stored := map[string]bool{} // nil once the history has been read
+	stored := map[string]bool{} // nil once the stored tenants have been read
 	advance := func(err error) error {
 		if err == nil {
 			close(t.progress.Swap(&progress{sequence, make(chan struct{})}).passed)
@@ -87,7 +90,7 @@ func (t *tenants) follow(ctx context.Context, ready func()) error {
 		}
 		return err
 	}
-	return t.journal.follow(ctx, tenantsStream.Name, tenantSubject("*"), jetstream.DeliverAllPolicy, current, func(e entry) error {
+	return t.journal.follow(ctx, tenantsStream.Name, tenantSubject("*"), jetstream.DeliverLastPerSubjectPolicy, current, func(e entry) error {
 		tenant, exists := lastToken(e.Subject), string(e.Data) == added
 		switch sequence = e.Sequence; {
 		case !namePattern.MatchString(tenant): // not written by this program
@@ -108,6 +111,28 @@ func (t *tenants) follow(ctx context.Context, ready func()) error {
 func (t *tenants) exists(ctx context.Context, tenant string) (bool, error) {
 	e, err := t.journal.last(ctx, tenantsStream.Name, tenantSubject(tenant))
 	return e != nil && string(e.Data) == added, err
+}
+
+// removal returns a channel that is closed if the tenant is removed before ctx ends.
+func (t *tenants) removal(ctx context.Context, tenant string) <-chan struct{} {
+	gone := make(chan struct{})
+	go func() {
+		for ctx.Err() == nil {
+			p := t.progress.Load()
+			// No subscription may also mean that this replica has yet to hear of the tenant.
+			if _, attached := t.bus.StatusOf(fulfillers + "/" + tenant); !attached {
+				if exists, err := t.exists(ctx, tenant); !exists && err == nil {
+					close(gone)
+					return
+				}
+			}
+			select {
+			case <-p.passed:
+			case <-ctx.Done():
+			}
+		}
+	}()
+	return gone
 }
 
 // change stores that a tenant is added or removed, and returns once this replica has
