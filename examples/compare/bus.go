@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"slices"
 	"sync"
 	"time"
 
@@ -243,15 +242,5 @@ func cycleSubscriptions(m *meter, prefix string, n int) {
 		open()
 		check(set.Sync(ctx, nil))
 	})
-	// A server that stops pauses for each consumer in turn, and deletes them side by side.
-	var wg sync.WaitGroup
-	for part := range slices.Chunk(keys, n/50) {
-		wg.Go(func() {
-			for _, key := range part {
-				check(b.Forget(ctx, "tenant/"+key))
-			}
-		})
-	}
-	wg.Wait()
 	check(c.Stop(ctx))
 }

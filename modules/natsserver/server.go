@@ -99,6 +99,7 @@ func (s *Server) Run(ctx context.Context, ready func()) error {
 	ns.SetLoggerV2(log, opts.Debug, opts.Trace, opts.TraceVerbose)
 	defer ns.WaitForShutdown()
 	defer ns.Shutdown()
+	defer endFlushers(ns)
 	if err := start(ns, log); err != nil {
 		return err
 	}
