@@ -98,9 +98,19 @@ func (r *Registry) Document() map[string]any {
 
 	doc := map[string]any{"readiness": r.Report(Readiness), "liveness": r.Report(Liveness), "checks": r.Results()}
 	for name, describe := range sections {
-		doc[name] = describe()
+		doc[name] = describeSafely(describe)
 	}
 	return doc
+}
+
+// describeSafely keeps one section's panic from costing the whole document.
+func describeSafely(describe func() any) (section any) {
+	defer func() {
+		if value := recover(); value != nil {
+			section = map[string]string{"error": fmt.Sprint("panic: ", value)}
+		}
+	}()
+	return describe()
 }
 
 func (r *Registry) add(first Result) (*Gate, error) {

@@ -76,10 +76,16 @@ func describe(c *lifecycle.Controller, program string) ([]byte, error) {
 		case []probes.Result:
 			doc[name] = boundChecks(member)
 		default: // a section that does not encode must not cost the operator the rest
-			encoded, err := json.Marshal(member)
-			if doc[name] = json.RawMessage(encoded); err != nil {
+			var encoded json.RawMessage
+			err := <-lifecycle.Go(func() (err error) { encoded, err = json.Marshal(member); return err })
+			if doc[name] = encoded; err != nil {
 				doc[name] = map[string]string{"error": err.Error()}
 			}
+		}
+	}
+	for _, ours := range []string{"program", "events"} {
+		if section, clash := doc[ours]; clash {
+			doc["section:"+ours] = section
 		}
 	}
 	host, _ := os.Hostname() // left out if unknown
@@ -206,19 +212,23 @@ type subscription struct {
 
 func decode(body []byte) (*document, error) {
 	doc := &document{}
-	if err := errors.Join(json.Unmarshal(body, doc), json.Unmarshal(body, &doc.others)); err != nil {
+	if err := json.Unmarshal(body, &doc.others); err != nil {
 		return nil, err
 	}
-	if doc.Program.Time.IsZero() {
-		return nil, errors.New("it names no program")
+	// By exact name: decoding the struct would also take a section named "Checks".
+	for name, into := range map[string]any{
+		"program": &doc.Program, "readiness": &doc.Readiness, "liveness": &doc.Liveness,
+		"checks": &doc.Checks, "lifecycle": &doc.Lifecycle, "events": &doc.Events,
+	} {
+		if err := json.Unmarshal(doc.others[name], into); err != nil {
+			return nil, fmt.Errorf("its member %q: %w", name, err)
+		}
+		delete(doc.others, name)
 	}
 	// A section of that name and another shape is someone else's.
 	if subs := new(subscriptions); json.Unmarshal(doc.others["subscriptions"], subs) == nil && len(subs.Listed) <= subs.Total {
 		doc.subscriptions = subs
 		delete(doc.others, "subscriptions")
-	}
-	for _, known := range []string{"program", "readiness", "liveness", "checks", "lifecycle", "events"} {
-		delete(doc.others, known)
 	}
 	return doc, nil
 }

@@ -276,3 +276,32 @@ func TestACauseOutlastsTheFloodOfChildrenThatItTookDown(t *testing.T) {
 		t.Errorf("want the cause, three children and a count:\n%s", top)
 	}
 }
+
+type unencodable struct{}
+
+func (unencodable) MarshalJSON() ([]byte, error) { panic("no encoding") }
+
+func TestNoSectionCostsTheOperatorThePage(t *testing.T) {
+	a := start(t, service("db", idle()))
+	for name, describe := range map[string]func() any{
+		"broken": func() any { panic("no description") }, "odd": func() any { return unencodable{} },
+		"Checks": func() any { return "my checks" }, "PROGRAM": func() any { return "my PROGRAM" },
+		"events": func() any { return "my events" }, "program": func() any { return "my program" },
+	} {
+		must(t, a.controller.Probes().Section(name, describe))
+	}
+	contains(t, a.page(""), "db ✓ up", "no description", "no encoding", "my checks", "my PROGRAM", "my events", "my program")
+}
+
+func TestARestartThatHangsIsFirstInTheTree(t *testing.T) {
+	starts := 0
+	a := start(t, service("db", lifecycle.Hooks(func(ctx context.Context) error {
+		if starts++; starts > 1 {
+			return until(nil)(ctx)
+		}
+		return nil
+	}, nil)))
+	lifecycle.Go(func() error { return a.controller.Restart(t.Context(), "db") })
+	eventually(t, "it starts again", func() bool { return a.service("db").Generation == 2 })
+	contains(t, a.page(""), "db is starting", "Detail core 1 starting db ✕ starting")
+}

@@ -98,6 +98,9 @@ func (v *view) arrangeServices(worstFirst []probes.Result) {
 			if check := worst[s.Name]; isUp(s) && check.Status != probes.OK {
 				r.Tone, r.Problem = max(r.Tone, toneOf(check.Status)), fmt.Sprintf("check %s: %s", check.Name, check.Reason)
 			}
+			if v.Lifecycle.State == lifecycle.Up && !isUp(s) && r.Tone == idle {
+				r.Tone = bad // in a restart, which keeps the program unready
+			}
 			states[s.State]++
 			rows, p.Tone = append(rows, r), max(p.Tone, r.Tone)
 		}
