@@ -26,7 +26,7 @@ func TestABinaryLinksOnlyWhatItLists(t *testing.T) {
 		`lifecycle/bridge|kernel.*`:                             {grpc, natsClient, otel, prometheus, profiling},
 		`modules/(ops|httpserver|systemd|chain|bus|bus/membus)`: {grpc, natsClient, otel, profiling},
 		`modules/(grpcserver|gateway)`:                          {natsClient, otel, profiling},
-		`modules/(natsclient|bus/natsbus|chain/.*)`:             {natsServer, grpc, otel},
+		`modules/(natsclient|bus/natsbus|chain/[a-z]+)`:         {natsServer, grpc, otel},
 		`modules/tracing`:                                       {natsClient},
 	}
 	layers := []string{"probes", "lifecycle", "kernel", "modules", "examples"}

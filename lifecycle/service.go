@@ -60,10 +60,10 @@ func Go(f func() error) <-chan error {
 // ending turns how a function ended into an error. It must be called from a
 // deferred function, where the stack of a panic is still there to read.
 func ending(err error, recovered any) error {
-	switch err { //nolint:errorlint // a marker that is never wrapped
-	case nil:
+	if err == nil {
 		return nil
-	case errNoReturn:
+	}
+	if err == errNoReturn { //nolint:errorlint // a marker that is never wrapped
 		return &PanicError{Value: recovered, Stack: string(debug.Stack())}
 	}
 	return inspectable(err)
