@@ -109,6 +109,7 @@ func (l *Listener) Run(ctx context.Context, ready func(), build func(*Generation
 	select {
 	case err := <-served:
 		failure = fmt.Errorf("serving %s: %w", formatAddress(accepting.Addr()), cmp.Or(err, net.ErrClosed))
+		lifecycle.Fail(ctx, failure) // unready now, and not after the drain
 		accepting.Close()
 	case <-ctx.Done():
 		accepting.Close()
