@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/keelson/keelson/examples/orders/orderspb"
@@ -50,7 +51,10 @@ func init() {
 				})
 			}},
 			{"grpc-go", func(m *meter) {
-				withPlainGRPC(onLoopback, func(conn *grpc.ClientConn) { fromGRPCClient(m, callers, conn) })
+				withPlainGRPC(onLoopback, passOn, func(conn *grpc.ClientConn) { fromGRPCClient(m, callers, conn) })
+			}},
+			{"grpc-go with a request id", func(m *meter) {
+				withPlainGRPC(onLoopback, sendID, func(conn *grpc.ClientConn) { fromGRPCClient(m, callers, conn) })
 			}},
 		}})
 	}
@@ -65,6 +69,12 @@ func (oneOrder) GetOrder(_ context.Context, r *orderspb.GetOrderRequest) (*order
 }
 
 func passOn(ctx context.Context, request any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+	return next(ctx, request)
+}
+
+// sendID is the least that puts an id on each reply, which the client has to read too.
+func sendID(ctx context.Context, request any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+	check(grpc.SetHeader(ctx, metadata.MD{"x-request-id": {newRequestID()}}))
 	return next(ctx, request)
 }
 
@@ -112,8 +122,8 @@ func dialGRPC(address string, opts ...grpc.DialOption) *grpc.ClientConn {
 	return must(grpc.NewClient("passthrough:///"+address, append(opts, grpc.WithTransportCredentials(insecure.NewCredentials()))...))
 }
 
-func withPlainGRPC(link grpcLink, use func(*grpc.ClientConn)) {
-	server := grpc.NewServer(grpc.UnaryInterceptor(passOn), grpc.NumStreamWorkers(uint32(8*goruntime.GOMAXPROCS(0))))
+func withPlainGRPC(link grpcLink, interceptor grpc.UnaryServerInterceptor, use func(*grpc.ClientConn)) {
+	server := grpc.NewServer(grpc.UnaryInterceptor(interceptor), grpc.NumStreamWorkers(uint32(8*goruntime.GOMAXPROCS(0))))
 	orderspb.RegisterOrdersServer(server, oneOrder{})
 	l, conn := link()
 	served := lifecycle.Go(func() error { return server.Serve(l) })
@@ -124,7 +134,7 @@ func withPlainGRPC(link grpcLink, use func(*grpc.ClientConn)) {
 }
 
 func withPlainGateway(link grpcLink, use func(http.Handler)) {
-	withPlainGRPC(link, func(conn *grpc.ClientConn) {
+	withPlainGRPC(link, passOn, func(conn *grpc.ClientConn) {
 		mux := runtime.NewServeMux()
 		check(orderspb.RegisterOrdersHandler(context.Background(), mux, conn))
 		use(mux)

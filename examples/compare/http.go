@@ -2,10 +2,14 @@ package main
 
 import (
 	"context"
+	"encoding/binary"
+	"encoding/hex"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"net/http"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -33,17 +37,35 @@ func init() {
 				check(c.Stop(context.Background()))
 			}},
 			{"net/http", func(m *meter) {
-				mux := http.NewServeMux()
-				mux.Handle(pattern, item)
-				l := must(net.Listen("tcp", "127.0.0.1:0"))
-				bare := &http.Server{Handler: mux}
-				served := lifecycle.Go(func() error { return bare.Serve(l) })
-				getItems(m, callers, "http://"+l.Addr().String())
-				check(bare.Close())
-				<-served
+				fromPlainHTTP(m, callers, &http.Server{}, pattern, item)
+			}},
+			{"net/http with timeouts and a request id", func(m *meter) {
+				server := &http.Server{ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute}
+				fromPlainHTTP(m, callers, server, pattern, func(w http.ResponseWriter, r *http.Request) {
+					w.Header()["X-Request-Id"] = []string{newRequestID()}
+					item(w, r)
+				})
 			}},
 		}})
 	}
+}
+
+func newRequestID() string {
+	var random [16]byte
+	binary.LittleEndian.PutUint64(random[:], rand.Uint64())
+	binary.LittleEndian.PutUint64(random[8:], rand.Uint64())
+	return hex.EncodeToString(random[:])
+}
+
+func fromPlainHTTP(m *meter, callers int, server *http.Server, pattern string, handler http.HandlerFunc) {
+	mux := http.NewServeMux()
+	mux.Handle(pattern, handler)
+	server.Handler = mux
+	l := must(net.Listen("tcp", "127.0.0.1:0"))
+	served := lifecycle.Go(func() error { return server.Serve(l) })
+	getItems(m, callers, "http://"+l.Addr().String())
+	check(server.Close())
+	<-served
 }
 
 func getItems(m *meter, callers int, base string) {

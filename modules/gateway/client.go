@@ -102,12 +102,22 @@ func (c client) outgoing(ctx context.Context, x *exchange, method string) (_ con
 
 // describePeer describes the HTTP client as the gRPC server would one of its own.
 func (x *exchange) describePeer() *peer.Peer {
-	p, r := &peer.Peer{}, &x.request
+	var all struct { // in one allocation
+		peer peer.Peer
+		tcp  net.TCPAddr
+		ip   [net.IPv6len]byte
+	}
+	p, r := &all.peer, &x.request
 	p.LocalAddr, _ = r.Context().Value(http.LocalAddrContextKey).(net.Addr)
-	if address, err := netip.ParseAddrPort(r.RemoteAddr); err == nil {
-		p.Addr = net.TCPAddrFromAddrPort(address)
-	} else if ip, err := netip.ParseAddr(r.RemoteAddr); err == nil { // as middleware behind a proxy leaves it
-		p.Addr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, 0))
+	address, err := netip.ParseAddrPort(r.RemoteAddr)
+	ip := address.Addr()
+	if err != nil { // middleware behind a proxy leaves no port
+		ip, err = netip.ParseAddr(r.RemoteAddr)
+	}
+	if err == nil {
+		all.ip = ip.As16()
+		all.tcp = net.TCPAddr{IP: all.ip[net.IPv6len-ip.BitLen()/8:], Port: int(address.Port()), Zone: ip.Zone()}
+		p.Addr = &all.tcp
 	} else {
 		p.Addr = &net.UnixAddr{Net: "unix", Name: r.RemoteAddr}
 	}

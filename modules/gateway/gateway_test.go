@@ -258,7 +258,7 @@ func TestALocalCallAllocatesLittle(t *testing.T) {
 	var gw *gateway.Gateway
 	local(t, backOptions(&echotest.Echo{}), fx.Populate(fx.Annotate(&gw, fx.ParamTags(`name:"gateway"`))))
 	w, req := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/v1/say/hi", nil)
-	const most = 90 // a call through an in-memory connection makes about 200
+	const most = 82 // a call through an in-memory connection makes about 200
 	if got := testing.AllocsPerRun(200, func() { gw.ServeHTTP(w, req) }); got > most || w.Code != http.StatusOK {
 		t.Errorf("%d after %v allocations a call, want at most %d", w.Code, got, most)
 	}

@@ -98,21 +98,22 @@ func (c *call) Value(key any) any {
 	return c.gen.Context().Value(key)
 }
 
-func (g *generation) begin(ctx context.Context, m *method, from *origin) *call {
-	if from == nil {
-		ctx, from = g.pipe.arrive(ctx)
-	}
+// begin fills in c, which is new.
+func (g *generation) begin(ctx context.Context, c *call, m *method, from *origin) {
 	var socket net.Addr
 	if from != nil {
 		ctx = peer.NewContext(ctx, from.peer)
-	} else if p, known := peer.FromContext(ctx); known {
-		socket = p.Addr
+	} else if from, _ = ctx.Value(originKey{}).(*origin); from == nil {
+		if p, known := peer.FromContext(ctx); known {
+			socket = p.Addr
+		}
 	}
 	var offered string
 	if ids := metadata.ValueFromIncomingContext(ctx, relay.RequestID); len(ids) > 0 {
 		offered = ids[len(ids)-1]
 	}
-	c := &call{gen: g, method: m, origin: from, idSent: from != nil && from.knowsID, counted: g.Begin(socket), began: time.Now()}
+	c.gen, c.method, c.origin, c.idSent = g, m, from, from != nil && from.knowsID
+	c.counted, c.began = g.Begin(socket), time.Now()
 	if tracer := g.server.tracer; tracer != nil && !m.probe {
 		md, _ := metadata.FromIncomingContext(ctx)
 		ctx, c.span = relay.StartSpan(tracer.Extract(ctx, relay.Carrier(md)), tracer, m.name, spans.Server)
@@ -120,13 +121,15 @@ func (g *generation) begin(ctx context.Context, m *method, from *origin) *call {
 	c.Request = serving.Request{Context: ctx, ID: serving.ChooseRequestID(offered), Log: g.server.log, Tracer: g.server.tracer}
 	m.inFlight.Add(1)
 	g.handlers.Add(1)
-	return c
 }
 
-func (g *generation) serveUnary(ctx context.Context, m *method, from *origin, decode func(any) error, interceptor grpc.UnaryServerInterceptor) (reply any, err error) {
-	c := g.begin(ctx, m, from)
+func (c *call) serveUnary(decode func(any) error, interceptor grpc.UnaryServerInterceptor) (reply any, err error) {
+	m := c.method
 	err = errNoReturn
 	defer func() { err = c.end(err, recover()) }()
+	if c.abandoned() {
+		return nil, context.Canceled
+	}
 	if m.probe {
 		interceptor = nil
 	}
@@ -136,14 +139,19 @@ func (g *generation) serveUnary(ctx context.Context, m *method, from *origin, de
 	return m.unary(m.impl, c, func(into any) error { return c.readRequest(decode, into) }, interceptor)
 }
 
+func (c *call) abandoned() bool { return c.origin != nil && c.origin.left }
+
 // readRequest waits for a call's only request, but not for ever.
 func (c *call) readRequest(read func(any) error, into any) error {
-	if s := c.gen.server; c.origin == nil {
-		defer time.AfterFunc(s.config.ReadTimeout, func() {
-			c.abort(status.Errorf(codes.DeadlineExceeded, "the request did not arrive within %s.read-timeout", s.config.Name))
-		}).Stop()
+	if c.origin == nil {
+		c.gen.arrivals.add(c, time.Now())
+		defer c.gen.arrivals.remove(c)
 	}
 	return read(into)
+}
+
+func (c *call) abortLate() {
+	c.abort(status.Errorf(codes.DeadlineExceeded, "the request did not arrive within %s.read-timeout", c.gen.server.config.Name))
 }
 
 // abort ends the call without waiting for its handler, whose context ends too. grpc-go
@@ -181,9 +189,14 @@ func (c *call) end(err error, panicked any) error {
 	}
 	// A failure's id goes in the trailers, since headers would rule out a client's retry.
 	if !c.idSent {
-		if md := c.idMetadata(); err != nil || grpc.SetHeader(c.Context, md) != nil {
+		md, _ := c.gen.spareIDs.Get().(metadata.MD)
+		if md == nil {
+			md = c.idMetadata()
+		}
+		if md[relay.RequestID][0] = c.ID; err != nil || grpc.SetHeader(c.Context, md) != nil {
 			_ = grpc.SetTrailer(c.Context, md) // it fails if the call is over
 		}
+		c.gen.spareIDs.Put(md) // both copy it
 	}
 	if noReturn && panicked == nil { // runtime.Goexit: there is nobody to return to
 		c.abort(err)

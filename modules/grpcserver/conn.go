@@ -6,7 +6,9 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/peer"
 
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
+	"github.com/keelson/keelson/modules/internal/serving"
 )
 
 // Conn returns an in-process connection to the server, for any generated client. It
@@ -24,14 +26,14 @@ func (s *Server) Conn() grpc.ClientConnInterface { return conn{s} }
 type conn struct{ server *Server }
 
 func (c conn) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	g, release, err := c.acquire(ctx)
+	g, held, err := c.acquire(ctx)
 	if err != nil {
 		return err
 	}
 	if d := g.prepare(ctx, method, request, opts); d != nil {
-		return d.invoke(ctx, reply, release)
+		return d.invoke(ctx, reply, held)
 	}
-	defer release()
+	defer held.release()
 	ctx, client, leave, err := g.pipe.enter(ctx)
 	if err != nil {
 		return err
@@ -41,11 +43,11 @@ func (c conn) Invoke(ctx context.Context, method string, request, reply any, opt
 }
 
 func (c conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	g, release, err := c.acquire(ctx)
+	g, held, err := c.acquire(ctx)
 	if err != nil {
 		return nil, err
 	}
-	defer release() // from here on, the pipe's own drain waits for the stream
+	defer held.release() // from here on, the pipe's own drain waits for the stream
 	ctx, client, leave, err := g.pipe.enter(ctx)
 	if err != nil {
 		return nil, err
@@ -53,18 +55,32 @@ func (c conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method strin
 	return relay.OpenStream(ctx, client, desc, method, opts, func(error) { leave() })
 }
 
-// acquire returns the generation that is to serve a call, which drains until release.
-func (c conn) acquire(ctx context.Context) (g *generation, release func(), err error) {
+// acquire returns the generation that is to serve a call, whose drain waits for held.
+func (c conn) acquire(ctx context.Context) (g *generation, held hold, err error) {
 	// A handler that calls its own server must not wait for the next generation, which
 	// is waiting for it.
 	if outer := callOf(ctx); outer != nil && outer.gen.server == c.server && !outer.ended.Load() {
-		return outer.gen, outer.gen.Begin(nil).End, nil
+		return outer.gen, hold{nested: outer.gen.Begin(nil)}, nil
 	}
 	lease, err := c.server.current.Acquire(ctx)
 	if err != nil {
-		return nil, nil, relay.Unavailable(ctx, err)
+		return nil, hold{}, relay.Unavailable(ctx, err)
 	}
-	return lease.Value(), lease.Release, nil
+	return lease.Value(), hold{lease: lease}, nil
+}
+
+// hold keeps a generation from ending, in one of two ways.
+type hold struct {
+	lease  lifecycle.Lease[*generation]
+	nested serving.Call
+}
+
+func (h hold) release() {
+	if h.nested != (serving.Call{}) {
+		h.nested.End()
+	} else {
+		h.lease.Release()
+	}
 }
 
 // origin is what an in-process call knows of its caller.
@@ -72,6 +88,7 @@ type origin struct {
 	ctx     context.Context // only to ask whether the caller is draining
 	peer    *peer.Peer
 	knowsID bool // so the reply need not carry it
+	left    bool // before its call arrived, which is then refused
 }
 
 func originOf(ctx context.Context) origin {

@@ -29,6 +29,7 @@ type direct struct {
 	gen     *generation
 	method  *method
 	origin  origin
+	call    call
 	md      metadata.MD
 	request mem.BufferSlice
 
@@ -110,12 +111,12 @@ func (d *direct) Value(key any) any {
 	return nil
 }
 
-// invoke makes the call, and calls release when the handler has returned.
-func (d *direct) invoke(caller context.Context, reply any, release func()) error {
+// invoke makes the call, and releases held when the handler has returned.
+func (d *direct) invoke(caller context.Context, reply any, held hold) error {
 	if d.inline {
-		d.serve(release)
+		d.serve(held)
 	} else {
-		go d.serve(release)
+		go d.serve(held)
 		<-d.Done()
 	}
 
@@ -156,13 +157,13 @@ func unmarshal(codec encoding.CodecV2, data mem.BufferSlice, into any) error {
 	return nil
 }
 
-func (d *direct) serve(release func()) {
+func (d *direct) serve(held hold) {
 	d.gen.running.add(d)
 	defer func() {
 		d.gen.running.remove(d)
 		d.request.Free()
 		d.cancel()
-		release()
+		held.release()
 	}()
 	if d.md == nil {
 		d.md = make(metadata.MD, 3)
@@ -173,7 +174,8 @@ func (d *direct) serve(release func()) {
 	ctx := grpc.NewContextWithServerTransportStream(metadata.NewIncomingContext(d, d.md), d)
 
 	decode := func(into any) error { return unmarshal(d.gen.codec, d.request, into) }
-	reply, err := d.gen.serveUnary(ctx, d.method, &d.origin, decode, d.gen.unary)
+	d.gen.begin(ctx, &d.call, d.method, &d.origin)
+	reply, err := d.call.serveUnary(decode, d.gen.unary)
 	if err != nil {
 		d.finish(nil, statusOf(err))
 	} else if data, err := d.gen.codec.Marshal(reply); err != nil {

@@ -29,6 +29,8 @@ type generation struct {
 	codec       encoding.CodecV2 // nil if the program has replaced it with an older kind
 	pipe        pipe
 	running     directCalls
+	arrivals    arrivals
+	spareIDs    sync.Pool    // of the metadata that carries a reply's id
 	handlers    atomic.Int64 // that are running
 }
 
@@ -43,7 +45,10 @@ func (s *Server) build(base *serving.Generation) (serving.Server, error) {
 	}
 	g := &generation{Generation: base, server: s, unary: chain(s.unary), codec: encoding.GetCodecV2(proto.Name)}
 	g.running.calls = map[*direct]struct{}{}
-	g.pipe.newServer = func() *grpc.Server { return g.newServer(grpc.MaxConcurrentStreams(math.MaxUint32)) }
+	g.arrivals = arrivals{limit: s.config.ReadTimeout, late: (*call).abortLate, waiting: map[*call]time.Time{}}
+	g.pipe.newServer = func() *grpc.Server {
+		return g.newServer(grpc.MaxConcurrentStreams(math.MaxUint32), grpc.StatsHandler(usher{&g.pipe}))
+	}
 	c := s.config
 	socket := g.newServer(
 		grpc.Creds(wired{creds}),
@@ -59,6 +64,7 @@ func (s *Server) build(base *serving.Generation) (serving.Server, error) {
 		Shutdown: socket.GracefulStop,
 		Close: func() {
 			g.running.cutOff()
+			g.arrivals.close()
 			g.pipe.close()
 			socket.Stop()
 		},

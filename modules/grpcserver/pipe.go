@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/stats"
 	"google.golang.org/grpc/status"
 	"google.golang.org/grpc/test/bufconn"
 )
@@ -109,20 +110,34 @@ func (p *pipe) hangUp() {
 	}
 }
 
-// arrive redeems a call's ticket. One that came from a socket counts for nothing.
-func (p *pipe) arrive(ctx context.Context) (context.Context, *origin) {
-	if from, _ := peer.FromContext(ctx); from == nil || from.LocalAddr != (inProcess{}) {
-		return ctx, nil
-	}
+// usher redeems tickets. It is a stats.Handler because nothing else runs before every
+// interceptor, raw ones too, and only the pipe's server has it: a ticket that comes from
+// a socket counts for nothing.
+type usher struct{ pipe *pipe }
+
+type originKey struct{}
+
+func (u usher) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context {
 	md, _ := metadata.FromIncomingContext(ctx)
-	tickets := md[ticketKey]
-	if len(tickets) == 0 {
-		return ctx, nil
-	}
+	from := u.pipe.redeem(md[ticketKey])
 	delete(md, ticketKey)
+	return context.WithValue(peer.NewContext(metadata.NewIncomingContext(ctx, md), from.peer), originKey{}, from)
+}
+
+func (usher) HandleRPC(context.Context, stats.RPCStats)                         {}
+func (usher) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
+func (usher) HandleConn(context.Context, stats.ConnStats)                       {}
+
+func (p *pipe) redeem(tickets []string) *origin {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return metadata.NewIncomingContext(ctx, md), p.origins[tickets[len(tickets)-1]] // ours comes last
+	if len(tickets) > 0 {
+		if from := p.origins[tickets[len(tickets)-1]]; from != nil { // ours comes last
+			return from
+		}
+	}
+	// Who it was is no longer known, and it must not pass for the program itself.
+	return &origin{ctx: context.Background(), peer: &peer.Peer{Addr: &net.TCPAddr{}, LocalAddr: &net.TCPAddr{}}, left: true}
 }
 
 type pipeListener struct{ net.Listener }

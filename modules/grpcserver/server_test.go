@@ -297,3 +297,32 @@ func TestMistakesAreNamed(t *testing.T) {
 		}
 	}
 }
+
+func TestACallOverTheSocketAllocatesLittleMoreThanWithGRPCAlone(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	bare := grpc.NewServer()
+	echopb.RegisterEchoServer(bare, &echotest.Echo{})
+	go bare.Serve(listener) //nolint:errcheck // it ends with Stop
+	defer bare.Stop()
+	conn, err := grpc.NewClient(listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	count := func(conn grpc.ClientConnInterface) float64 {
+		return testing.AllocsPerRun(1000, func() {
+			if _, err := echopb.NewEchoClient(conn).Say(context.Background(), &message{}); err != nil {
+				t.Fatal(err)
+			}
+		})
+	}
+	const most = 13 // nearly all are grpc-go's, to send and to receive the request id
+	if more := count(start(t, &echotest.Echo{}).Dial("grpc")) - count(conn); more > most {
+		t.Errorf("%v more allocations a call, want at most %d", more, most)
+	} else {
+		t.Log(more)
+	}
+}

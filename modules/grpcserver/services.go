@@ -90,7 +90,9 @@ func (g *generation) replay(into *grpc.Server) {
 		for i, d := range desc.Methods {
 			m := find(d.MethodName)
 			desc.Methods[i].Handler = func(_ any, ctx context.Context, decode func(any) error, interceptor grpc.UnaryServerInterceptor) (any, error) {
-				return g.serveUnary(ctx, m, nil, decode, interceptor)
+				c := new(call)
+				g.begin(ctx, c, m, nil)
+				return c.serveUnary(decode, interceptor)
 			}
 		}
 		for i, d := range desc.Streams {

@@ -34,7 +34,8 @@ func (g *generation) serveStream(impl any, ss grpc.ServerStream, info *grpc.Stre
 			next = unknownMethod
 		}
 	}
-	c := g.begin(ss.Context(), m, nil)
+	c := new(call)
+	g.begin(ss.Context(), c, m, nil)
 	s := &stream{ServerStream: ss, call: c, ctx: c, awaited: !info.IsClientStream}
 	if asked := metadata.ValueFromIncomingContext(c, relay.HeadersWithin); len(asked) == 1 {
 		s.within, _ = time.ParseDuration(asked[0]) // what does not parse asks for nothing
@@ -48,6 +49,9 @@ func (g *generation) serveStream(impl any, ss grpc.ServerStream, info *grpc.Stre
 		err = c.end(err, recover())
 	}()
 
+	if c.abandoned() {
+		return context.Canceled
+	}
 	err = next(impl, s)
 	if err == nil && info.IsServerStream && c.wasTold() {
 		return errDraining() // OK would claim that the stream is complete
