@@ -15,13 +15,20 @@ type body struct {
 	io.ReadCloser
 	x           *exchange
 	unread      atomic.Bool  // there may be more to come
+	whole       atomic.Bool  // it has been read to its end
 	ownDeadline atomic.Bool  // the handler has set one
 	streaming   atomic.Bool  // the handler replies while it reads, so silence is no fault
+	users       atomic.Int32 // calls of Read and Close that are under way
+	over        atomic.Bool  // the HTTP/1 handler has returned
 	refusal     atomic.Int32 // the status that its error deserves, if it is one of our limits
 }
 
 func (b *body) Read(p []byte) (int, error) {
-	armed := b.arm()
+	defer b.users.Add(-1)
+	if !b.enter() {
+		return 0, http.ErrBodyReadAfterClose
+	}
+	armed := b.arm(0)
 	n, err := b.ReadCloser.Read(p)
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		b.refusal.Store(http.StatusRequestEntityTooLarge)
@@ -30,6 +37,9 @@ func (b *body) Read(p []byte) (int, error) {
 		b.unread.Store(false)
 		return n, err // the deadline stays, so that nothing else waits for this client
 	} else if err != nil {
+		if errors.Is(err, io.EOF) {
+			b.whole.Store(true)
+		}
 		b.unread.Store(false)
 	}
 	b.disarm(armed)
@@ -38,17 +48,33 @@ func (b *body) Read(p []byte) (int, error) {
 
 // Close may read what is left.
 func (b *body) Close() error {
-	defer b.disarm(b.arm())
+	defer b.users.Add(-1)
+	if !b.enter() {
+		return nil
+	}
+	defer b.disarm(b.arm(0))
 	return b.ReadCloser.Close()
 }
 
-// arm bounds the reads that follow. A deadline must not outlast them: once the body is
-// over, net/http takes its expiry for a client that has left.
-func (b *body) arm() bool {
+// enter counts a user first, so that either it sees over or retire sees it.
+func (b *body) enter() bool {
+	b.users.Add(1)
+	return !b.over.Load()
+}
+
+// retire leaves the body to net/http, and reports whether a goroutine still waits for it.
+func (b *body) retire() (awaited bool) {
+	b.over.Store(true)
+	return b.unread.Load() && b.users.Load() > 0
+}
+
+// arm bounds the reads that follow, at most so long after. A deadline must not outlast
+// them: once the body is over, net/http takes its expiry for a client that has left.
+func (b *body) arm(after time.Duration) bool {
 	if !b.unread.Load() || b.ownDeadline.Load() || b.streaming.Load() {
 		return false
 	}
-	armed := b.x.reply.setReadDeadline(time.Now().Add(b.x.pipeline.config.ReadTimeout))
+	armed := b.x.reply.setReadDeadline(time.Now().Add(after + b.x.pipeline.config.ReadTimeout))
 	b.disarm(b.streaming.Load()) // it may have become a stream meanwhile
 	return armed
 }

@@ -40,15 +40,26 @@ func (w *reply) arm(n int) (reading bool) {
 		w.stall.Reset(timeout)
 	}
 	// HTTP/1 discards what is unread of the body before it sends the header.
-	return w.x.original.ProtoMajor == 1 && w.x.body.arm()
+	if w.x.original.ProtoMajor > 1 || w.headerSent() {
+		return false
+	}
+	w.discarding = time.Now()
+	return w.x.body.arm(0)
 }
+
+// headerSent reports whether net/http may have read the body to its end, unseen by us.
+// It would then take a read deadline that expires for a client that has left.
+func (w *reply) headerSent() bool { return w.flushed || w.bytes > buffered }
 
 // disarm lets a stream be silent for any time between its writes.
 func (w *reply) disarm(reading bool) {
 	if w.stall != nil {
 		w.stall.Stop()
 	}
-	w.x.body.disarm(reading)
+	if reading {
+		w.overdue = time.Since(w.discarding) >= w.x.pipeline.config.ReadTimeout
+		w.x.body.disarm(true)
+	}
 }
 
 func (w *reply) stalled() {
@@ -65,8 +76,14 @@ func (w *reply) armLast() {
 	if w.x.original.ProtoMajor > 1 {
 		return
 	}
-	w.x.body.streaming.Store(false)
-	w.x.body.arm()
+	switch awaited := w.x.body.retire(); {
+	case w.outrunsBody(), awaited && !w.promisedReuse():
+		w.abandonBody()
+	case w.headerSent() && !w.overdue: // the rest of the reply goes first
+		w.x.body.arm(w.x.pipeline.config.WriteTimeout)
+	default:
+		w.x.body.arm(0)
+	}
 	if !w.ownDeadline.Load() {
 		_ = w.controller().SetWriteDeadline(time.Now().Add(w.x.pipeline.config.WriteTimeout)) // as in stalled
 	}

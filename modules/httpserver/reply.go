@@ -22,9 +22,14 @@ type reply struct {
 	status   int // zero until the final header is written
 	bytes    int64
 	hijacked net.Conn
+	duplex   bool // over HTTP/1
+	flushed  bool
 	replaced bool        // the handler's body is dropped
 	aborted  bool        // with http.ErrAbortHandler
 	stall    *time.Timer // runs during a write that may block
+
+	discarding time.Time // when net/http may have begun to discard the body
+	overdue    bool      // that outlasted the read timeout
 
 	ownDeadline atomic.Bool // the handler has set one for writes
 	mu          sync.Mutex  // guards finished, against stall and a body that is read in the background
@@ -42,7 +47,7 @@ func (w *reply) WriteHeader(code int) {
 	if refusal := w.x.body.refusal.Load(); refusal != 0 && code >= http.StatusBadRequest {
 		code = int(refusal)
 	}
-	if code != http.StatusSwitchingProtocols && serving.Retiring(w.x.original) {
+	if code != http.StatusSwitchingProtocols && (w.outrunsBody() || serving.Retiring(w.x.original)) {
 		w.Header().Set("Connection", "close")
 	}
 	if code == http.StatusNotFound && w.wrongMethod() {
@@ -111,6 +116,7 @@ func (w *reply) FlushError() error {
 		w.x.body.stream()
 	}
 	defer w.disarm(w.arm(piece))
+	w.flushed = true
 	return w.controller().Flush()
 }
 
@@ -129,11 +135,6 @@ func (w *reply) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 func (w *reply) CloseNotify() <-chan bool {
 	notifier, _ := w.ResponseWriter.(interface{ CloseNotify() <-chan bool })
 	return notifier.CloseNotify()
-}
-
-func (w *reply) EnableFullDuplex() error {
-	w.x.body.stream()
-	return w.controller().EnableFullDuplex()
 }
 
 func (w *reply) Unwrap() http.ResponseWriter { return w.ResponseWriter }

@@ -277,3 +277,21 @@ func TestARequestIDIsOnTheReplyTheContextAndTheLog(t *testing.T) {
 		}
 	}
 }
+
+// net/http reads such a body itself, and then takes a read deadline for a client that has left.
+func TestABodyThatIsLeftUnreadDoesNotHoldASlowReaderToTheReadTimeout(t *testing.T) {
+	eachProtocol(t, func(t *testing.T, p protocol) {
+		const size, timeout = 32 << 20, 500 * time.Millisecond
+		ended := make(chan error, 1)
+		r := serve(t, p, routes{"/": func(w http.ResponseWriter, r *http.Request) {
+			_, err := w.Write(make([]byte, size))
+			ended <- errors.Join(err, r.Context().Err())
+		}}, func(r *rig) { r.config.ReadTimeout = timeout })
+		reply := r.open(http.MethodPost, "/", strings.NewReader("unread"))
+		time.Sleep(2 * timeout)
+		n, err := io.Copy(io.Discard, reply)
+		if err := errors.Join(err, receive(t, ended)); n != size || err != nil {
+			t.Errorf("after %d bytes: %v", n, err)
+		}
+	})
+}

@@ -81,6 +81,7 @@ type conn struct {
 	usage  atomic.Int32
 	calls  atomic.Int32
 	active atomic.Bool  // the protocol has work beyond the calls, such as a reply to finish
+	deaf   atomic.Bool  // see StopReading
 	since  atomic.Int64 // by the generation's clock: when it was accepted, or last had work
 	// farewell, if set, is asked before a drain closes the connection for being quiet.
 	farewell atomic.Pointer[func() bool]
@@ -125,6 +126,13 @@ func (c *conn) quietSince() (since time.Duration, quiet bool) {
 }
 
 func (c *conn) RemoteAddr() net.Addr { return c.remote }
+
+func (c *conn) Read(p []byte) (int, error) {
+	if c.deaf.Load() {
+		return 0, os.ErrDeadlineExceeded
+	}
+	return c.stream.Read(p)
+}
 
 // ReadFrom keeps sendfile within reach of net/http.
 func (c *conn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(c.stream, r) }

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -108,6 +109,15 @@ func (h *httpHandler) retiring(r *http.Request) bool {
 func Retiring(r *http.Request) bool {
 	c, served := r.Context().Value(connKey{}).(*httpConn)
 	return served && c.handler.retiring(r)
+}
+
+// StopReading fails every read of r's connection from now on. A deadline would not do,
+// since net/http clears it when it interrupts a read.
+func StopReading(r *http.Request) {
+	if c, served := r.Context().Value(connKey{}).(*httpConn); served {
+		c.deaf.Store(true)
+		_ = c.SetReadDeadline(time.Unix(1, 0)) // it fails only on a closed connection
+	}
 }
 
 func isClosed(ch <-chan struct{}) bool {

@@ -1,0 +1,34 @@
+package httpserver
+
+import (
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/keelson/keelson/modules/internal/serving"
+)
+
+func (w *reply) EnableFullDuplex() error {
+	w.x.body.stream()
+	w.duplex = w.x.original.ProtoMajor == 1
+	return w.controller().EnableFullDuplex()
+}
+
+// outrunsBody reports whether this is a two-way HTTP/1 stream whose body has not ended.
+func (w *reply) outrunsBody() bool {
+	return w.duplex && w.x.original.ContentLength != 0 && !w.x.body.whole.Load()
+}
+
+// promisedReuse reports whether a header has gone out that lets the client send another
+// request. net/http reads the body to its end before it sends one.
+func (w *reply) promisedReuse() bool {
+	return w.headerSent() && w.Header().Get("Connection") != "close" && w.x.original.Header["Expect"] == nil
+}
+
+// abandonBody ends the connection with the reply. net/http would wait for the rest of
+// the body, with no deadline, and if that failed would read it as the next request.
+func (w *reply) abandonBody() {
+	serving.StopReading(w.x.original)
+	// Passing a limit is the one way to close, gently, after a header that has been sent.
+	_, _ = io.Copy(io.Discard, http.MaxBytesReader(w.ResponseWriter, io.NopCloser(strings.NewReader("x")), 0))
+}
