@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -65,7 +66,9 @@ func fromPlainHTTP(m *meter, callers int, server *http.Server, pattern string, h
 	served := lifecycle.Go(func() error { return server.Serve(l) })
 	getItems(m, callers, "http://"+l.Addr().String())
 	check(server.Close())
-	<-served
+	if err := <-served; !errors.Is(err, http.ErrServerClosed) {
+		panic(err)
+	}
 }
 
 func getItems(m *meter, callers int, base string) {

@@ -9,7 +9,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"go.uber.org/fx"
 	"google.golang.org/grpc"
@@ -324,5 +326,25 @@ func TestACallOverTheSocketAllocatesLittleMoreThanWithGRPCAlone(t *testing.T) {
 		t.Errorf("%v more allocations a call, want at most %d", more, most)
 	} else {
 		t.Log(more)
+	}
+}
+
+func TestEachRequestHasTheWholeReadTimeoutWhateverCameBefore(t *testing.T) {
+	const limit = 200 * time.Millisecond
+	conn := start(t, &echotest.Echo{}, kernel.Set("grpc.read-timeout", limit.String())).Dial("grpc")
+	var calls sync.WaitGroup
+	defer calls.Wait()
+	for range 4 {
+		calls.Go(func() {
+			began := time.Now()
+			silent, err := conn.NewStream(echotest.Context(t), &grpc.StreamDesc{ClientStreams: true}, echopb.Echo_Say_FullMethodName)
+			if err == nil {
+				err = silent.RecvMsg(&message{})
+			}
+			if took := time.Since(began); status.Code(err) != codes.DeadlineExceeded || took < limit {
+				t.Errorf("after %v: %v", took, err)
+			}
+		})
+		time.Sleep(limit / 3)
 	}
 }
