@@ -3,7 +3,6 @@ package gateway
 import (
 	"context"
 	"fmt"
-	"strconv"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"go.uber.org/fx"
@@ -12,6 +11,7 @@ import (
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
+	"github.com/keelson/keelson/modules/internal/named"
 	"github.com/keelson/keelson/modules/internal/spans"
 )
 
@@ -32,17 +32,17 @@ func (n Named) Module(on httpserver.Named, to grpcserver.Named) fx.Option {
 	defaults.Name = string(n)
 	build := func(config Config, local *grpcserver.Server, tracer spans.Tracer) (*Gateway, error) {
 		if local == nil && config.Remote == "" {
-			return nil, fmt.Errorf("%[1]s needs %[2]s, or an address in %[1]s.remote", n, moduleOf("grpcserver", to, grpcserver.Default))
+			return nil, fmt.Errorf("%[1]s needs %[2]s, or an address in %[1]s.remote", n, named.Module("grpcserver", to, grpcserver.Default))
 		}
 		return New(config, Options{Local: local, Tracer: tracer})
 	}
 	return fx.Module("gateway",
-		kernel.Once(moduleOf("gateway", n, Default)),
-		kernel.Needs(string(n), moduleOf("httpserver", on, httpserver.Default)),
+		kernel.Once(named.Module("gateway", n, Default)),
+		kernel.Needs(string(n), named.Module("httpserver", on, httpserver.Default)),
 		kernel.NamedConfig(string(n), defaults),
-		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(tag(n), tag(to)+` optional:"true"`, `optional:"true"`), fx.ResultTags(tag(n)))),
+		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(named.Tag(n), named.Tag(to)+` optional:"true"`, `optional:"true"`), fx.ResultTags(named.Tag(n)))),
 		kernel.StartAfter(string(on), string(n)),
-		fx.Invoke(fx.Annotate((*Gateway).Mount, fx.ParamTags(tag(n), tag(on)))),
+		fx.Invoke(fx.Annotate((*Gateway).Mount, fx.ParamTags(named.Tag(n), named.Tag(on)))),
 	)
 }
 
@@ -76,18 +76,8 @@ type target struct{ *Gateway }
 func contribute[T any](n Named, what string, constructor any, use func(*Gateway, T) error) fx.Option {
 	label := "gateway." + what
 	return fx.Module(label,
-		kernel.Needs(label, moduleOf("gateway", n, Default)),
-		fx.Provide(fx.Private, fx.Annotate(func(g *Gateway) target { return target{g} }, fx.ParamTags(tag(n)))),
+		kernel.Needs(label, named.Module("gateway", n, Default)),
+		fx.Provide(fx.Private, fx.Annotate(func(g *Gateway) target { return target{g} }, fx.ParamTags(named.Tag(n)))),
 		kernel.Contribute(label, constructor, func(to target, built T) error { return use(to.Gateway, built) }),
 	)
-}
-
-func tag[N ~string](name N) string { return "name:" + strconv.Quote(string(name)) }
-
-// moduleOf is how a module is written in a list of options.
-func moduleOf[N ~string](pkg string, name, byDefault N) string {
-	if name == byDefault {
-		return pkg + ".Module"
-	}
-	return fmt.Sprintf("%s.Named(%q).Module()", pkg, name)
 }

@@ -1,12 +1,11 @@
 package grpcserver
 
 import (
-	"strconv"
-
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/modules/internal/named"
 	"github.com/keelson/keelson/modules/internal/spans"
 	"github.com/keelson/keelson/probes"
 )
@@ -24,7 +23,7 @@ type Named string
 // Module runs the server, and provides it as a [*Server] tagged name:"<name>". Only
 // [Default] has a default port: any other takes a free one until its key listen is set.
 func (n Named) Module() fx.Option {
-	defaults, untagged := DefaultConfig(), fx.Provide(fx.Annotate(func(s *Server) *Server { return s }, fx.ParamTags(n.tag())))
+	defaults, untagged := DefaultConfig(), fx.Provide(fx.Annotate(func(s *Server) *Server { return s }, fx.ParamTags(named.Tag(n))))
 	if n != Default {
 		defaults.Name, defaults.Listen, untagged = string(n), "127.0.0.1:0", fx.Options()
 	}
@@ -34,17 +33,9 @@ func (n Named) Module() fx.Option {
 	return fx.Module("grpcserver",
 		kernel.Once(n.module()),
 		kernel.NamedConfig(string(n), defaults),
-		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(n.tag(), "", "", `optional:"true"`, `optional:"true"`), fx.ResultTags(n.tag()))),
+		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(named.Tag(n), "", "", `optional:"true"`, `optional:"true"`), fx.ResultTags(named.Tag(n)))),
 		untagged,
 	)
 }
 
-func (n Named) tag() string { return "name:" + strconv.Quote(string(n)) }
-
-// module is how the server's module is written in a list of options.
-func (n Named) module() string {
-	if n == Default {
-		return "grpcserver.Module"
-	}
-	return "grpcserver.Named(" + strconv.Quote(string(n)) + ").Module()"
-}
+func (n Named) module() string { return named.Module("grpcserver", n, Default) }

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/modules/internal/named"
 )
 
 // Service serves what constructor returns, which must implement the interface that the
@@ -61,7 +62,7 @@ func contribute[T any](n Named, what string, constructor any, add func(*Server, 
 	label := "grpcserver." + what
 	return fx.Module(label,
 		kernel.Needs(label, n.module()),
-		fx.Provide(fx.Private, fx.Annotate(func(s *Server) target { return target{s} }, fx.ParamTags(n.tag()))),
+		fx.Provide(fx.Private, fx.Annotate(func(s *Server) target { return target{s} }, fx.ParamTags(named.Tag(n)))),
 		kernel.Contribute(label, constructor, func(to target, built T) error {
 			add(to.Server, built)
 			return to.mistakes

@@ -5,12 +5,11 @@
 package httpserver
 
 import (
-	"strconv"
-
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/modules/internal/named"
 	"github.com/keelson/keelson/modules/internal/spans"
 )
 
@@ -30,7 +29,7 @@ type Named string
 // Module runs the server, and provides it as a [*Server] tagged name:"<name>". Only
 // [Default] has a default port: any other takes a free one until its key listen is set.
 func (n Named) Module() fx.Option {
-	defaults, untagged := DefaultConfig(), fx.Provide(fx.Annotate(itself, fx.ParamTags(n.tag())))
+	defaults, untagged := DefaultConfig(), fx.Provide(fx.Annotate(itself, fx.ParamTags(named.Tag(n))))
 	if n != Default {
 		defaults.Name, defaults.Listen, untagged = string(n), "127.0.0.1:0", fx.Options()
 	}
@@ -40,26 +39,11 @@ func (n Named) Module() fx.Option {
 	return fx.Module("httpserver",
 		kernel.Once(n.module()),
 		kernel.NamedConfig(string(n), defaults),
-		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(n.tag(), "", `optional:"true"`, `optional:"true"`), fx.ResultTags(n.tag()))),
+		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(named.Tag(n), "", `optional:"true"`, `optional:"true"`), fx.ResultTags(named.Tag(n)))),
 		untagged,
 	)
 }
 
 func itself(s *Server) *Server { return s }
 
-func (n Named) tag() string { return "name:" + strconv.Quote(string(n)) }
-
-// module is how the server's module is written in a list of options.
-func (n Named) module() string {
-	if n == Default {
-		return "httpserver.Module"
-	}
-	return n.qualifier() + ".Module()"
-}
-
-func (n Named) qualifier() string {
-	if n == Default {
-		return "httpserver"
-	}
-	return "httpserver.Named(" + strconv.Quote(string(n)) + ")"
-}
+func (n Named) module() string { return named.Module("httpserver", n, Default) }

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/modules/internal/named"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -83,10 +84,10 @@ func constant[T any](v T) func() T { return func() T { return v } }
 type target struct{ *Server }
 
 func contribute[T any](n Named, what string, constructor any, use func(*Server, T) error) fx.Option {
-	label := n.qualifier() + "." + what
+	label := named.Qualifier("httpserver", n, Default) + "." + what
 	return fx.Module(label,
 		kernel.Needs(label, n.module()),
-		fx.Provide(fx.Private, fx.Annotate(func(s *Server) target { return target{s} }, fx.ParamTags(n.tag()))),
+		fx.Provide(fx.Private, fx.Annotate(func(s *Server) target { return target{s} }, fx.ParamTags(named.Tag(n)))),
 		kernel.Contribute(label, constructor, func(to target, built T) error { return use(to.Server, built) }),
 	)
 }
