@@ -1,6 +1,10 @@
 package lifecycle
 
 import (
+	"context"
+	"runtime"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -43,6 +47,29 @@ func (g *generation) depart(x exit) bool {
 	g.end(ErrStopped)
 	g.crowd.departures <- departure{g, x}
 	return true
+}
+
+// cancelAll wakes the children on every core, a few at a time, so that each returns
+// while what woke it is still in the cache.
+func cancelAll(cancels []context.CancelCauseFunc, cause error) *sync.WaitGroup {
+	const few = 64
+	const mostYielded = 100 * time.Millisecond // in a busy program, a turn is slow to come round
+	var cancelling sync.WaitGroup
+	for part := range slices.Chunk(cancels, max(few, len(cancels)/runtime.GOMAXPROCS(0)+1)) {
+		cancelling.Go(func() {
+			var yielded time.Duration
+			for some := range slices.Chunk(part, few) {
+				for _, cancel := range some {
+					cancel(cause)
+				}
+				if began := time.Now(); yielded < mostYielded {
+					runtime.Gosched()
+					yielded += time.Since(began)
+				}
+			}
+		})
+	}
+	return &cancelling
 }
 
 // gather gives up the lock until no child is running, and abandons those that still

@@ -121,6 +121,7 @@ func TestSyncMatchesTheWantedSetAndRevivesWhatGaveUp(t *testing.T) {
 	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
 		build := func(name string) lifecycle.Service { return w.service(name, time.Second) }
 		w.ok(s.Attach("dead", failing(0), lifecycle.NoRestart()))
+		synctest.Wait()
 		w.ok(s.Sync(w.Context(), []string{"a", "a"}, build))
 		w.ok(s.Attach("b", failing(0), lifecycle.NoRestart()))
 		time.Sleep(time.Second)

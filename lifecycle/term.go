@@ -112,11 +112,9 @@ func (s *Supervisor) close(t *term) error {
 		defer cancel()
 	}
 	// Cancel outside the lock, or every child would wake only to queue for it.
-	cause := context.Cause(t.ctx)
 	cancels, departures := s.askAll(t, deadline)
-	for _, cancel := range cancels {
-		cancel(cause)
-	}
+	cancelling := cancelAll(cancels, context.Cause(t.ctx))
+	defer cancelling.Wait()
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
