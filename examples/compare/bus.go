@@ -93,7 +93,7 @@ func init() {
 	}
 	for _, kind := range [][2]string{{"core NATS", "news."}, {"durable", "orders."}} {
 		for _, n := range []int{1000, 10_000} {
-			add(row{group: busGroup, name: fmt.Sprintf("Attach, restart and stop %d %s subscriptions, each", n, kind[0]), contenders: []contender{
+			add(row{group: busGroup, name: fmt.Sprintf("Attach, restart and stop %d %s subscriptions, each", n, kind[0]), slow: true, contenders: []contender{
 				{keelson, func(m *meter) { cycleSubscriptions(m, kind[1], n) }},
 			}})
 		}

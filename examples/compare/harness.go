@@ -17,6 +17,7 @@ type row struct {
 	against string
 	target  float64
 	bytes   bool // the cost is in bytes, not nanoseconds
+	slow    bool // a round takes many seconds, so there are at most three
 }
 
 // contender does a row's work once a round, on a fresh set-up each time.
@@ -72,6 +73,9 @@ func (m *meter) loop(callers, ops int, op func(n int)) {
 // measure runs the contenders in turn, round after round and starting with another
 // each time, so that drift falls on all alike. It returns their medians.
 func (r row) measure(rounds int) []meter {
+	if r.slow {
+		rounds = min(rounds, 3)
+	}
 	costs, allocs := make([][]float64, len(r.contenders)), make([][]float64, len(r.contenders))
 	for round := range rounds {
 		for turn := range r.contenders {

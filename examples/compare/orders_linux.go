@@ -15,7 +15,7 @@ func init() {
 	only := func(run func(*meter)) []contender { return []contender{{keelson, run}} }
 	add(row{group: wideGroup, name: "`orders`, from exec to ready on an empty store", contenders: only(func(m *meter) {
 		withOrders(func(start func() int) { m.time(1, func() { start() }) })
-	})}, row{group: wideGroup, name: "`orders`, CPU in an idle second", contenders: only(func(m *meter) {
+	})}, row{group: wideGroup, name: "`orders`, CPU in an idle second", slow: true, contenders: only(func(m *meter) {
 		withOrders(func(start func() int) {
 			const idle = 5 // seconds, which takes in a round of checks
 			pid := start()

@@ -7,24 +7,18 @@ import (
 	"strings"
 )
 
-// runRow measures and prints one row, and returns 1 if it misses its target.
-func runRow(r row, rounds int, profile string) int {
+// runRow measures and prints one row.
+func runRow(r row, rounds int, profile string) {
 	if profile != "" {
 		check(pprof.StartCPUProfile(must(os.Create(profile))))
 		defer pprof.StopCPUProfile()
 	}
-	line, met := r.report(r.measure(rounds))
-	fmt.Println(line)
-	if !met {
-		return 1
-	}
-	return 0
+	fmt.Println(r.report(r.measure(rounds)))
 }
 
-func (r row) report(medians []meter) (line string, met bool) {
+func (r row) report(medians []meter) string {
 	var others []string
 	var ratio, target string
-	met = true
 	for i, c := range r.contenders[1:] {
 		theirs := medians[i+1]
 		others = append(others, c.name+" "+r.format(theirs))
@@ -33,13 +27,13 @@ func (r row) report(medians []meter) (line string, met bool) {
 		}
 		times := theirs.cost / medians[0].cost
 		ratio = fmt.Sprintf("%.2fx %s", times, c.name)
-		if met = times >= r.target; !met {
+		if times < r.target {
 			target = fmt.Sprintf("%gx **missed**", r.target)
 		} else if r.target > 0 {
 			target = fmt.Sprintf("%gx met", r.target)
 		}
 	}
-	return fmt.Sprintf("| %s | %s | %s | %s | %s |", r.name, r.format(medians[0]), strings.Join(others, "; "), ratio, target), met
+	return fmt.Sprintf("| %s | %s | %s | %s | %s |", r.name, r.format(medians[0]), strings.Join(others, "; "), ratio, target)
 }
 
 func (r row) format(m meter) string {

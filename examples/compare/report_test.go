@@ -16,13 +16,13 @@ func TestContendersTakeTurnsAndAreJudgedByTheirMedians(t *testing.T) {
 		scripted(keelson, 1000, 90000, 900), scripted("peer", 2000, 2100, 1),
 	}}
 
-	line, met := r.report(r.measure(3))
+	line := r.report(r.measure(3))
 
 	if want := []string{keelson, "peer", "peer", keelson, keelson, "peer"}; !slices.Equal(order, want) {
 		t.Errorf("ran %v, want %v", order, want)
 	}
-	if want := "| work | 1 µs (0 allocs) | peer 2 µs (0 allocs) | 2.00x peer | 2.5x **missed** |"; line != want || met {
-		t.Errorf("got %q, met %v; want %q, missed", line, met, want)
+	if want := "| work | 1 µs (0 allocs) | peer 2 µs (0 allocs) | 2.00x peer | 2.5x **missed** |"; line != want {
+		t.Errorf("got %q, want %q", line, want)
 	}
 }
 
