@@ -72,9 +72,12 @@ func (m *meter) loop(callers, ops int, op func(n int)) {
 
 // measure runs the contenders in turn, round after round and starting with another
 // each time, so that drift falls on all alike. It returns their medians.
-func (r row) measure(rounds int) []meter {
-	if r.slow {
+func (r row) measure(rounds int) []result {
+	switch {
+	case r.slow:
 		rounds = min(rounds, 3)
+	case r.target == nearParity:
+		rounds *= 3
 	}
 	costs, allocs := make([][]float64, len(r.contenders)), make([][]float64, len(r.contenders))
 	for round := range rounds {
@@ -85,15 +88,28 @@ func (r row) measure(rounds int) []meter {
 			costs[i], allocs[i] = append(costs[i], m.cost), append(allocs[i], m.allocs)
 		}
 	}
-	medians := make([]meter, len(r.contenders))
+	medians := make([]result, len(r.contenders))
 	for i := range medians {
-		medians[i] = meter{median(costs[i]), median(allocs[i])}
+		ratios := make([]float64, rounds)
+		for round := range ratios {
+			ratios[round] = costs[i][round] / costs[0][round]
+		}
+		medians[i] = result{meter{median(costs[i]), median(allocs[i])}, median(ratios)}
 	}
 	return medians
 }
 
+// result is a contender's medians.
+type result struct {
+	meter
+	ratio float64 // of its cost to Keelson's in the same round, which drift affects least
+}
+
+// nearParity is the target that is too close to the noise to judge in a few rounds.
+const nearParity = 0.9
+
 func median(values []float64) float64 {
-	slices.Sort(values)
+	values = slices.Sorted(slices.Values(values))
 	return (values[len(values)/2] + values[(len(values)-1)/2]) / 2
 }
 

@@ -16,16 +16,16 @@ func runRow(r row, rounds int, profile string) {
 	fmt.Println(r.report(r.measure(rounds)))
 }
 
-func (r row) report(medians []meter) string {
+func (r row) report(medians []result) string {
 	var others []string
 	var ratio, target string
 	for i, c := range r.contenders[1:] {
 		theirs := medians[i+1]
-		others = append(others, c.name+" "+r.format(theirs))
+		others = append(others, c.name+" "+r.format(theirs.meter))
 		if c.name != r.against {
 			continue
 		}
-		times := theirs.cost / medians[0].cost
+		times := theirs.ratio
 		ratio = fmt.Sprintf("%.2fx %s", times, c.name)
 		if times < r.target {
 			target = fmt.Sprintf("%gx **missed**", r.target)
@@ -33,7 +33,7 @@ func (r row) report(medians []meter) string {
 			target = fmt.Sprintf("%gx met", r.target)
 		}
 	}
-	return fmt.Sprintf("| %s | %s | %s | %s | %s |", r.name, r.format(medians[0]), strings.Join(others, "; "), ratio, target)
+	return fmt.Sprintf("| %s | %s | %s | %s | %s |", r.name, r.format(medians[0].meter), strings.Join(others, "; "), ratio, target)
 }
 
 func (r row) format(m meter) string {

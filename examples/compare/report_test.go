@@ -13,7 +13,7 @@ func TestContendersTakeTurnsAndAreJudgedByTheirMedians(t *testing.T) {
 		}}
 	}
 	r := row{name: "work", against: "peer", target: 2.5, contenders: []contender{
-		scripted(keelson, 1000, 90000, 900), scripted("peer", 2000, 2100, 1),
+		scripted(keelson, 1000, 90000, 900), scripted("peer", 2000, 2100, 1900),
 	}}
 
 	line := r.report(r.measure(3))
