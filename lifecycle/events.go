@@ -104,6 +104,7 @@ func (u *unit) emit(kind EventKind, err error, d time.Duration) {
 	}
 	if u.node != nil {
 		u.node.time(kind, d)
+		u.scope.controller.report() // or a reader could find the probes behind the event
 	}
 	if u.scope.stream.wanted[w].Load() > 0 {
 		u.publish(kind, err, d, w)

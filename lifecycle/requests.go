@@ -141,6 +141,7 @@ func (u *unit) abandon() {
 	if g.failure != nil && u.again {
 		u.stopErr = u.errorf("", errors.Join(err, g.failure))
 	}
+	u.again = false // its owner is told, and decides
 	u.emit(EventAbandoned, err, err.Waited)
 	u.lose(Abandoned, u.stopErr)
 }

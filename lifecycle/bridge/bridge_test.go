@@ -156,7 +156,6 @@ func ExampleService() {
 func TestARollbackThatHangsIsAbandoned(t *testing.T) {
 	supervise(t, func(t *testing.T, s *lifecycle.Supervisor, _ diary) {
 		release, told := make(chan struct{}), make(chan error, 1)
-		defer close(release)
 		ok(t, s.Attach("store", bridge.Service(func(lc fx.Lifecycle) error {
 			lc.Append(fx.StopHook(func() { <-release }))
 			lc.Append(fx.StartHook(func() error { return errBoom }))
@@ -164,6 +163,11 @@ func TestARollbackThatHangsIsAbandoned(t *testing.T) {
 		}), lifecycle.OnFailure(func(err error) { told <- err })))
 		if err := <-told; !strings.Contains(err.Error(), "abandoned") || !errors.Is(err, errBoom) {
 			t.Errorf("got %v, want an abandonment that gives the first failure", err)
+		}
+		close(release)
+		time.Sleep(time.Hour)
+		if child, _ := s.Child("store"); child.State != lifecycle.Abandoned || child.Generation != 1 {
+			t.Errorf("it did not stay abandoned: %+v", child)
 		}
 	})
 }
