@@ -20,8 +20,8 @@ type origins struct {
 	services map[lifecycle.Service][]*origin
 	configs  map[reflect.Type][]any
 
-	logger *origin // nil until the logger is built
-	all    []*origin
+	logger *origin  // nil until the logger is built
+	names  []string // of the services so far
 }
 
 // origin is where a value came from.
@@ -41,7 +41,7 @@ func (r *origins) addConfig(value any) {
 }
 
 func (r *origins) addService(svc lifecycle.Service, o *origin) {
-	r.all = append(r.all, o)
+	r.names = append(r.names, o.service)
 	if reflect.ValueOf(svc).Comparable() {
 		if r.services == nil {
 			r.services = map[lifecycle.Service][]*origin{}
@@ -54,7 +54,7 @@ func (r *origins) addService(svc lifecycle.Service, o *origin) {
 func (r *origins) after(predecessors []predecessor) (opts []lifecycle.Option) {
 	slices.Sort(predecessors) // fx shuffles them
 	for _, name := range predecessors {
-		if slices.ContainsFunc(r.all, func(o *origin) bool { return o.service == string(name) }) {
+		if slices.Contains(r.names, string(name)) {
 			opts = append(opts, lifecycle.After(string(name)))
 		}
 	}

@@ -38,7 +38,7 @@ func (c *Controller) settle() {
 			u.watched.notify()
 		}
 	}
-	if r.states[Waiting] > 0 {
+	if r.waiting > 0 {
 		for _, u := range r.order {
 			if u.parked {
 				u.resume()
@@ -49,8 +49,12 @@ func (c *Controller) settle() {
 
 func (c *Controller) changed(u *unit, from State) {
 	r := c.run
-	r.states[from]--
-	r.states[u.state]++
+	if from == Waiting {
+		r.waiting--
+	}
+	if u.state == Waiting {
+		r.waiting++
+	}
 	c.report()
 	switch {
 	case u.state.lost():

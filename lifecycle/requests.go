@@ -148,13 +148,16 @@ func (u *unit) abandon() {
 
 // trouble says, without running user code, why a service is not doing its job.
 func (u *unit) trouble() string {
+	if u.parked {
+		if blocker := u.layer.blocker(u); blocker != nil {
+			return "waiting for " + blocker.name
+		}
+	}
 	switch {
 	case u.state == Abandoned:
 		return "abandoned: it did not stop in time"
 	case u.state == Failed:
 		return fmt.Sprint("gave up: ", errors.Unwrap(u.past.lastErr))
-	case u.parked && u.layer.blocker(u) != nil:
-		return "waiting for " + u.layer.blocker(u).name
 	case u.state == Waiting && u.backingOff():
 		return fmt.Sprint("restarting after: ", u.past.lastErr)
 	case u.state == Pending:

@@ -16,7 +16,7 @@ import (
 type run struct {
 	began   time.Time
 	order   []*unit
-	states  [stateCount]int
+	waiting int // how many services are Waiting
 	journal *journal
 
 	opened  int // how much of order belongs to the phases begun so far
@@ -108,7 +108,6 @@ func (c *Controller) open(ctx context.Context) (*run, error) {
 		probes: c.probes, stream: &c.stream, profiler: &c.profiler,
 	}
 	r.began, r.order, r.journal = time.Now(), order, c.openJournal(values)
-	r.states[Pending] = len(order)
 	for _, u := range order {
 		u.final.Store(false)
 		u.state, u.since, u.stopErr = Pending, r.began, nil

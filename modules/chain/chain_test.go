@@ -183,14 +183,6 @@ func TestASourceThatPanicsIsDisconnectedAndItsFeedRefused(t *testing.T) {
 }
 
 func TestAPluginThatFailsIsNamedAndTheChainRestarts(t *testing.T) {
-	on2 := func(fail func()) func(event, *link) {
-		return func(e event, l *link) {
-			if e.Payload == 2 {
-				fail()
-			}
-			l.Next(e)
-		}
-	}
 	for reason, bad := range map[string]plugin{
 		"panic: boom":           {Handle: on2(func() { panic("boom") })},
 		"called runtime.Goexit": {Handle: on2(runtime.Goexit)},

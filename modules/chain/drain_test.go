@@ -82,27 +82,19 @@ func TestACommandRaisedWhileDrainingStillEnters(t *testing.T) {
 }
 
 func TestOneThatDoesNotAnswerIsNamedAndTheRestAreAsked(t *testing.T) {
-	stuckOn2 := func(hang func()) func(event, *link) {
-		return func(e event, l *link) {
-			if e.Payload == 2 {
-				hang()
-			}
-			l.Next(e)
-		}
-	}
 	for name, test := range map[string]struct {
 		plugins func(hang func()) []plugin
 		want    string
 	}{
-		"in Run": {func(hang func()) []plugin { return []plugin{relay("stuck", 1, stuckOn2(hang))} }, "1 3-stuck"},
+		"in Run": {func(hang func()) []plugin { return []plugin{relay("stuck", 1, on2(hang))} }, "1 3-stuck"},
 		"in Drain": {func(hang func()) []plugin {
 			return []plugin{{Name: "stuck", Handle: pass, Drain: func(*link) { hang() }}}
 		}, "1 2 3"},
 		"in Handle, under the source": {func(hang func()) []plugin {
-			return []plugin{{Name: "holder", Handle: pass, Drain: func(*link) {}}, {Name: "stuck", Handle: stuckOn2(hang)}}
+			return []plugin{{Name: "holder", Handle: pass, Drain: func(*link) {}}, {Name: "stuck", Handle: on2(hang)}}
 		}, "1"},
 		"in Handle, under another's Run": {func(hang func()) []plugin {
-			return []plugin{relay("innocent", 1, pass), {Name: "stuck", Handle: stuckOn2(hang)}}
+			return []plugin{relay("innocent", 1, pass), {Name: "stuck", Handle: on2(hang)}}
 		}, "1"},
 	} {
 		t.Run(name, func(t *testing.T) {

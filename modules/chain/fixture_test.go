@@ -178,3 +178,13 @@ func expectError(t *testing.T, err error, parts ...string) {
 		}
 	}
 }
+
+// on2 returns a handler that calls f before it passes on the event whose payload is 2.
+func on2(f func()) func(event, *link) {
+	return func(e event, l *link) {
+		if e.Payload == 2 {
+			f()
+		}
+		l.Next(e)
+	}
+}
