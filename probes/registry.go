@@ -21,6 +21,7 @@ type Registry struct {
 	sources  []func() []Result
 	gates    map[string]*Gate
 	sections map[string]func() any
+	tables   []tableSource
 }
 
 // view caches the answers between two changes, which makes a probe's cost
