@@ -14,7 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 const (

@@ -23,7 +23,7 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/bus/membus"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
 )
 

@@ -8,7 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // deliver runs h for one message, and settles the message however h ends.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // On provides a [*Bus] on the [Backend] that constructor returns, and registers its

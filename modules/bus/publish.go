@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // PublishOption adds to a message.

@@ -19,8 +19,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/keelson/keelson/modules/internal/relay"
-	"github.com/keelson/keelson/modules/internal/serving"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/serving"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // client is the connection that the generated code calls. It adds to each call what the

@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // Config is a gateway's section. Start from [DefaultConfig].

@@ -27,7 +27,7 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
 )
 

@@ -12,7 +12,7 @@ import (
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
 	"github.com/keelson/keelson/modules/internal/named"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // Default is the gateway that [Module] runs.

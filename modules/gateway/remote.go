@@ -20,7 +20,7 @@ import (
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 
 	"github.com/keelson/keelson/modules/internal/echopb"
 	"github.com/keelson/keelson/modules/internal/echotest"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // trail is a tracer whose trace is the list of the spans that led here.

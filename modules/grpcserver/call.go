@@ -16,8 +16,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/modules/internal/relay"
-	"github.com/keelson/keelson/modules/internal/serving"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/serving"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // RequestID returns the id of the call that ctx belongs to: the client's x-request-id,

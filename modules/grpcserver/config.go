@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/keelson/keelson/kernel/config"
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // TLS names a server's PEM files, which are read again when they are renewed.

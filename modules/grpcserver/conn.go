@@ -8,7 +8,7 @@ import (
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // Conn returns an in-process connection to the server, for any generated client. It

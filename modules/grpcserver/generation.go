@@ -16,7 +16,7 @@ import (
 	"google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/keepalive"
 
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // generation is one run of the server. Calls reach it in three ways: from the socket,

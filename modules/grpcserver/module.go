@@ -6,7 +6,7 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/modules/internal/named"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
 )
 

@@ -23,8 +23,8 @@ import (
 	"google.golang.org/grpc/reflection"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/serving"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/serving"
+	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
 )
 

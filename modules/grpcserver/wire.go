@@ -9,7 +9,7 @@ import (
 	"golang.org/x/net/http2"
 	"google.golang.org/grpc/credentials"
 
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // wire is a client's connection, above TLS. It follows the HTTP/2 frames that pass

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/keelson/keelson/kernel/config"
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // Config is a server's section. Start from [DefaultConfig].

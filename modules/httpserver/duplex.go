@@ -5,7 +5,7 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 func (w *reply) EnableFullDuplex() error {

@@ -19,8 +19,8 @@ import (
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/httpserver"
-	"github.com/keelson/keelson/modules/internal/spans"
 	"github.com/keelson/keelson/modules/internal/tlstest"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // patience bounds every wait. No test passes by reaching it.

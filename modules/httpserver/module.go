@@ -10,7 +10,7 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/modules/internal/named"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // Default is the server that [Module] runs.

@@ -10,8 +10,8 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/keelson/keelson/modules/internal/serving"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/serving"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // startSpan returns nil if the server is not traced.

@@ -11,7 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/modules/httpserver"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // counts returns a metric's counts by its labels: code, method, route and server.

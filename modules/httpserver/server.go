@@ -13,8 +13,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/serving"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/serving"
+	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
 )
 

@@ -18,7 +18,7 @@ import (
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/modules/internal/blame"
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/probes"
 )
 

@@ -7,7 +7,7 @@ import (
 	"unicode"
 
 	"github.com/keelson/keelson/kernel/config"
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // Config is the section "ops".

@@ -14,7 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // idleTimeout outlasts the usual intervals between scrapes, which can so keep their connection.

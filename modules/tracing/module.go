@@ -12,7 +12,7 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 )
 
 // Module runs a [*Tracing] as the service "tracing", from the section "tracing", if

@@ -19,7 +19,7 @@ import (
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/spans"
+	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/modules/tracing"
 	"github.com/keelson/keelson/probes"
 )

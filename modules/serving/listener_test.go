@@ -17,7 +17,7 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/serving"
+	"github.com/keelson/keelson/modules/serving"
 )
 
 func check(t *testing.T, err error) {
