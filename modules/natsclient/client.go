@@ -38,7 +38,17 @@ type Conn struct {
 	NATS      *nats.Conn
 	JetStream jetstream.JetStream
 
-	done chan struct{}
+	done     chan struct{}
+	refusals refusals
+}
+
+// APIPrefix begins each subject of the JetStream API, for those who make its requests
+// without JetStream. It is "$JS.API." or, with nats.domain, "$JS.<domain>.API.".
+func (c *Conn) APIPrefix() string {
+	if domain := c.JetStream.Options().Domain; domain != "" {
+		return "$JS." + domain + ".API."
+	}
+	return jetstream.DefaultAPIPrefix
 }
 
 // Done is closed when the client stops, restarts or finds the connection closed for

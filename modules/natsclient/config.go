@@ -24,6 +24,9 @@ type Config struct {
 	NkeyFile  string        `help:"file that holds an nkey seed"`
 	TLS       TLS
 
+	Domain      string `help:"JetStream domain to use, such as the hub's when connected to a leaf node; empty means the server's own"`
+	InboxPrefix string `help:"start of the subjects on which answers arrive, for a user who may not subscribe to _INBOX"`
+
 	Replicas        int           `help:"copies of each stream and bucket that the program creates, from 1 to 5"`
 	StartUnready    bool          `help:"come up at once, live and unready, and wait for the broker however long it takes"`
 	PingInterval    time.Duration `help:"time between pings; a broker that leaves two unanswered is lost"`
@@ -54,6 +57,10 @@ func (c Config) Validate() error {
 		return errors.New("nats.password needs nats.user")
 	case (c.TLS.CertFile == "") != (c.TLS.KeyFile == ""):
 		return errors.New("nats.tls.cert-file and nats.tls.key-file need each other")
+	case strings.ContainsAny(c.Domain, ".*> \t\r\n"):
+		return fmt.Errorf("nats.domain must be one word with no dot or wildcard, and is %q", c.Domain)
+	case c.InboxPrefix != "" && (strings.ContainsAny(c.InboxPrefix, "*> \t\r\n") || slices.Contains(strings.Split(c.InboxPrefix, "."), "")):
+		return fmt.Errorf("nats.inbox-prefix must be a subject with no wildcard and no dot at its end, such as _INBOX_app, and is %q", c.InboxPrefix)
 	case c.Replicas < 1 || c.Replicas > 5:
 		return fmt.Errorf("nats.replicas must be from 1 to 5, and is %d", c.Replicas)
 	case c.PingInterval <= 0:

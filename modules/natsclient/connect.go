@@ -99,6 +99,9 @@ func (c *Client) options(ctx context.Context) ([]nats.Option, error) {
 		nats.ReconnectOnFlusherError(),
 		nats.DrainTimeout(24 * time.Hour), // the stop's own deadline applies
 	}
+	if cfg.InboxPrefix != "" {
+		options = append(options, nats.CustomInboxPrefix(cfg.InboxPrefix))
+	}
 	switch {
 	case cfg.User != "":
 		options = append(options, nats.UserInfo(cfg.User, string(cfg.Password)))

@@ -83,7 +83,7 @@ func (l *link) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	js, err := jetstream.New(nc)
+	js, err := newJetStream(nc, l.client.config.Domain)
 	if err != nil {
 		l.retired = true
 		nc.Close()
@@ -94,11 +94,21 @@ func (l *link) open(ctx context.Context) error {
 	return nil
 }
 
+func newJetStream(nc *nats.Conn, domain string) (jetstream.JetStream, error) {
+	if domain == "" {
+		return jetstream.New(nc)
+	}
+	return jetstream.NewWithDomain(nc, domain)
+}
+
 // lost logs the loss of the link, and then each new way in which a broker refuses us.
 func (l *link) lost(_ *nats.Conn, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err = cmp.Or(err, io.EOF)
+	if l.conn != nil {
+		l.conn.refusals.forget()
+	}
 	if l.retired || l.problem != "" && (outOfReach(err) || l.problem == err.Error()) {
 		return
 	}
@@ -121,13 +131,23 @@ func (l *link) found(nc *nats.Conn) {
 	}
 }
 
-// failed logs what nats.go has no caller to tell, such as a slow consumer's losses.
+// failed logs what nats.go has no caller to tell, such as a slow consumer's losses, and
+// passes refusals on to the connection's users.
 func (l *link) failed(_ *nats.Conn, sub *nats.Subscription, err error) {
 	fields := []zap.Field{zap.Error(err)}
 	if sub != nil {
 		fields = append(fields, zap.String("subject", sub.Subject))
 	}
 	l.client.log.Warn("connection error", fields...)
+	l.mu.Lock()
+	conn := l.conn
+	l.mu.Unlock()
+	if conn == nil {
+		return
+	}
+	if refusal := conn.asRefusal(err); refusal != nil {
+		conn.refusals.report(refusal)
+	}
 }
 
 // retire takes the connection from its users, and waits for their leases.
