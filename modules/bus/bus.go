@@ -95,6 +95,7 @@ func (b *Bus) join(c *lifecycle.Controller) error {
 	return errors.Join(
 		c.Register(subscriptionsService, lifecycle.Func(b.supervise), lifecycle.InPhase(lifecycle.Workers), lifecycle.PartOf(service)),
 		c.Probes().Section("subscriptions", func() any { return b.Status() }),
+		b.addStatusTable(c.Probes()),
 		b.warnings.join(c.Probes()),
 	)
 }

@@ -17,7 +17,7 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
-	"github.com/keelson/keelson/modules/internal/blame"
+	"github.com/keelson/keelson/modules/ops/internal/status"
 	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/probes"
 )
@@ -31,16 +31,17 @@ func statusCommand(ctx context.Context, store *config.Store, args []string) erro
 	if len(args) > 1 {
 		return kernel.ErrUsage
 	}
-	_, body, err := ask(ctx, store, "/status")
+	query := strings.Join(args, "")
+	_, body, err := ask(ctx, store, "/status?q="+url.QueryEscape(query))
 	if err != nil {
 		return err
 	}
-	doc, err := decode(body)
+	colour := term.IsTerminal(int(os.Stdout.Fd())) && os.Getenv("NO_COLOR") == ""
+	text, err := status.Text(body, query, colour)
 	if err != nil {
 		return fmt.Errorf("what answers at %s gave no status document: %w", store.Text("ops.listen"), err)
 	}
-	colour := term.IsTerminal(int(os.Stdout.Fd())) && os.Getenv("NO_COLOR") == ""
-	_, err = fmt.Print(newView(doc, selection{Query: strings.Join(args, "")}).text(colour))
+	_, err = fmt.Print(text)
 	return err
 }
 
@@ -59,14 +60,7 @@ func probeCommand(ctx context.Context, store *config.Store, args []string) error
 	if json.Unmarshal(body, &report) != nil || report.Status == nil {
 		return fmt.Errorf("what answers at %s gave no probe report", store.Text("ops.listen"))
 	}
-	verdict := args[0] + ": " + report.Status.String()
-	problems := shorten(blame.CausesFirst(report.Problems), 10, selection{})
-	for _, p := range problems.Shown {
-		verdict += "\n  " + printable(p.Name+": "+clip(p.Reason, longestText))
-	}
-	if problems.More > 0 {
-		verdict += "\n  and " + count(problems.More) + " more"
-	}
+	verdict := status.ProbeText(args[0], probes.Report{Status: *report.Status, Problems: report.Problems})
 	if code != http.StatusOK {
 		return errors.New(verdict)
 	}
@@ -87,14 +81,17 @@ func ask(ctx context.Context, store *config.Store, path string) (code int, body 
 	}}
 	ctx, cancel := context.WithTimeoutCause(ctx, commandTimeout, fmt.Errorf("silent for %v", commandTimeout))
 	defer cancel()
-	req := &http.Request{Method: http.MethodGet, URL: &url.URL{Scheme: "http", Host: "localhost", Path: path}, Header: http.Header{}}
-	resp, err := transport.RoundTrip(req.WithContext(ctx))
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://localhost"+path, nil)
+	if err != nil {
+		return 0, nil, err
+	}
+	resp, err := transport.RoundTrip(req)
 	if err != nil {
 		return 0, nil, fmt.Errorf("no answer at %s: %w (is it running, and with this --ops.listen?)", listen, err)
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode != http.StatusOK && resp.StatusCode != http.StatusServiceUnavailable {
-		return 0, nil, fmt.Errorf("GET %s at %s: %s", path, listen, printable(resp.Status))
+		return 0, nil, fmt.Errorf("GET %s at %s: %s", path, listen, status.Printable(resp.Status))
 	}
 	if body, err = io.ReadAll(io.LimitReader(resp.Body, largestAnswer)); err != nil {
 		return 0, nil, fmt.Errorf("GET %s at %s: %w", path, listen, err)

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/ops/internal/status"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -89,25 +90,25 @@ func (c *collector) Describe(out chan<- *prometheus.Desc) {
 }
 
 func (c *collector) Collect(to chan<- prometheus.Metric) {
-	out, status, registry := samples(to), c.controller.Status(), c.controller.Probes()
+	out, life, registry := samples(to), c.controller.Status(), c.controller.Probes()
 	out.add(c.buildInfo, 1, c.build...)
 	for _, state := range []lifecycle.State{lifecycle.Pending, lifecycle.Starting, lifecycle.Up, lifecycle.Stopping, lifecycle.Stopped} {
-		out.flag(c.programState, state == status.State, state.String())
+		out.flag(c.programState, state == life.State, state.String())
 	}
-	if status.State == lifecycle.Up {
-		out.duration(c.startDuration, status.Since.Sub(status.Began))
+	if life.State == lifecycle.Up {
+		out.duration(c.startDuration, life.Since.Sub(life.Began))
 	}
 	out.flag(c.ready, registry.Report(probes.Readiness).Passes())
 	out.flag(c.live, registry.Report(probes.Liveness).Passes())
 	for _, check := range registry.Results() {
-		if isControllers(check) {
+		if status.IsControllers(check) {
 			continue
 		}
 		for result := probes.OK; result <= probes.Down; result++ {
 			out.flag(c.checkStatus, result == check.Status, check.Name, check.Kind.String(), result.String())
 		}
 	}
-	for _, s := range status.Services {
+	for _, s := range life.Services {
 		c.collectService(out, s)
 	}
 }

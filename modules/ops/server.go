@@ -14,6 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/ops/internal/status"
 	"github.com/keelson/keelson/modules/serving"
 )
 
@@ -54,7 +55,7 @@ func New(cfg Config, c *lifecycle.Controller, opts Options) (*Server, error) {
 	for path, handler := range c.Probes().Routes() {
 		s.mux.Handle(path, handler)
 	}
-	s.mux.Handle("GET /status", newStatusHandler(c, program))
+	s.mux.Handle("GET /status", status.Handler(c, status.Program{Name: program, Version: readBuild().version}))
 	s.mux.Handle("GET /metrics", metricsHandler(registry, log))
 	s.mux.HandleFunc("GET /{$}", toStatus)
 	for pattern, handler := range (&admin{controller: c, log: log, level: opts.Level, writeTimeout: cfg.WriteTimeout}).routes(cfg.AdminToken) {

@@ -131,15 +131,27 @@ func TestACrashLoopIsOneFindingAndOneEvent(t *testing.T) {
 	}
 }
 
-func TestThePageShowsSubscriptionsThatAreUpButFailing(t *testing.T) {
+func TestAnyModuleCanShowATableAndRaiseFindings(t *testing.T) {
 	a := start(t)
-	must(t, a.controller.Probes().Section("subscriptions", func() any {
-		return json.RawMessage(`{"total":3,"listed":[{"name":"audit","subject":"orders.>","state":"up","failed":9,"lastErrorAt":"2020-01-01T00:00:00Z"},
-			{"name":"mailer","subject":"orders.*","state":"up","failed":12,"deadLettered":2,"lag":1500,"lastError":"smtp: 550"}]}`)
+	must(t, a.controller.Probes().Section("queues", func() any { return "the raw section" }))
+	must(t, a.controller.Probes().Table("queues", []string{"Waiting", "Relay"}, func(yield func(probes.Row) bool) {
+		for i := range 300 {
+			row := probes.Row{Name: fmt.Sprint("t", i), State: "open", Cells: []probes.Cell{probes.Count(int64(10 * i)), probes.Text("<smtp>")}}
+			if i == 150 {
+				row.Severity, row.Problem = probes.SeverityWarn, "smtp: 550"
+				row.Findings = []probes.Finding{{Severity: probes.SeverityWarn, What: "is stuck", Why: "no relay", Since: time.Now().Add(-time.Hour)}}
+			}
+			if !yield(row) {
+				return
+			}
+		}
 	}))
-	contains(t, a.top(), "mailer subscription counts 12 failed, 2 dead-lettered", "smtp: 550")
-	lacks(t, a.top(), "audit")
-	contains(t, a.page(""), "3, of which 1 are not listed", "orders.>", "mailer ! up 1,500")
+	contains(t, a.top(), "Ready, with failures", "t150 is stuck · for 1h 0m", "no relay")
+	page := a.page("")
+	contains(t, page, "Queues 300, of which 200 are not listed", "Waiting Relay Last error t150 ▲ open 1,500 <smtp> smtp: 550 t0 ✓ open")
+	lacks(t, page, "the raw section", "t257")
+	contains(t, a.page("?q=+t257"), "t257 ✓ open 2,570", "t150 is stuck")
+	contains(t, strings.Join(strings.Fields(command(t, a.address, "status t257", 0)), " "), "QUEUES STATE WAITING RELAY LAST ERROR ✓ t257 open 2,570 <smtp>")
 }
 
 // The page forgets a failure by its time, which the real bus must therefore give.
@@ -287,10 +299,11 @@ func TestNoSectionCostsTheOperatorThePage(t *testing.T) {
 		"broken": func() any { panic("no description") }, "odd": func() any { return unencodable{} },
 		"Checks": func() any { return "my checks" }, "PROGRAM": func() any { return "my PROGRAM" },
 		"events": func() any { return "my events" }, "program": func() any { return "my program" },
+		"tables": func() any { return "my tables" },
 	} {
 		must(t, a.controller.Probes().Section(name, describe))
 	}
-	contains(t, a.page(""), "db ✓ up", "no description", "no encoding", "my checks", "my PROGRAM", "my events", "my program")
+	contains(t, a.page(""), "db ✓ up", "no description", "no encoding", "my checks", "my PROGRAM", "my events", "my program", "my tables")
 }
 
 func TestARestartThatHangsIsFirstInTheTree(t *testing.T) {

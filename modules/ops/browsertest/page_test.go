@@ -86,6 +86,9 @@ func TestThePage(t *testing.T) {
 		{"works by keyboard, and updates around the reader", worksByKeyboard},
 		{"shows names and errors as text", showsText},
 		{"says when the program is not answering", saysWhenSilent},
+		{"keeps a selected stack through further panics, and copies it", keepsASelectedStack},
+		{"keeps the focus while findings move and lists grow", keepsTheFocus},
+		{"shows the whole last state when the filter is cleared too late", showsTheWholeLastState},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			b, s := tab{t, browser.ctx}, startShop(t)
@@ -99,6 +102,7 @@ func followsAFailure(t *testing.T, b tab, s *shop) {
 	b.holds(`document.title == "✓ Ready · shop"`)
 	b.holds(shows("services", "1,195 more"))
 	b.holds(`document.querySelectorAll("tr").length < 40`)
+	b.holds(shows("program", "version unknown"))
 	b.save("ready")
 
 	s.breakTenant(t, "acme", "assignment to entry in nil map")
@@ -118,6 +122,7 @@ func followsAFailure(t *testing.T, b tab, s *shop) {
 	b.save("failure-light")
 	b.do(chromedp.EmulateViewport(390, 800))
 	b.holds(`document.documentElement.scrollWidth <= 390`)
+	b.holds(`[...document.querySelectorAll(".scroll th.name, .scroll td")].every(cell => cell.getBoundingClientRect().right <= 390)`)
 	b.save("failure-phone")
 	b.do(chromedp.EmulateViewport(1200, 800))
 
@@ -150,6 +155,7 @@ func worksByKeyboard(t *testing.T, b tab, s *shop) {
 
 	b.do(chromedp.KeyEvent(kb.Tab + kb.Enter))
 	b.holds(shows("pause", "Resume"))
+	b.holds(`document.title.startsWith("Paused · ")`)
 	b.holds(`getComputedStyle(document.querySelector("#verdict strong"), "::before").content.includes("Paused")`)
 	s.outage.Store(false)
 	b.do(chromedp.KeyEvent(kb.Enter))

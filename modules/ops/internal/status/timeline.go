@@ -1,4 +1,4 @@
-package ops
+package status
 
 import (
 	"cmp"
@@ -39,7 +39,8 @@ func newTimeline(life lifecycle.Status, now time.Time, sel selection) timeline {
 		b := bar{Name: s.Name, begin: s.LaunchedAt.Sub(life.Began)}
 		b.end = b.begin + s.StartDuration
 		if s.StartDuration == 0 && s.Generation == 1 && !isUp(s) {
-			if b.end, b.Unfinished = s.Since.Sub(life.Began), true; s.State == lifecycle.Starting {
+			b.end, b.Unfinished = s.Since.Sub(life.Began), true
+			if s.State == lifecycle.Starting {
 				b.end = now.Sub(life.Began)
 			}
 		}
@@ -57,7 +58,7 @@ func newTimeline(life lifecycle.Status, now time.Time, sel selection) timeline {
 	if life.State == lifecycle.Starting {
 		t.Summary = fmt.Sprintf("%s so far. %s has held it up longest, for %s.", brief(total), worst.Name, worst.Took())
 	}
-	t.list = shorten(slices.DeleteFunc(bars, func(b bar) bool { return !sel.matches(b.Name) }), 12, sel)
+	t.list = shorten(slices.DeleteFunc(bars, func(b bar) bool { return !sel.filter.Matches(b.Name) }), 12, sel.All)
 	slices.SortStableFunc(t.Shown, func(a, b bar) int { return cmp.Compare(a.begin, b.begin) })
 	for i := range t.Shown {
 		const visible = 0.6

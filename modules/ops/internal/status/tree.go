@@ -1,7 +1,6 @@
-package ops
+package status
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -12,48 +11,33 @@ import (
 
 // phaseView is one branch of the tree of phases, services and children.
 type phaseView struct {
-	Phase   lifecycle.Phase
-	Tone    tone
-	Summary string
-	Rows    []row
+	Phase    lifecycle.Phase
+	Severity probes.Severity
+	Summary  string
+	Rows     []row
 }
 
 // row is a service or a child; or, if Omitted is set, stands for some that are not shown.
 type row struct {
 	lifecycle.ServiceStatus
-	Path    string
-	Depth   int
-	Tone    tone
-	Tally   string // of its children
-	Omitted string
-	Listed  bool // asking for everything would show more of those omitted
+	Path           string // service, or service/child
+	service, child string // child is the rest of the path, and is empty for a service
+	Depth          int
+	Severity       probes.Severity
+	ChildStates    string // such as "2 children: 1 failed, 1 up"
+	Omitted        string
+	Listed         bool // asking for everything would show more of those omitted
 }
 
 // Indents has one element for each level that the row is nested.
 func (r row) Indents() []struct{} { return make([]struct{}, r.Depth) }
 
-// Label is the state, qualified where that alone would reassure.
+// Label is the state, or "up, failing" for a service that is up while one of its checks is down.
 func (r row) Label() string {
-	if r.State == lifecycle.Up && r.Tone == bad {
+	if r.State == lifecycle.Up && r.Severity == bad {
 		return "up, failing"
 	}
 	return r.State.String()
-}
-
-func isUp(s lifecycle.ServiceStatus) bool {
-	return s.State == lifecycle.Up || s.State == lifecycle.Done
-}
-
-func stateTone(state lifecycle.State) tone {
-	switch state {
-	case lifecycle.Up, lifecycle.Done:
-		return good
-	case lifecycle.Failed, lifecycle.Abandoned:
-		return bad
-	case lifecycle.Waiting:
-		return warn
-	}
-	return idle
 }
 
 // owner is the name of the service that a check belongs to, if it belongs to one.
@@ -63,20 +47,21 @@ func owner(check probes.Result) string {
 }
 
 func newRow(s lifecycle.ServiceStatus, parent *row) row {
-	r := row{ServiceStatus: s, Path: s.Name, Tone: stateTone(s.State)}
+	r := row{ServiceStatus: s, Path: s.Name, service: s.Name, Severity: s.State.Severity()}
 	if parent != nil {
 		r.Path, r.Depth = parent.Path+"/"+s.Name, parent.Depth+1
+		r.service, r.child = parent.service, r.Path[len(parent.service)+1:]
 	}
 	switch {
 	case parent == nil && s.Problem != "" && !isUp(s):
-		r.Tone = bad // required, so the program is unready
+		r.Severity = bad // required, so the program is unready
 	case inTrouble(s):
-		r.Tone = max(r.Tone, warn)
+		r.Severity = max(r.Severity, warn)
 	}
 	if s.Children != nil {
-		r.Tally = "no children"
+		r.ChildStates = "no children"
 		if n := s.Children.Total; n > 0 {
-			r.Tally = plural(n, "child", "children") + ": " + tally(s.Children.States)
+			r.ChildStates = plural(n, "child", "children") + ": " + countStates(s.Children.States)
 		}
 	}
 	return r
@@ -96,34 +81,35 @@ func (v *view) arrangeServices(worstFirst []probes.Result) {
 			}
 			r := newRow(s, nil)
 			if check := worst[s.Name]; isUp(s) && check.Status != probes.OK {
-				r.Tone, r.Problem = max(r.Tone, toneOf(check.Status)), fmt.Sprintf("check %s: %s", check.Name, check.Reason)
+				r.Severity, r.Problem = max(r.Severity, severityOf(check.Status)), fmt.Sprintf("check %s: %s", check.Name, check.Reason)
 			}
-			if v.Lifecycle.State == lifecycle.Up && !isUp(s) && r.Tone == idle {
-				r.Tone = bad // in a restart, which keeps the program unready
+			if v.Lifecycle.State == lifecycle.Up && !isUp(s) && r.Severity == idle {
+				r.Severity = bad // in a restart, which keeps the program unready
 			}
 			states[s.State]++
-			rows, p.Tone = append(rows, r), max(p.Tone, r.Tone)
+			rows, p.Severity = append(rows, r), max(p.Severity, r.Severity)
 		}
-		if p.Summary, p.Rows = tally(states), v.branch(rows, len(rows), 20); len(p.Rows) > 0 {
+		p.Summary, p.Rows = countStates(states), v.branch(rows, len(rows), 20)
+		if len(p.Rows) > 0 {
 			v.Phases = append(v.Phases, p)
 		}
 	}
-	slices.SortStableFunc(v.Phases, func(a, b phaseView) int { return cmp.Compare(max(b.Tone, note), max(a.Tone, note)) })
+	slices.SortStableFunc(v.Phases, func(a, b phaseView) int { return worseFirst(a.Severity, b.Severity) })
 }
 
 // branch arranges the siblings that are listed, of total, each followed by its children.
-func (v *view) branch(siblings []row, total, most int) []row {
+func (v *view) branch(siblings []row, total, limit int) []row {
 	if len(siblings) == 0 {
 		return nil
 	}
 	depth, unlisted := siblings[0].Depth, total-len(siblings)
 	siblings = slices.DeleteFunc(siblings, func(r row) bool { return !v.matchesBelow(r.Path, r.ServiceStatus) })
-	if len(siblings) > most {
+	if len(siblings) > limit {
 		sortFirst(siblings, row.notable)
 	}
-	slices.SortStableFunc(siblings, func(a, b row) int { return cmp.Compare(max(b.Tone, note), max(a.Tone, note)) })
+	slices.SortStableFunc(siblings, func(a, b row) int { return worseFirst(a.Severity, b.Severity) })
 
-	head := shorten(siblings, most, v.selection)
+	head := shorten(siblings, limit, v.All)
 	var rows []row
 	for _, r := range head.Shown {
 		rows = append(rows, r)
@@ -137,7 +123,8 @@ func (v *view) branch(siblings []row, total, most int) []row {
 	return rows
 }
 
-// notable rows are not lost among a thousand hooks that are all up.
+// notable reports whether r should be shown before rows with nothing to say, such as a
+// thousand hooks that are all up.
 func (r row) notable() bool {
 	return r.Restarts > 0 || r.Address != "" || r.Children != nil || r.State == lifecycle.Starting || r.State == lifecycle.Stopping
 }
@@ -155,11 +142,11 @@ func (r row) childRows() []row {
 
 func (v *view) matchesBelow(path string, s lifecycle.ServiceStatus) bool {
 	below := func(child lifecycle.ServiceStatus) bool { return v.matchesBelow(path+"/"+child.Name, child) }
-	return v.matches(path, s.State.String(), s.Problem, s.LastError, s.Address) || s.Children != nil && slices.ContainsFunc(s.Children.Listed, below)
+	return v.filter.Matches(path, s.State.String(), s.Problem, s.LastError, s.Address) || s.Children != nil && slices.ContainsFunc(s.Children.Listed, below)
 }
 
-// tally counts states, worst first: "2 failed, 998 up".
-func tally(states map[lifecycle.State]int) string {
+// countStates counts states, worst first: "2 failed, 998 up".
+func countStates(states map[lifecycle.State]int) string {
 	var parts []string
 	for _, state := range []lifecycle.State{
 		lifecycle.Abandoned, lifecycle.Failed, lifecycle.Waiting, lifecycle.Stopping, lifecycle.Starting,
@@ -170,11 +157,4 @@ func tally(states map[lifecycle.State]int) string {
 		}
 	}
 	return strings.Join(parts, ", ")
-}
-
-func plural[N int | int64](n N, one, many string) string {
-	if n == 1 {
-		return "1 " + one
-	}
-	return count(n) + " " + many
 }

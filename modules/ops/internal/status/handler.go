@@ -1,4 +1,4 @@
-package ops
+package status
 
 import (
 	"bytes"
@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"sync"
 
-	"github.com/dustin/go-humanize"
 	"github.com/munnerz/goautoneg"
 
 	"github.com/keelson/keelson/lifecycle"
@@ -25,48 +24,49 @@ var (
 	pageJS string
 )
 
-// statusHandler serves the status document, or the page to a client that prefers HTML.
-type statusHandler struct {
+type handler struct {
 	controller *lifecycle.Controller
-	program    string
+	program    Program
 	page       func() *template.Template // parsed on first use, to keep it out of the start
 }
 
-func newStatusHandler(c *lifecycle.Controller, program string) *statusHandler {
-	return &statusHandler{c, program, sync.OnceValue(func() *template.Template {
+// Handler serves the status of c: the page to a client that prefers HTML, and otherwise JSON.
+func Handler(c *lifecycle.Controller, program Program) http.Handler {
+	return &handler{c, program, sync.OnceValue(func() *template.Template {
 		return template.Must(template.New("status").Funcs(template.FuncMap{
-			"css":     func() template.CSS { return template.CSS(pageCSS) },
-			"js":      func() template.JS { return template.JS(pageJS) },
-			"count":   count[int],
-			"count64": humanize.Comma,
+			"css":   func() template.CSS { return template.CSS(pageCSS) },
+			"js":    func() template.JS { return template.JS(pageJS) },
+			"count": count,
+			"mark":  mark,
 		}).Parse(pageHTML))
 	})}
 }
 
-func (h *statusHandler) ServeHTTP(w http.ResponseWriter, req *http.Request) {
+func (h *handler) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 	header := w.Header()
 	header.Set("Cache-Control", "no-store")
 	header.Set("X-Content-Type-Options", "nosniff")
 	header.Set("Vary", "Accept")
 	header.Set("Content-Type", "application/json")
 
-	body, err := describe(h.controller, h.program)
+	query := req.URL.Query()
+	sel := newSelection(query.Get("q"), query.Has("all"))
+	body, err := encode(h.controller, h.program, sel.filter)
 	if err == nil && goautoneg.Negotiate(req.Header.Get("Accept"), []string{"application/json", "text/html"}) == "text/html" {
-		query := req.URL.Query()
-		body, err = h.render(body, selection{Query: query.Get("q"), All: query.Has("all")})
+		body, err = h.render(body, sel)
 		header.Set("Content-Type", "text/html; charset=utf-8")
 		header.Set("Content-Security-Policy", fmt.Sprintf(
 			"default-src 'none'; style-src %s; script-src %s; connect-src 'self'; img-src data:; form-action 'self'; base-uri 'none'",
 			digest(pageCSS), digest(pageJS)))
 	}
 	if err != nil {
-		refuse(w, http.StatusInternalServerError, err.Error())
+		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
 	_, _ = w.Write(append(body, '\n')) // a client that left needs no answer
 }
 
-func (h *statusHandler) render(encoded []byte, sel selection) ([]byte, error) {
+func (h *handler) render(encoded []byte, sel selection) ([]byte, error) {
 	doc, err := decode(encoded)
 	if err != nil {
 		return nil, err

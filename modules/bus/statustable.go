@@ -1,0 +1,56 @@
+package bus
+
+import (
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/keelson/keelson/probes"
+)
+
+// failureShownFor is how long a subscription's last error stays at the top of the status page.
+const failureShownFor = 10 * time.Minute
+
+// addStatusTable shows the subscriptions on the status page.
+func (b *Bus) addStatusTable(health *probes.Registry) error {
+	columns := []string{"Lag", "Handled", "Failed", "Dead letters", "Discarded", "Subject"}
+	return health.Table("subscriptions", columns, func(yield func(probes.Row) bool) {
+		for _, s := range b.table.all() {
+			if !yield(s.status().row()) {
+				return
+			}
+		}
+	})
+}
+
+func (s SubscriptionStatus) row() probes.Row {
+	row := probes.Row{
+		Name: s.Name, State: s.State.String(), Severity: s.State.Severity(), Problem: s.LastError, Rank: s.Lag,
+		Cells: []probes.Cell{
+			probes.Count(s.Lag), probes.Count(s.Handled), probes.Count(s.Failed),
+			probes.Count(s.DeadLettered), probes.Count(s.Discarded), probes.Text(s.Subject),
+		},
+	}
+	// A subscription can fail every message while the service that runs it stays up.
+	failures := s.describeFailures()
+	if failures != "" && (s.LastErrorAt.IsZero() || time.Since(s.LastErrorAt) <= failureShownFor) {
+		row.Severity = max(row.Severity, probes.SeverityNote)
+		row.Findings = []probes.Finding{{Severity: probes.SeverityNote, What: "subscription counts " + failures, Why: s.LastError, Last: s.LastErrorAt}}
+	}
+	return row
+}
+
+// describeFailures returns text such as "12 failed, 2 dead-lettered", or "" if nothing has failed.
+func (s SubscriptionStatus) describeFailures() string {
+	var parts []string
+	add := func(n int64, what string) {
+		if n > 0 {
+			parts = append(parts, humanize.Comma(n)+" "+what)
+		}
+	}
+	add(s.Failed, "failed")
+	add(s.DeadLettered, "dead-lettered")
+	add(s.Discarded, "discarded")
+	return strings.Join(parts, ", ")
+}
