@@ -2,21 +2,17 @@ package gateway
 
 import (
 	"context"
-	"encoding/base64"
 	"math"
 	"net"
 	"net/http"
 	"net/netip"
-	"strings"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/keelson/keelson/modules/internal/relay"
 	"github.com/keelson/keelson/modules/serving"
@@ -46,15 +42,19 @@ func (c client) Invoke(ctx context.Context, method string, request, reply any, o
 	}
 	all := append(make([]grpc.CallOption, 0, len(opts)+2), relay.ForHTTP{}, anyReply())
 	err = c.backend.Invoke(ctx, method, request, reply, append(all, opts...)...)
+	var trailer metadata.MD
 	for _, opt := range opts {
 		switch o := opt.(type) {
 		case grpc.HeaderCallOption:
 			forHTTP(*o.HeaderAddr)
 		case grpc.TrailerCallOption:
-			forHTTP(*o.TrailerAddr)
+			trailer = *o.TrailerAddr
 		}
 	}
-	return x.blame(err, request)
+	err = x.explain(c.hideConnectionError(ctx, err, trailer), request)
+	x.moveReplyHeaders(forHTTP(trailer))
+	x.failure = status.Convert(err)
+	return err
 }
 
 func (c client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
@@ -66,8 +66,12 @@ func (c client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method str
 	if desc.ServerStreams {
 		ctx = metadata.AppendToOutgoingContext(ctx, relay.HeadersWithin, c.config.StreamHeaderWait.String())
 	}
-	if x.body.duplex = desc.ServerStreams && desc.ClientStreams; x.body.duplex {
-		_ = http.NewResponseController(x).EnableFullDuplex() // without it, the body must come first
+	x.body.duplex = desc.ServerStreams && desc.ClientStreams
+	// A body of a stated length is an upload, which has no reason to pause.
+	mayPause := !desc.ServerStreams && x.request.ContentLength < 0 && x.body.ReadCloser != nil
+	if x.body.duplex || mayPause {
+		// This lifts the read timeout, and lets the reply begin before the body has ended.
+		_ = http.NewResponseController(x).EnableFullDuplex()
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	inner, err := relay.OpenStream(ctx, c.backend, desc, method, append([]grpc.CallOption{anyReply(), endWith{cancel: cancel}}, opts...), func(err error) {
@@ -77,7 +81,10 @@ func (c client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method str
 	})
 	if err != nil {
 		cancel(err)
-		return nil, err
+		return nil, c.hideConnectionError(ctx, err, nil)
+	}
+	if mayPause {
+		inner = newPausingStream(inner, &x.body)
 	}
 	return &stream{ClientStream: inner, gateway: c.Gateway, x: x, ctx: ctx, cancel: cancel, many: desc.ServerStreams}, nil
 }
@@ -125,39 +132,4 @@ func (x *exchange) describePeer() *peer.Peer {
 		p.AuthInfo = credentials.TLSInfo{State: *r.TLS, CommonAuthInfo: credentials.CommonAuthInfo{SecurityLevel: credentials.PrivacyAndIntegrity}}
 	}
 	return p
-}
-
-// forHTTP drops from a reply's metadata what HTTP says in its own way, and encodes what
-// a header cannot hold.
-func forHTTP(md metadata.MD) metadata.MD {
-	for key, values := range md {
-		switch {
-		case key == "content-type", key == relay.RequestID, key == relay.Opened, key == relay.StatusDetails:
-			delete(md, key)
-		case strings.HasSuffix(key, "-bin"):
-			encoded := make([]string, len(values))
-			for i, value := range values {
-				encoded[i] = base64.StdEncoding.EncodeToString([]byte(value))
-			}
-			md[key] = encoded
-		}
-	}
-	return md
-}
-
-// blame finds the failures that are the request's fault, though their codes do not say so.
-func (x *exchange) blame(err error, request any) error {
-	switch status.Code(err) {
-	case codes.ResourceExhausted:
-		if strings.HasPrefix(status.Convert(err).Message(), "grpc: received message larger than max") {
-			x.body.refuse(http.StatusRequestEntityTooLarge, err)
-		}
-	case codes.Internal: // such as a path or a query that is not UTF-8
-		if m, is := request.(proto.Message); is {
-			if _, invalid := proto.Marshal(m); invalid != nil {
-				return status.Error(codes.InvalidArgument, invalid.Error())
-			}
-		}
-	}
-	return err
 }

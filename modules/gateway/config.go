@@ -19,6 +19,7 @@ type Config struct {
 	Remote           string        `help:"host:port, unix:PATH or dns:///host:port of a gRPC server to call instead of this program's"`
 	TLS              TLS           `koanf:"tls"`
 	ForwardHeaders   []string      `help:"request headers to pass on as metadata of the same name, besides Authorization"`
+	ReplyHeaders     []string      `help:"reply metadata to send as headers of the same name, besides Location, Set-Cookie and the like"`
 	StreamHeaderWait time.Duration `help:"how long a stream's handler may stay silent before the client gets its 200"`
 }
 
@@ -56,6 +57,11 @@ func (c Config) Validate() error {
 	for _, name := range c.ForwardHeaders {
 		if !httpguts.ValidHeaderFieldName(name) {
 			errs = append(errs, fmt.Errorf("%s.forward-headers: %q is not the name of a header", c.Name, name))
+		}
+	}
+	for _, name := range c.ReplyHeaders {
+		if !httpguts.ValidHeaderFieldName(name) || isFramingHeader(name) {
+			errs = append(errs, fmt.Errorf("%s.reply-headers: %q is not the name of a header that a method can set", c.Name, name))
 		}
 	}
 	return errors.Join(errs...)

@@ -24,13 +24,27 @@ type exchange struct {
 	http.ResponseWriter
 	request http.Request // what the mux gets
 	mux     *runtime.ServeMux
+	config  *Config
 	body    body
+	failure *status.Status // of the call; nil unless it has failed
 
-	probing, matched bool // see allowedMethods
-	begun            bool // a stream's headers have been sent
-	events           bool // as server-sent events
-	delimiterNext    bool
+	routingOnly, matched bool // see hasRoute
+
+	head      bool    // it is a HEAD request, routed as GET
+	begun     bool    // a stream's headers have been sent
+	framing   framing // of a stream's messages
+	delimiter bool    // what the mux writes next is the delimiter that follows a message
+	truncated bool    // a download has failed after its first bytes
 }
+
+// framing is how the messages of a stream are told apart in the reply.
+type framing uint8
+
+const (
+	delimited framing = iota // as the mux writes them, with the marshaler's delimiter
+	events                   // as server-sent events
+	download                 // not at all: they are pieces of one google.api.HttpBody
+)
 
 type exchangeKey struct{}
 
@@ -55,16 +69,23 @@ func (x *exchange) WriteHeader(code int) {
 	if refusal := x.body.refusal.Load(); refusal != nil && code >= http.StatusBadRequest {
 		code = refusal.HTTPStatus
 	}
+	if code >= http.StatusBadRequest {
+		x.completeErrorHeaders(code)
+	}
 	x.ResponseWriter.WriteHeader(code)
 }
 
-// Write is given a stream's messages and their delimiters in turn.
+// Write is given each message of a stream, and then its delimiter.
 func (x *exchange) Write(p []byte) (int, error) {
-	if !x.events {
+	if x.framing == delimited {
 		return x.ResponseWriter.Write(p)
 	}
-	if x.delimiterNext = !x.delimiterNext; !x.delimiterNext {
+	if x.delimiter || x.truncated {
 		return len(p), nil
+	}
+	x.delimiter = true
+	if x.framing == download {
+		return x.ResponseWriter.Write(p)
 	}
 	event := make([]byte, 0, len(p)+len("data: \n\n"))
 	for line := range bytes.Lines(p) {
@@ -80,8 +101,9 @@ func (x *exchange) Write(p []byte) (int, error) {
 func (x *exchange) begin(contentType string) {
 	h := x.Header()
 	if contentType == "application/json" {
-		if contentType = "application/x-ndjson"; acceptsEvents(&x.request) {
-			contentType, x.events = "text/event-stream", true
+		contentType = "application/x-ndjson"
+		if acceptsEvents(&x.request) {
+			contentType, x.framing = "text/event-stream", events
 		}
 		h.Add("Vary", "Accept")
 	}

@@ -9,6 +9,7 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 	"sync/atomic"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
@@ -27,6 +29,7 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
+	"github.com/keelson/keelson/modules/internal/relay"
 	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
 )
@@ -34,6 +37,7 @@ import (
 // Options are what a [Gateway] works with.
 type Options struct {
 	Local  *grpcserver.Server // the server to call, unless Config.Remote is set
+	Logger *zap.Logger        // by default, nothing is logged
 	Tracer spans.Tracer       // from package tracing; by default, there are no spans
 }
 
@@ -41,6 +45,8 @@ type Options struct {
 // and options are added before it first runs.
 type Gateway struct {
 	config  Config
+	log     *zap.Logger
+	errors  relay.ErrorFilter
 	tracer  spans.Tracer       // may be nil
 	local   *grpcserver.Server // nil if there is a remote
 	remote  *remote
@@ -61,7 +67,7 @@ func New(config Config, opts Options) (*Gateway, error) {
 	if err := config.Validate(); err != nil {
 		return nil, err
 	}
-	g := &Gateway{config: config, tracer: opts.Tracer, owners: map[string]string{}}
+	g := &Gateway{config: config, log: cmp.Or(opts.Logger, zap.NewNop()).Named(config.Name), tracer: opts.Tracer, owners: map[string]string{}}
 	switch {
 	case config.Remote != "":
 		g.remote = &remote{config: config}
@@ -149,6 +155,7 @@ func (g *Gateway) Run(ctx context.Context, ready func()) error {
 	g.mu.Lock()
 	g.started = true
 	g.mu.Unlock()
+	defer relay.ForwardLibraryLog(g.log)()
 	for _, host := range g.hosts {
 		if err := g.checkProtection(host); err != nil {
 			return err

@@ -152,7 +152,7 @@ func TestRequestsGetTheStatusThatTheyDeserve(t *testing.T) {
 			r.open(c.request, c.body).expect(t, c.code, c.part)
 		}
 		form := []string{"Content-Type", "application/x-www-form-urlencoded", "X-HTTP-Method-Override", "GET"}
-		if allow := r.open("POST /v1/say/hi", nil, form...).expect(t, 405, "").Header.Get("Allow"); allow != "GET" {
+		if allow := r.open("POST /v1/say/hi", nil, form...).expect(t, 405, "").Header.Get("Allow"); allow != "GET, HEAD" {
 			t.Errorf("Allow is %q", allow)
 		}
 	})

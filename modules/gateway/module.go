@@ -30,17 +30,17 @@ type Named string
 func (n Named) Module(on httpserver.Named, to grpcserver.Named) fx.Option {
 	defaults := DefaultConfig()
 	defaults.Name = string(n)
-	build := func(config Config, local *grpcserver.Server, tracer spans.Tracer) (*Gateway, error) {
+	build := func(config Config, local *grpcserver.Server, log kernel.Logger, tracer spans.Tracer) (*Gateway, error) {
 		if local == nil && config.Remote == "" {
 			return nil, fmt.Errorf("%[1]s needs %[2]s, or an address in %[1]s.remote", n, named.Module("grpcserver", to, grpcserver.Default))
 		}
-		return New(config, Options{Local: local, Tracer: tracer})
+		return New(config, Options{Local: local, Logger: log.Logger, Tracer: tracer})
 	}
 	return fx.Module("gateway",
 		kernel.Once(named.Module("gateway", n, Default)),
 		kernel.Needs(string(n), named.Module("httpserver", on, httpserver.Default)),
 		kernel.NamedConfig(string(n), defaults),
-		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(named.Tag(n), named.Tag(to)+` optional:"true"`, `optional:"true"`), fx.ResultTags(named.Tag(n)))),
+		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(named.Tag(n), named.Tag(to)+` optional:"true"`, "", `optional:"true"`), fx.ResultTags(named.Tag(n)))),
 		kernel.StartAfter(string(on), string(n)),
 		fx.Invoke(fx.Annotate((*Gateway).Mount, fx.ParamTags(named.Tag(n), named.Tag(on)))),
 	)

@@ -17,17 +17,27 @@ import (
 // ServeHTTP answers a REST request. [Gateway.Mount] is the usual way to have it called.
 func (g *Gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	mux := g.mux.Load()
-	switch {
-	case mux == nil:
+	if mux == nil {
 		http.Error(w, "the gateway has not started", http.StatusServiceUnavailable)
-	case g.mutual && (r.TLS == nil || len(r.TLS.VerifiedChains) == 0): // on a server that the start could not check
+		return
+	}
+	// The start checks the servers that the gateway is mounted on, but not any other.
+	if g.mutual && (r.TLS == nil || len(r.TLS.VerifiedChains) == 0) {
 		http.Error(w, "a client certificate is required", http.StatusForbidden)
-	default:
-		x := &exchange{Context: r.Context(), ResponseWriter: w, mux: mux}
-		if x.request = *r.WithContext(x); r.Body != nil && r.Body != http.NoBody {
-			x.body.ReadCloser, x.request.Body = r.Body, &x.body
-		}
-		mux.ServeHTTP(x, &x.request)
+		return
+	}
+	x := &exchange{Context: r.Context(), ResponseWriter: w, mux: mux, config: &g.config}
+	x.request = *r.WithContext(x)
+	x.request.URL, x.request.Header = escapeTextLikeSlash(r.URL), asciiHeaders(r.Header)
+	if r.Body != nil && r.Body != http.NoBody {
+		x.body.ReadCloser, x.request.Body = r.Body, &x.body
+	}
+	if r.Method == http.MethodHead && !hasRoute(mux, &x.request, http.MethodHead) {
+		x.head, x.request.Method = true, http.MethodGet // the HTTP server drops the body
+	}
+	mux.ServeHTTP(x, &x.request)
+	if x.truncated {
+		panic(http.ErrAbortHandler) // or the client would take half a download for the whole
 	}
 }
 
@@ -35,12 +45,14 @@ func (g *Gateway) newMux() (*runtime.ServeMux, error) {
 	_, standard := runtime.MarshalerForRequest(runtime.NewServeMux(), &http.Request{})
 	mux := runtime.NewServeMux(append([]runtime.ServeMuxOption{
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, jsonMarshaler{standard}),
-		runtime.WithIncomingHeaderMatcher(g.forward),
-		runtime.WithMiddlewares(reportRoute),
-		runtime.WithErrorHandler(writeError),
+		runtime.WithIncomingHeaderMatcher(g.config.metadataKey),
+		runtime.WithOutgoingHeaderMatcher(g.config.headerName),
+		runtime.WithMiddlewares(enterRoute),
+		runtime.WithErrorHandler(g.writeError),
+		runtime.WithStreamErrorHandler(g.statusForClient),
 		runtime.WithRoutingErrorHandler(writeRoutingError),
 		// Neither %2F nor a form may take a request to a route that middleware did not see.
-		runtime.WithUnescapingMode(runtime.UnescapingModeAllExceptReserved),
+		runtime.WithUnescapingMode(runtime.UnescapingModeAllExceptSlash),
 		runtime.WithDisablePathLengthFallback(),
 	}, g.options...)...)
 	for _, add := range g.services {
@@ -51,41 +63,30 @@ func (g *Gateway) newMux() (*runtime.ServeMux, error) {
 	return mux, nil
 }
 
-func (g *Gateway) forward(header string) (key string, forwarded bool) {
-	// The mux sends Authorization in any case.
-	if header != "Authorization" && slices.ContainsFunc(g.config.ForwardHeaders, func(name string) bool { return strings.EqualFold(name, header) }) {
-		return header, true
-	}
-	return runtime.DefaultHeaderMatcher(header)
-}
-
-// reportRoute is called once for each route, whose pattern only its requests reveal.
-func reportRoute(next runtime.HandlerFunc) runtime.HandlerFunc {
-	var label atomic.Pointer[string]
-	return func(w http.ResponseWriter, r *http.Request, params map[string]string) {
-		if x, _ := w.(*exchange); x != nil && x.probing {
+// enterRoute is the outermost middleware of each route. It tells the HTTP server the
+// route's pattern, which the mux reveals only in a request.
+func enterRoute(next runtime.HandlerFunc) runtime.HandlerFunc {
+	type names struct{ pattern, label string }
+	var known atomic.Pointer[names]
+	return func(w http.ResponseWriter, r *http.Request, variables map[string]string) {
+		if x, _ := w.(*exchange); x != nil && x.routingOnly {
 			x.matched = true
 			return
 		}
-		if label.Load() == nil {
+		if known.Load() == nil {
 			pattern, _ := runtime.HTTPPattern(r.Context())
-			label.Store(new(strings.ReplaceAll(pattern.String(), "=*}", "}")))
+			known.Store(&names{pattern.String(), strings.ReplaceAll(pattern.String(), "=*}", "}")})
 		}
-		httpserver.SetRoute(r.Context(), *label.Load())
-		next(w, r, params)
+		route := known.Load()
+		httpserver.SetRoute(r.Context(), route.label)
+		unescapeTextLikeSlash(route.pattern, variables)
+		next(w, r, variables)
 	}
-}
-
-func writeError(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {
-	if x := exchangeOf(ctx); x != nil && x.body.err() != nil {
-		err = x.body.err()
-	}
-	runtime.DefaultHTTPErrorHandler(ctx, mux, m, w, r, err)
 }
 
 // writeRoutingError answers a wrong method with 405, where the mux would with 501.
 func writeRoutingError(ctx context.Context, mux *runtime.ServeMux, m runtime.Marshaler, w http.ResponseWriter, r *http.Request, code int) {
-	if x, _ := w.(*exchange); x != nil && x.probing {
+	if x, _ := w.(*exchange); x != nil && x.routingOnly {
 		return
 	}
 	if code != http.StatusMethodNotAllowed {
@@ -96,13 +97,18 @@ func writeRoutingError(ctx context.Context, mux *runtime.ServeMux, m runtime.Mar
 	runtime.HTTPError(ctx, mux, m, w, r, &runtime.HTTPStatusError{HTTPStatus: code, Err: status.Error(codes.Unimplemented, http.StatusText(code))})
 }
 
-// allowedMethods routes the request with each method in turn, stopping short of handlers.
 func allowedMethods(mux *runtime.ServeMux, r *http.Request) []string {
 	all := []string{http.MethodGet, http.MethodHead, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete, http.MethodOptions}
 	return slices.DeleteFunc(all, func(method string) bool {
-		probe := &exchange{ResponseWriter: headerOnly{}, request: *r, probing: true}
-		probe.request.Method = method
-		mux.ServeHTTP(probe, &probe.request)
-		return !probe.matched
+		allowed := hasRoute(mux, r, method) || method == http.MethodHead && hasRoute(mux, r, http.MethodGet)
+		return !allowed
 	})
+}
+
+// hasRoute routes the request as if it had the given method, and calls no handler.
+func hasRoute(mux *runtime.ServeMux, r *http.Request, method string) bool {
+	trial := &exchange{ResponseWriter: headerOnly{}, request: *r, routingOnly: true}
+	trial.request.Method = method
+	mux.ServeHTTP(trial, &trial.request)
+	return trial.matched
 }

@@ -78,5 +78,5 @@ func TestARemoteServerIsCalledOverMutualTLS(t *testing.T) {
 	ca := tlstest.New(t)
 	back, own := backOptions(whoCalls(), mutual("grpc", ca)), fx.Options(certificate("gateway", ca.Issue("edge")), kernel.Set("gateway.tls.allow-anonymous", true))
 	remote(t, back, own, kernel.Set("gateway.tls.ca-file", ca.File)).open("GET /v1/say/hi", nil).expect(t, 200, `"edge"`)
-	remote(t, back, own, kernel.Set("gateway.tls.ca-file", tlstest.New(t).File)).open("GET /v1/say/hi", nil).expect(t, 503, "certificate")
+	remote(t, back, own, kernel.Set("gateway.tls.ca-file", tlstest.New(t).File)).open("GET /v1/say/hi", nil).expect(t, 503, "unavailable")
 }

@@ -30,8 +30,8 @@ type stream struct {
 	cancel  context.CancelCauseFunc
 	many    bool // the server sends a stream
 
-	decided bool // the first message has been asked for
-	opened  bool // the call will not be refused, or we have waited long enough
+	asked  bool // the first message has been asked for
+	opened bool // the call will not be refused, or we have waited long enough
 }
 
 // foreignPatience, in units of stream-header-wait, leaves a remote Keelson server the
@@ -62,13 +62,19 @@ func (s *stream) Header() (metadata.MD, error) {
 	}
 }
 
-func (s *stream) Trailer() metadata.MD { return forHTTP(s.ClientStream.Trailer()) }
+func (s *stream) Trailer() metadata.MD {
+	trailer := forHTTP(s.ClientStream.Trailer())
+	if !s.x.begun && s.x.framing == delimited {
+		s.x.moveReplyHeaders(trailer)
+	}
+	return trailer
+}
 
 func (s *stream) SendMsg(m any) error {
 	if err := s.x.body.err(); err != nil {
 		return err
 	}
-	return s.x.blame(s.ClientStream.SendMsg(m), m)
+	return s.x.explain(s.ClientStream.SendMsg(m), m)
 }
 
 // CloseSend does not let the handler take a body that broke off for a whole one.
@@ -81,43 +87,75 @@ func (s *stream) CloseSend() error {
 }
 
 func (s *stream) RecvMsg(m any) error {
-	var err error
-	if _, raw := m.(*httpbody.HttpBody); s.many && !s.decided && !raw { // a raw body brings its own type
-		err = s.recvFirst(m)
-	} else {
-		err = s.ClientStream.RecvMsg(m)
-	}
+	err := s.receive(m)
+	s.x.delimiter = false
 	if err == nil {
 		return nil
 	}
-	if s.many {
+	if !errors.Is(err, io.EOF) {
+		err = s.explain(err)
+		s.x.failure, s.x.truncated = status.Convert(err), s.x.framing == download
+	}
+	if s.many && !s.x.head {
 		s.forwardTrailers()
 	}
-	if _, ours := status.FromError(context.Cause(s.ctx)); ours && s.ctx.Err() != nil && !errors.Is(err, io.EOF) {
-		return context.Cause(s.ctx)
-	}
-	return s.x.blame(err, nil)
+	return err
 }
 
-func (s *stream) recvFirst(m any) error {
-	s.decided = true
+// explain prefers the reason for which the gateway itself has cancelled the call.
+func (s *stream) explain(err error) error {
+	if _, ours := status.FromError(context.Cause(s.ctx)); ours && s.ctx.Err() != nil {
+		return context.Cause(s.ctx)
+	}
+	return s.x.explain(s.gateway.hideConnectionError(s.ctx, err, s.ClientStream.Trailer()), nil)
+}
+
+func (s *stream) receive(m any) error {
+	first := !s.asked
+	s.asked = true
+	_, raw := m.(*httpbody.HttpBody)
+	switch {
+	case !s.many:
+		return s.ClientStream.RecvMsg(m)
+	case !first && s.x.head: // the headers are known, and the stream may never end
+		s.cancel(context.Canceled)
+		return io.EOF
+	case raw: // it brings its own type, so the headers wait for it
+		err := s.ClientStream.RecvMsg(m)
+		if err == nil {
+			s.x.framing = download
+		}
+		return err
+	case first:
+		return s.receiveFirst(m)
+	}
+	return s.ClientStream.RecvMsg(m)
+}
+
+func (s *stream) receiveFirst(m any) error {
 	_, marshaler := runtime.MarshalerForRequest(s.x.mux, &s.x.request)
 	contentType := marshaler.ContentType(m)
-	if s.opened {
+	begin := func() {
 		s.x.begin(contentType)
+		if s.x.head {
+			s.cancel(context.Canceled)
+		}
+	}
+	if s.opened {
+		begin()
 		return s.ClientStream.RecvMsg(m)
 	}
 	// Either the call is over, or its server is not Keelson's and may be silent.
 	begun := make(chan struct{})
-	quiet := time.AfterFunc(s.gateway.config.StreamHeaderWait, func() {
+	quiet := time.AfterFunc(s.x.config.StreamHeaderWait, func() {
 		defer close(begun)
-		s.x.begin(contentType)
+		begin()
 	})
 	err := s.ClientStream.RecvMsg(m)
 	if !quiet.Stop() {
 		<-begun
 	} else if err == nil || errors.Is(err, io.EOF) {
-		s.x.begin(contentType)
+		begin()
 	}
 	return err
 }

@@ -64,14 +64,15 @@ func Draining(ctx context.Context) <-chan struct{} {
 // call is one call, however it came, and the context of its interceptors and handler.
 type call struct {
 	serving.Request
-	counted serving.Call
-	gen     *generation
-	method  *method
-	origin  *origin // nil if it came from a socket
-	stream  *stream // nil if it is unary
-	idSent  bool    // the client has the id
-	began   time.Time
-	span    spans.Span
+	counted   serving.Call
+	gen       *generation
+	method    *method
+	origin    *origin // nil if it came from a socket
+	stream    *stream // nil if it is unary
+	idSent    bool    // the client has the id
+	began     time.Time
+	span      spans.Span
+	errorText string // of the handler's error, which the client may not have been sent
 
 	ask          sync.Once // sets draining
 	draining     <-chan struct{}
@@ -133,10 +134,26 @@ func (c *call) serveUnary(decode func(any) error, interceptor grpc.UnaryServerIn
 	if m.probe {
 		interceptor = nil
 	}
-	if c.origin != nil {
-		return m.unary(m.impl, c, decode, interceptor)
+	read := decode
+	if c.origin == nil {
+		read = func(into any) error { return c.readRequest(decode, into) }
 	}
-	return m.unary(m.impl, c, func(into any) error { return c.readRequest(decode, into) }, interceptor)
+	reply, failure := m.unary(m.impl, c, read, interceptor)
+	return reply, c.forClient(failure)
+}
+
+// forClient turns a handler's error into what its client may see. The error's own
+// methods may panic, so it must be called where the handler's panics are recovered.
+func (c *call) forClient(err error) error {
+	if err == nil {
+		return nil
+	}
+	sent := c.gen.server.errors.ForClient(c, c.method.name, err)
+	c.errorText = statusOf(err).Message()
+	if sent.Code() == codes.OK { // grpc-go has its own answer to that
+		return err
+	}
+	return sent.Err()
 }
 
 func (c *call) abandoned() bool { return c.origin != nil && c.origin.left }
@@ -185,7 +202,7 @@ func (c *call) end(err error, panicked any) error {
 	noReturn := err == errNoReturn //nolint:errorlint // a marker that is never wrapped
 	if noReturn {
 		Logger(c).Error("handler panicked", append(c.logFields(), zap.Any("panic", panicked), zap.Stack("stack"))...)
-		err = status.Error(codes.Internal, "internal error")
+		err = relay.Opaque(c, codes.Internal).Err()
 	}
 	// A failure's id goes in the trailers, since headers would rule out a client's retry.
 	if !c.idSent {
@@ -217,6 +234,9 @@ func (c *call) record(outcome *status.Status) {
 	s, took := c.gen.server, time.Since(c.began)
 	if s.metrics != nil {
 		s.metrics.observe(c.method, outcome.Code(), took)
+	}
+	if c.errorText != "" && c.aborted.Load() == nil {
+		outcome = status.New(outcome.Code(), c.errorText)
 	}
 	if c.span != nil {
 		relay.EndSpan(c.span, spans.Server, outcome)

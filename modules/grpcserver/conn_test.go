@@ -104,8 +104,8 @@ func parityCases(t *testing.T, stuck <-chan struct{}) []parityCase {
 			return grpc.SetHeader(ctx, metadata.Pairs("a", "line\nbreak"))
 		})},
 		{name: "status details", handler: failing(detailed.Err()), code: codes.FailedPrecondition, shows: "SOLD_OUT"},
-		{name: "a wrapped status", handler: failing(fmt.Errorf("while selling: %w", detailed.Err())), code: codes.FailedPrecondition, shows: "while selling"},
-		{name: "a plain error", handler: failing(errors.New("broken")), code: codes.Unknown, shows: "broken"},
+		{name: "a wrapped status", handler: failing(fmt.Errorf("while selling: %w", detailed.Err())), code: codes.FailedPrecondition, shows: `desc = no" [reason`},
+		{name: "a plain error", handler: failing(errors.New("broken")), code: codes.Unknown, shows: "desc = internal error (request id id-1)"},
 		{name: "a context error", handler: failing(context.DeadlineExceeded), code: codes.DeadlineExceeded},
 		{name: "a message that is not UTF-8", handler: failing(status.Error(codes.Aborted, "é\xff\xfe%\n")), code: codes.Aborted},
 		{name: "a code that does not exist", handler: failing(status.Error(99, "odd")), code: 99},

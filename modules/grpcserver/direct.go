@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/encoding"
+	"google.golang.org/grpc/encoding/gzip"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/peer"
@@ -37,7 +38,7 @@ type direct struct {
 	wantPeer                *peer.Peer
 	maxReply                int
 	inline, bare            bool      // see relay.ForHTTP
-	own                     [3]string // the values of the metadata that a transport adds
+	own                     [4]string // the values of the metadata that a transport adds
 
 	mu              sync.Mutex // guards the rest
 	header, trailer metadata.MD
@@ -166,11 +167,12 @@ func (d *direct) serve(held hold) {
 		held.release()
 	}()
 	if d.md == nil {
-		d.md = make(metadata.MD, 3)
+		d.md = make(metadata.MD, len(d.own))
 	}
-	d.own = [...]string{authority, contentType, userAgent}
+	d.own = [...]string{authority, contentType, userAgent, gzip.Name}
 	own := d.own[:]
 	d.md[":authority"], d.md["content-type"], d.md["user-agent"] = own[0:1:1], own[1:2:2], own[2:3:3]
+	d.md[acceptEncodingKey] = own[3:4:4]
 	ctx := grpc.NewContextWithServerTransportStream(metadata.NewIncomingContext(d, d.md), d)
 
 	decode := func(into any) error { return unmarshal(d.gen.codec, d.request, into) }

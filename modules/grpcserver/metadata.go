@@ -13,6 +13,8 @@ const (
 	authority   = "in-process"
 	contentType = "application/grpc"
 	userAgent   = "grpc-go/" + grpc.Version
+
+	acceptEncodingKey = "grpc-accept-encoding"
 )
 
 // reserved reports whether the transport keeps a key to itself.
@@ -30,7 +32,7 @@ func arrivesUnchanged(md metadata.MD, limit int) bool {
 	const perField, transportsOwn = 32, 1024 // as HTTP/2 counts, and an upper bound
 	size := transportsOwn
 	for key, values := range md {
-		if reserved(key) || key == "host" || key == "connection" || !validKey(key) {
+		if reserved(key) || key == "host" || key == "connection" || key == acceptEncodingKey || !validKey(key) {
 			return false
 		}
 		binary := strings.HasSuffix(key, "-bin")

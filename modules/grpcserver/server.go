@@ -19,10 +19,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	_ "google.golang.org/grpc/encoding/gzip" // clients in other languages expect every server to accept it
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/reflection"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/internal/relay"
 	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
@@ -48,6 +50,7 @@ type Server struct {
 	certs    *serving.Certificates
 	current  lifecycle.Handle[*generation]
 	unknown  method
+	errors   relay.ErrorFilter
 
 	mu       sync.Mutex // guards the rest, which is fixed once the server has run
 	started  bool
@@ -135,6 +138,7 @@ func (s *Server) Run(ctx context.Context, ready func()) error {
 	if s.mistakes != nil {
 		return s.mistakes
 	}
+	defer relay.ForwardLibraryLog(s.log)()
 	err := s.listener.Run(ctx, ready, s.build)
 	if running := s.running(); err != nil && running != "" {
 		return fmt.Errorf("%w (in %s)", err, running)

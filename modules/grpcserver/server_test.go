@@ -348,3 +348,12 @@ func TestEachRequestHasTheWholeReadTimeoutWhateverCameBefore(t *testing.T) {
 		time.Sleep(limit / 3)
 	}
 }
+
+func TestACompressedRequestIsServedWithinTheSizeLimit(t *testing.T) {
+	client := echopb.NewEchoClient(start(t, &echotest.Echo{}, kernel.Set("grpc.max-request-size", "1KiB")).Dial("grpc"))
+	for size, want := range map[int]codes.Code{100: codes.OK, 100_000: codes.ResourceExhausted} {
+		if _, err := client.Say(echotest.Context(t), &message{Data: make([]byte, size)}, grpc.UseCompressor("gzip")); status.Code(err) != want {
+			t.Errorf("%d bytes: %v", size, err)
+		}
+	}
+}

@@ -52,7 +52,7 @@ func (g *generation) serveStream(impl any, ss grpc.ServerStream, info *grpc.Stre
 	if c.abandoned() {
 		return context.Canceled
 	}
-	err = next(impl, s)
+	err = c.forClient(next(impl, s))
 	if err == nil && info.IsServerStream && c.wasTold() {
 		return errDraining() // OK would claim that the stream is complete
 	}

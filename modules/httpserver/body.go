@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"strings"
 	"sync/atomic"
 	"time"
 )
@@ -17,10 +18,20 @@ type body struct {
 	unread      atomic.Bool  // there may be more to come
 	whole       atomic.Bool  // it has been read to its end
 	ownDeadline atomic.Bool  // the handler has set one
-	streaming   atomic.Bool  // the handler replies while it reads, so silence is no fault
+	streaming   atomic.Bool  // it is a stream of messages, so silence is no fault
 	users       atomic.Int32 // calls of Read and Close that are under way
 	over        atomic.Bool  // the HTTP/1 handler has returned
 	refusal     atomic.Int32 // the status that its error deserves, if it is one of our limits
+}
+
+// isMessageStream reports whether the body is a stream in the protocol of gRPC or
+// Connect, whose client may be silent between two messages for any time.
+func isMessageStream(r *http.Request) bool {
+	if r.ContentLength >= 0 {
+		return false
+	}
+	kind := r.Header.Get("Content-Type")
+	return strings.HasPrefix(kind, "application/grpc") || strings.HasPrefix(kind, "application/connect+")
 }
 
 func (b *body) Read(p []byte) (int, error) {

@@ -10,13 +10,12 @@ import (
 
 func (w *reply) EnableFullDuplex() error {
 	w.x.body.stream()
-	w.duplex = w.x.original.ProtoMajor == 1
 	return w.controller().EnableFullDuplex()
 }
 
-// outrunsBody reports whether this is a two-way HTTP/1 stream whose body has not ended.
+// outrunsBody reports whether this is an HTTP/1 stream whose body has not ended.
 func (w *reply) outrunsBody() bool {
-	return w.duplex && w.x.original.ContentLength != 0 && !w.x.body.whole.Load()
+	return w.x.original.ProtoMajor == 1 && w.x.body.streaming.Load() && !w.x.body.whole.Load()
 }
 
 // promisedReuse reports whether a header has gone out that lets the client send another

@@ -23,6 +23,8 @@ type exchange struct {
 	// Middleware such as http.TimeoutHandler sets these from another goroutine.
 	reached  atomic.Pointer[route]
 	reported atomic.Pointer[string]
+
+	carriesStreams atomic.Bool // middleware has hijacked the connection to speak HTTP/2
 }
 
 func (p *pipeline) newExchange(w http.ResponseWriter, r *http.Request) *exchange {
@@ -37,6 +39,7 @@ func (p *pipeline) newExchange(w http.ResponseWriter, r *http.Request) *exchange
 	if r.ContentLength != 0 {
 		x.body.ReadCloser, x.body.x = http.MaxBytesReader(w, r.Body, int64(p.config.MaxRequestSize)), x
 		x.body.unread.Store(true)
+		x.body.streaming.Store(isMessageStream(r))
 		x.request.Body = &x.body
 	}
 	return x

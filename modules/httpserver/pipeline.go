@@ -41,7 +41,7 @@ func (s *Server) newPipeline() (*pipeline, error) {
 			p.ordinary.Handle(rt.pattern, rt)
 		}
 	}
-	p.next = p.mux
+	p.next = http.HandlerFunc(p.route)
 	for i, wrap := range slices.Backward(middleware) {
 		if p.next = wrap(p.next); p.next == nil {
 			return nil, fmt.Errorf("middleware %d of %d returned no handler", i+1, len(middleware))
@@ -50,7 +50,23 @@ func (s *Server) newPipeline() (*pipeline, error) {
 	return p, nil
 }
 
-func (p *pipeline) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+func (p *pipeline) ServeHTTP(w http.ResponseWriter, r *http.Request) { p.serve(w, r, p.next) }
+
+// route is the innermost handler. Middleware such as h2c.NewHandler turns one request
+// into an HTTP/2 connection, and sends its streams here. Each is a request of its own,
+// which needs its own id, limits and metrics.
+func (p *pipeline) route(w http.ResponseWriter, r *http.Request) {
+	if x := exchangeOf(r.Context()); x == nil || !x.carriesStreams.Load() {
+		p.mux.ServeHTTP(w, r)
+		return
+	}
+	defer serving.BeginStream(r)()
+	stream := *r
+	stream.Proto, stream.ProtoMajor, stream.ProtoMinor = "HTTP/2.0", 2, 0 // also the one that asked for the upgrade
+	p.serve(w, &stream, p.mux)
+}
+
+func (p *pipeline) serve(w http.ResponseWriter, r *http.Request, next http.Handler) {
 	x := p.newExchange(w, r)
 	if probe := p.probes[r.URL.Path]; probe != nil {
 		probe.ServeHTTP(&x.reply, &x.request)
@@ -76,7 +92,7 @@ func (p *pipeline) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.ContentLength > int64(p.config.MaxRequestSize) {
 		x.reply.refuse(http.StatusRequestEntityTooLarge)
 	} else {
-		p.next.ServeHTTP(&x.reply, &x.request)
+		next.ServeHTTP(&x.reply, &x.request)
 	}
 	failure = nil
 }

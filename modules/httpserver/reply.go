@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/net/http/httpguts"
+
 	"github.com/keelson/keelson/modules/serving"
 )
 
@@ -22,7 +24,6 @@ type reply struct {
 	status   int // zero until the final header is written
 	bytes    int64
 	hijacked net.Conn
-	duplex   bool // over HTTP/1
 	flushed  bool
 	replaced bool        // the handler's body is dropped
 	aborted  bool        // with http.ErrAbortHandler
@@ -126,6 +127,7 @@ func (w *reply) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	conn, buffered, err := w.controller().Hijack()
 	if err == nil {
 		w.hijacked = conn
+		w.x.carriesStreams.Store(asksForH2C(w.x.original))
 		w.x.body.unread.Store(false)
 	}
 	return conn, buffered, err
@@ -135,6 +137,11 @@ func (w *reply) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 func (w *reply) CloseNotify() <-chan bool {
 	notifier, _ := w.ResponseWriter.(interface{ CloseNotify() <-chan bool })
 	return notifier.CloseNotify()
+}
+
+// asksForH2C reports whether r is the preface of HTTP/2, or an upgrade to it.
+func asksForH2C(r *http.Request) bool {
+	return r.Method == "PRI" || httpguts.HeaderValuesContainsToken(r.Header["Upgrade"], "h2c")
 }
 
 func (w *reply) Unwrap() http.ResponseWriter { return w.ResponseWriter }

@@ -1,6 +1,7 @@
 package serving
 
 import (
+	"crypto/tls"
 	"errors"
 	"io"
 	"net"
@@ -140,4 +141,13 @@ func (c *conn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(c.stream, r
 func (c *conn) Close() error {
 	defer c.gen.conns.Delete(c.remote)
 	return c.stream.Close()
+}
+
+// rawConn returns the connection under c, which a generation's listener has accepted.
+func rawConn(c net.Conn) *conn {
+	if secure, is := c.(*tls.Conn); is {
+		c = secure.NetConn()
+	}
+	raw, _ := c.(*conn)
+	return raw
 }

@@ -54,13 +54,18 @@ type Call struct {
 // Begin counts a call on a multiplexed connection. peer is the very value that the
 // connection's RemoteAddr returned; any other, or nil, is a call from inside the process.
 func (g *Generation) Begin(peer net.Addr) Call {
-	var c *conn
+	return g.begin(g.connOf(peer), multiplexed)
+}
+
+// connOf returns the open connection whose RemoteAddr returned this very value, or nil.
+func (g *Generation) connOf(peer net.Addr) *conn {
 	switch peer.(type) {
 	case *net.TCPAddr, *net.UnixAddr: // others may not be comparable
 		found, _ := g.conns.Load(peer)
-		c, _ = found.(*conn)
+		c, _ := found.(*conn)
+		return c
 	}
-	return g.begin(c, multiplexed)
+	return nil
 }
 
 func (g *Generation) begin(c *conn, as usage) Call {

@@ -26,7 +26,7 @@ func (l *Listener) RunHTTP(ctx context.Context, ready func(), server *http.Serve
 		if h.next == nil { // never http.DefaultServeMux
 			h.next = http.NotFoundHandler()
 		}
-		server.Handler, server.ConnState = h, connState
+		server.Handler, server.ConnState = h, g.connState
 		server.ErrorLog = log.New(errorLog{l.log}, "", 0)
 		server.BaseContext = func(net.Listener) context.Context { return g.ctx }
 		server.ConnContext = func(ctx context.Context, c net.Conn) context.Context {
@@ -57,18 +57,24 @@ type httpConn struct {
 	handler *httpHandler
 }
 
-func rawConn(c net.Conn) *conn {
-	if secure, is := c.(*tls.Conn); is {
-		c = secure.NetConn()
+// connState follows the states of a connection. Middleware that has hijacked one to
+// speak HTTP/2 on it, as package h2c does, reports them too, for a wrapper of its own.
+func (g *Generation) connState(nc net.Conn, state http.ConnState) {
+	c := rawConn(nc)
+	if c == nil {
+		c = g.connOf(nc.RemoteAddr())
 	}
-	raw, _ := c.(*conn)
-	return raw
-}
-
-func connState(nc net.Conn, state http.ConnState) {
-	switch c := rawConn(nc); state {
+	if c == nil {
+		return
+	}
+	switch state {
 	case http.StateActive:
 		c.active.Store(true)
+		if c.usage.CompareAndSwap(hijacked, multiplexed) {
+			// The request that was hijacked lasts as long as the connection, so from here
+			// on only the streams count as its work.
+			c.calls.Add(-1)
+		}
 	case http.StateIdle:
 		if c.usage.Load() != unused { // HTTP/2's preface passes through both states
 			c.touch()
@@ -96,6 +102,18 @@ func (h *httpHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Connection", "close")
 	}
 	h.next.ServeHTTP(w, r)
+}
+
+// BeginStream counts a request that middleware serves over a connection which it has
+// hijacked, as package h2c does. RunHTTP counts every other request itself.
+func BeginStream(r *http.Request) (end func()) {
+	c, served := r.Context().Value(connKey{}).(*httpConn)
+	if !served {
+		return func() {}
+	}
+	c.calls.Add(1)
+	c.gen.calls.Add(1)
+	return Call{c.gen, c.conn}.End
 }
 
 // retiring spares HTTP/2 until the drain, since there the header means GOAWAY.

@@ -10,6 +10,7 @@ package echopb
 
 import (
 	_ "google.golang.org/genproto/googleapis/api/annotations"
+	httpbody "google.golang.org/genproto/googleapis/api/httpbody"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -88,14 +89,15 @@ var File_modules_internal_echopb_echo_proto protoreflect.FileDescriptor
 
 const file_modules_internal_echopb_echo_proto_rawDesc = "" +
 	"\n" +
-	"\"modules/internal/echopb/echo.proto\x12\x0fkeelson.echo.v1\x1a\x1cgoogle/api/annotations.proto\"G\n" +
+	"\"modules/internal/echopb/echo.proto\x12\x0fkeelson.echo.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x19google/api/httpbody.proto\"G\n" +
 	"\aMessage\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\x05R\x05count\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data2\xee\x02\n" +
-	"\x04Echo\x12_\n" +
-	"\x03Say\x12\x18.keelson.echo.v1.Message\x1a\x18.keelson.echo.v1.Message\"$\x82\xd3\xe4\x93\x02\x1e:\x01*Z\x10\x12\x0e/v1/say/{text}\"\a/v1/say\x12W\n" +
-	"\x05Watch\x12\x18.keelson.echo.v1.Message\x1a\x18.keelson.echo.v1.Message\"\x18\x82\xd3\xe4\x93\x02\x12\x12\x10/v1/watch/{text}0\x01\x12W\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data2\xe0\x03\n" +
+	"\x04Echo\x12v\n" +
+	"\x03Say\x12\x18.keelson.echo.v1.Message\x1a\x18.keelson.echo.v1.Message\";\x82\xd3\xe4\x93\x025:\x01*Z\x10\x12\x0e/v1/say/{text}Z\x15\x12\x13/v1/files/{text=**}\"\a/v1/say\x12W\n" +
+	"\x05Watch\x12\x18.keelson.echo.v1.Message\x1a\x18.keelson.echo.v1.Message\"\x18\x82\xd3\xe4\x93\x02\x12\x12\x10/v1/watch/{text}0\x01\x12Y\n" +
+	"\bDownload\x12\x18.keelson.echo.v1.Message\x1a\x14.google.api.HttpBody\"\x1b\x82\xd3\xe4\x93\x02\x15\x12\x13/v1/download/{text}0\x01\x12W\n" +
 	"\aCollect\x12\x18.keelson.echo.v1.Message\x1a\x18.keelson.echo.v1.Message\"\x16\x82\xd3\xe4\x93\x02\x10:\x01*\"\v/v1/collect(\x01\x12S\n" +
 	"\x04Chat\x12\x18.keelson.echo.v1.Message\x1a\x18.keelson.echo.v1.Message\"\x13\x82\xd3\xe4\x93\x02\r:\x01*\"\b/v1/chat(\x010\x012[\n" +
 	"\x05Rival\x12R\n" +
@@ -115,21 +117,24 @@ func file_modules_internal_echopb_echo_proto_rawDescGZIP() []byte {
 
 var file_modules_internal_echopb_echo_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
 var file_modules_internal_echopb_echo_proto_goTypes = []any{
-	(*Message)(nil), // 0: keelson.echo.v1.Message
+	(*Message)(nil),           // 0: keelson.echo.v1.Message
+	(*httpbody.HttpBody)(nil), // 1: google.api.HttpBody
 }
 var file_modules_internal_echopb_echo_proto_depIdxs = []int32{
 	0, // 0: keelson.echo.v1.Echo.Say:input_type -> keelson.echo.v1.Message
 	0, // 1: keelson.echo.v1.Echo.Watch:input_type -> keelson.echo.v1.Message
-	0, // 2: keelson.echo.v1.Echo.Collect:input_type -> keelson.echo.v1.Message
-	0, // 3: keelson.echo.v1.Echo.Chat:input_type -> keelson.echo.v1.Message
-	0, // 4: keelson.echo.v1.Rival.Say:input_type -> keelson.echo.v1.Message
-	0, // 5: keelson.echo.v1.Echo.Say:output_type -> keelson.echo.v1.Message
-	0, // 6: keelson.echo.v1.Echo.Watch:output_type -> keelson.echo.v1.Message
-	0, // 7: keelson.echo.v1.Echo.Collect:output_type -> keelson.echo.v1.Message
-	0, // 8: keelson.echo.v1.Echo.Chat:output_type -> keelson.echo.v1.Message
-	0, // 9: keelson.echo.v1.Rival.Say:output_type -> keelson.echo.v1.Message
-	5, // [5:10] is the sub-list for method output_type
-	0, // [0:5] is the sub-list for method input_type
+	0, // 2: keelson.echo.v1.Echo.Download:input_type -> keelson.echo.v1.Message
+	0, // 3: keelson.echo.v1.Echo.Collect:input_type -> keelson.echo.v1.Message
+	0, // 4: keelson.echo.v1.Echo.Chat:input_type -> keelson.echo.v1.Message
+	0, // 5: keelson.echo.v1.Rival.Say:input_type -> keelson.echo.v1.Message
+	0, // 6: keelson.echo.v1.Echo.Say:output_type -> keelson.echo.v1.Message
+	0, // 7: keelson.echo.v1.Echo.Watch:output_type -> keelson.echo.v1.Message
+	1, // 8: keelson.echo.v1.Echo.Download:output_type -> google.api.HttpBody
+	0, // 9: keelson.echo.v1.Echo.Collect:output_type -> keelson.echo.v1.Message
+	0, // 10: keelson.echo.v1.Echo.Chat:output_type -> keelson.echo.v1.Message
+	0, // 11: keelson.echo.v1.Rival.Say:output_type -> keelson.echo.v1.Message
+	6, // [6:12] is the sub-list for method output_type
+	0, // [0:6] is the sub-list for method input_type
 	0, // [0:0] is the sub-list for extension type_name
 	0, // [0:0] is the sub-list for extension extendee
 	0, // [0:0] is the sub-list for field type_name

@@ -10,6 +10,7 @@ package echopb
 
 import (
 	context "context"
+	httpbody "google.golang.org/genproto/googleapis/api/httpbody"
 	grpc "google.golang.org/grpc"
 	codes "google.golang.org/grpc/codes"
 	status "google.golang.org/grpc/status"
@@ -21,10 +22,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Echo_Say_FullMethodName     = "/keelson.echo.v1.Echo/Say"
-	Echo_Watch_FullMethodName   = "/keelson.echo.v1.Echo/Watch"
-	Echo_Collect_FullMethodName = "/keelson.echo.v1.Echo/Collect"
-	Echo_Chat_FullMethodName    = "/keelson.echo.v1.Echo/Chat"
+	Echo_Say_FullMethodName      = "/keelson.echo.v1.Echo/Say"
+	Echo_Watch_FullMethodName    = "/keelson.echo.v1.Echo/Watch"
+	Echo_Download_FullMethodName = "/keelson.echo.v1.Echo/Download"
+	Echo_Collect_FullMethodName  = "/keelson.echo.v1.Echo/Collect"
+	Echo_Chat_FullMethodName     = "/keelson.echo.v1.Echo/Chat"
 )
 
 // EchoClient is the client API for Echo service.
@@ -37,6 +39,8 @@ type EchoClient interface {
 	Say(ctx context.Context, in *Message, opts ...grpc.CallOption) (*Message, error)
 	// Watch answers one message with many.
 	Watch(ctx context.Context, in *Message, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Message], error)
+	// Download answers one message with the pieces of a file.
+	Download(ctx context.Context, in *Message, opts ...grpc.CallOption) (grpc.ServerStreamingClient[httpbody.HttpBody], error)
 	// Collect answers many messages with one.
 	Collect(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[Message, Message], error)
 	// Chat answers many messages with many.
@@ -80,9 +84,28 @@ func (c *echoClient) Watch(ctx context.Context, in *Message, opts ...grpc.CallOp
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Echo_WatchClient = grpc.ServerStreamingClient[Message]
 
+func (c *echoClient) Download(ctx context.Context, in *Message, opts ...grpc.CallOption) (grpc.ServerStreamingClient[httpbody.HttpBody], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Echo_ServiceDesc.Streams[1], Echo_Download_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[Message, httpbody.HttpBody]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Echo_DownloadClient = grpc.ServerStreamingClient[httpbody.HttpBody]
+
 func (c *echoClient) Collect(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[Message, Message], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Echo_ServiceDesc.Streams[1], Echo_Collect_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Echo_ServiceDesc.Streams[2], Echo_Collect_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -95,7 +118,7 @@ type Echo_CollectClient = grpc.ClientStreamingClient[Message, Message]
 
 func (c *echoClient) Chat(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Message, Message], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Echo_ServiceDesc.Streams[2], Echo_Chat_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Echo_ServiceDesc.Streams[3], Echo_Chat_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -116,6 +139,8 @@ type EchoServer interface {
 	Say(context.Context, *Message) (*Message, error)
 	// Watch answers one message with many.
 	Watch(*Message, grpc.ServerStreamingServer[Message]) error
+	// Download answers one message with the pieces of a file.
+	Download(*Message, grpc.ServerStreamingServer[httpbody.HttpBody]) error
 	// Collect answers many messages with one.
 	Collect(grpc.ClientStreamingServer[Message, Message]) error
 	// Chat answers many messages with many.
@@ -135,6 +160,9 @@ func (UnimplementedEchoServer) Say(context.Context, *Message) (*Message, error) 
 }
 func (UnimplementedEchoServer) Watch(*Message, grpc.ServerStreamingServer[Message]) error {
 	return status.Error(codes.Unimplemented, "method Watch not implemented")
+}
+func (UnimplementedEchoServer) Download(*Message, grpc.ServerStreamingServer[httpbody.HttpBody]) error {
+	return status.Error(codes.Unimplemented, "method Download not implemented")
 }
 func (UnimplementedEchoServer) Collect(grpc.ClientStreamingServer[Message, Message]) error {
 	return status.Error(codes.Unimplemented, "method Collect not implemented")
@@ -192,6 +220,17 @@ func _Echo_Watch_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Echo_WatchServer = grpc.ServerStreamingServer[Message]
 
+func _Echo_Download_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(Message)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(EchoServer).Download(m, &grpc.GenericServerStream[Message, httpbody.HttpBody]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Echo_DownloadServer = grpc.ServerStreamingServer[httpbody.HttpBody]
+
 func _Echo_Collect_Handler(srv interface{}, stream grpc.ServerStream) error {
 	return srv.(EchoServer).Collect(&grpc.GenericServerStream[Message, Message]{ServerStream: stream})
 }
@@ -222,6 +261,11 @@ var Echo_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Watch",
 			Handler:       _Echo_Watch_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "Download",
+			Handler:       _Echo_Download_Handler,
 			ServerStreams: true,
 		},
 		{

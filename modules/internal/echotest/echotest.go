@@ -14,10 +14,13 @@ import (
 	"go.uber.org/fx/fxtest"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+	"google.golang.org/genproto/googleapis/api/httpbody"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
@@ -30,8 +33,9 @@ const Patience = 60 * time.Second
 // Echo answers with what it is sent, except where it is given a function.
 type Echo struct {
 	echopb.UnimplementedEchoServer
-	OnSay   func(context.Context, *echopb.Message) (*echopb.Message, error)
-	OnWatch func(*echopb.Message, echopb.Echo_WatchServer) error
+	OnSay     func(context.Context, *echopb.Message) (*echopb.Message, error)
+	OnWatch   func(*echopb.Message, echopb.Echo_WatchServer) error
+	OnCollect func(echopb.Echo_CollectServer) error
 }
 
 // Say returns the message.
@@ -55,8 +59,24 @@ func (e *Echo) Watch(m *echopb.Message, stream echopb.Echo_WatchServer) error {
 	return nil
 }
 
+// Download sends the text, count times. It then fails if the text is "broken".
+func (*Echo) Download(m *echopb.Message, stream echopb.Echo_DownloadServer) error {
+	for range m.GetCount() {
+		if err := stream.Send(&httpbody.HttpBody{ContentType: "text/csv", Data: []byte(m.GetText())}); err != nil {
+			return err
+		}
+	}
+	if m.GetText() == "broken" {
+		return status.Error(codes.DataLoss, "the rest is lost")
+	}
+	return nil
+}
+
 // Collect joins the texts.
-func (*Echo) Collect(stream echopb.Echo_CollectServer) error {
+func (e *Echo) Collect(stream echopb.Echo_CollectServer) error {
+	if e.OnCollect != nil {
+		return e.OnCollect(stream)
+	}
 	var all echopb.Message
 	if err := each(stream.Recv, func(m *echopb.Message) error { all.Text += m.GetText(); return nil }); err != nil {
 		return err
