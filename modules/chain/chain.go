@@ -1,5 +1,6 @@
-// Package chain runs a daemon that follows an outside stream as a list of plugins,
-// in which health is a position and not a dependency.
+// Package chain runs a daemon that reads an outside stream and passes each event through
+// a list of plugins. The daemon's health is judged from the events that reach one position
+// in that list.
 //
 //	Source ─▶ head ─▶ plugin ─▶ plugin ─▶ probe ─▶ plugin
 //	           ▲        │         │
@@ -11,8 +12,8 @@
 // [State] that every event carries. The [Probe] turns what reaches it into readiness
 // and liveness.
 //
-// On stop the source ends, and then each plugin in turn is asked to hand on what it
-// holds. The question travels apart from the events, so no inbox can delay it.
+// On stop the source ends, and then each plugin in turn is asked to drain: to hand on the
+// events that it holds. The request has a channel of its own, so a full inbox cannot delay it.
 package chain
 
 import (
@@ -34,12 +35,12 @@ type Chain[T any] struct {
 	plugins []Plugin[T]
 	probe   *probe[T]
 
-	latest  atomic.Pointer[walk[T]]
+	latest  atomic.Pointer[generation[T]]
 	entered atomic.Uint64
 	dropped []atomic.Uint64 // by plugin
 }
 
-// New returns a chain that walks the source's events through the plugins, in order.
+// New returns a chain that passes the source's events through the plugins, in order.
 // It adds the checks name/connected, name/warm and name/silence to the registry.
 func New[T any](name string, config Config, registry *probes.Registry, source Source[T], plugins ...Plugin[T]) (*Chain[T], error) {
 	if f, isFunc := source.(SourceFunc[T]); name == "" || registry == nil || source == nil || isFunc && f == nil {
@@ -64,7 +65,8 @@ func New[T any](name string, config Config, registry *probes.Registry, source So
 		}
 	}
 	var err error
-	if c.probe, err = newProbe[T](registry, name, config.Silence); err != nil {
+	c.probe, err = newProbe[T](registry, name, config.Silence)
+	if err != nil {
 		return nil, err
 	}
 	for i, p := range c.plugins {
@@ -88,15 +90,15 @@ func (c *Chain[T]) LifecycleOptions() []lifecycle.Option {
 func (c *Chain[T]) Run(ctx context.Context, ready func()) error {
 	last := c.latest.Load()
 	if last != nil {
-		if who := last.lingering(); who != "" {
+		if who := last.stillRunning(); who != "" {
 			return fmt.Errorf("%s is still running from an earlier generation", who)
 		}
 	}
-	w := newWalk(ctx, c)
-	defer w.end()
-	if !c.latest.CompareAndSwap(last, w) {
+	g := newGeneration(ctx, c)
+	defer g.end()
+	if !c.latest.CompareAndSwap(last, g) {
 		return errors.New("the chain is already running")
 	}
-	defer c.probe.fold(State{}) // a stuck plugin may have kept Disconnected from it
-	return w.run(ready)
+	defer c.probe.setState(State{}) // a stuck plugin may have kept Disconnected from it
+	return g.run(ready)
 }

@@ -12,8 +12,8 @@ import (
 // Each step of a drain may use a share of the time that is left, so that one that
 // hangs never starves the rest.
 const (
-	answerShare = 2.0 / 3
-	tidyShare   = 1.0 / 4
+	drainShare   = 2.0 / 3 // for the source to end, or a plugin to drain
+	cleanupShare = 1.0 / 4 // for passing on what a stuck plugin has left
 )
 
 // UnansweredError names the source or a plugin that did not finish in time.
@@ -33,56 +33,57 @@ func (e *UnansweredError) Error() string {
 }
 
 // drain ends the source and then asks each plugin in turn. Commands enter only
-// between two questions, so nothing new reaches a plugin while it drains.
-func (w *walk[T]) drain(sourceEnded <-chan error) {
-	w.await(sourceEnded, "", w.links)
-	w.sourceOver.Store(true)
-	w.admit(func() { w.head.disconnect(context.Cause(w.stopping)) })
-	for i, l := range w.links {
-		w.ask(l, w.links[i+1:])
-		if w.head.waiting.Load() {
-			w.admit(w.head.settle)
+// between the drains of two plugins, so nothing new reaches a plugin while it drains.
+func (g *generation[T]) drain(sourceEnded <-chan error) {
+	g.await(sourceEnded, "", g.links)
+	g.sourceEnded.Store(true)
+	g.atHead(func() { g.head.disconnect(context.Cause(g.stopping)) })
+	for i, l := range g.links {
+		g.ask(l, g.links[i+1:])
+		if g.head.waiting.Load() {
+			g.atHead(g.head.enterQueued)
 		}
 	}
 }
 
-// admit runs f at the head, unless a handler that is stuck may be holding that.
-func (w *walk[T]) admit(f func()) {
-	if !slices.ContainsFunc(w.links, (*Link[T]).stillStuck) {
-		w.await(lifecycle.Go(func() error { f(); return nil }), "", w.links)
+// atHead runs f, which locks the head, unless a stuck plugin may be holding that lock.
+func (g *generation[T]) atHead(f func()) {
+	if !slices.ContainsFunc(g.links, (*Link[T]).stillStuck) {
+		g.await(lifecycle.Go(func() error { f(); return nil }), "", g.links)
 	}
 }
 
-func (w *walk[T]) ask(l *Link[T], later []*Link[T]) {
+func (g *generation[T]) ask(l *Link[T], later []*Link[T]) {
 	close(l.ask)
 	if l.inbox == nil {
-		l.answer = lifecycle.Go(l.finish)
+		l.answer = lifecycle.Go(l.drainSynchronous)
 	}
-	if l.stillStuck() { // it has been named, or the one that it is waiting for has
+	if l.stillStuck() { // an earlier step has already reported it, or the plugin that blocks it
 		l.cancel(context.DeadlineExceeded)
 		return
 	}
-	answered := w.await(l.answer, l.plugin.Name, later)
+	answered := g.await(l.answer, l.plugin.Name, later)
 	l.drained.Store(true)
 	if answered {
 		return
 	}
-	l.cut.Store(true)
+	l.abandoned.Store(true)
 	l.cancel(context.DeadlineExceeded)
 	if l.inbox == nil {
 		l.stuck = true
 		return
 	}
-	if inTime, _ := w.wait(lifecycle.Go(l.salvage), tidyShare); !inTime {
-		w.fail(fmt.Errorf("%d events did not leave the inbox of plugin %s", l.inbox.len(), l.plugin.Name))
+	inTime, _ := g.wait(lifecycle.Go(l.dropInbox), cleanupShare)
+	if !inTime {
+		g.fail(fmt.Errorf("%d events did not leave the inbox of plugin %s", l.inbox.len(), l.plugin.Name))
 	}
 }
 
 // await waits for a step of the named plugin, or of the source, whose events go on
 // to the later links. It records what goes wrong, and reports whether the step ended.
-func (w *walk[T]) await(done <-chan error, plugin string, later []*Link[T]) bool {
+func (g *generation[T]) await(done <-chan error, plugin string, later []*Link[T]) bool {
 	began := time.Now()
-	inTime, err := w.wait(done, answerShare)
+	inTime, err := g.wait(done, drainShare)
 	if err != nil && plugin != "" {
 		err = fmt.Errorf("plugin %s: %w", plugin, err)
 	}
@@ -98,21 +99,21 @@ func (w *walk[T]) await(done <-chan error, plugin string, later []*Link[T]) bool
 		err = &UnansweredError{Plugin: plugin, Waited: time.Since(began)}
 	}
 	if err != nil {
-		w.fail(err)
+		g.fail(err)
 	}
 	return inTime
 }
 
-func (w *walk[T]) wait(done <-chan error, share float64) (inTime bool, err error) {
+func (g *generation[T]) wait(done <-chan error, share float64) (inTime bool, err error) {
 	for {
-		asked := w.ctx.Done() // a request to stop brings a deadline of its own
-		if w.ctx.Err() != nil {
+		asked := g.ctx.Done() // a request to stop brings a deadline of its own
+		if g.ctx.Err() != nil {
 			asked = nil
 		}
 		select {
 		case err := <-done:
 			return true, err
-		case <-time.After(w.share(share)):
+		case <-time.After(g.share(share)):
 			return false, nil
 		case <-asked:
 		}
@@ -120,10 +121,10 @@ func (w *walk[T]) wait(done <-chan error, share float64) (inTime bool, err error
 }
 
 // share returns a part of the time that is left to a generation that is stopping.
-func (w *walk[T]) share(part float64) time.Duration {
-	deadline, limited := lifecycle.StopContext(w.ctx).Deadline()
+func (g *generation[T]) share(part float64) time.Duration {
+	deadline, limited := lifecycle.StopContext(g.ctx).Deadline()
 	if !limited {
-		deadline = w.limit()
+		deadline = g.limit()
 	}
 	return time.Duration(part * float64(time.Until(deadline)))
 }

@@ -1,6 +1,6 @@
 package chain
 
-// Command is an event that speaks of the chain and carries no payload. A plugin
+// Command is an event that says something about the chain, and carries no payload. A plugin
 // may define its own, best named "plugin/what", such as "index/ready".
 type Command string
 
@@ -48,14 +48,14 @@ type Event[T any] struct {
 	Payload T
 	// Command is empty for a payload.
 	Command Command
-	// State is stamped at the head. That of a command includes its own effect.
+	// State is set when the event enters. For a command, it includes that command's effect.
 	State
 	// DroppedBy names the first plugin that dropped or superseded the event.
 	DroppedBy string
 	// Cause is why the source's connection ended, for Disconnected. Else it is nil.
 	Cause error
 
-	through chan struct{} // told when a Flush leaves the last plugin
+	flushed chan struct{} // gets a value when a Flush leaves the last plugin
 }
 
 // Live reports whether e is a payload that no plugin has dropped.

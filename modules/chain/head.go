@@ -6,20 +6,20 @@ import (
 	"sync/atomic"
 )
 
-// mostQueued bounds the commands that plugins have raised and that have not entered.
-const mostQueued = 1 << 16
+// maxQueued bounds the commands that plugins have raised and that have not entered.
+const maxQueued = 1 << 16
 
 // head is where events enter, one at a time, and are stamped with the state.
 type head[T any] struct {
-	walk   *walk[T]
-	first  *Link[T]
-	cooled chan struct{} // holds a token from a plugin's Cold until the source takes it
+	generation *generation[T]
+	first      *Link[T]
+	cooled     chan struct{} // has a value from a plugin's Cold until the source takes it
 
-	turn  turn // guards state and batch
+	entry eventLock // guards state and batch
 	state State
 	batch []Command
 
-	// Raising takes only mu, which is never held across a plugin's code.
+	// Link.Raise takes only mu, which is never held while a plugin's code runs.
 	mu      sync.Mutex // guards queued
 	queued  []Command
 	waiting atomic.Bool // queued is not empty
@@ -28,60 +28,60 @@ type head[T any] struct {
 
 func (h *head[T]) queue(plugin string, command Command) {
 	if command == "" {
-		h.walk.fail(fmt.Errorf("plugin %s: %w", plugin, errEmptyCommand))
+		h.generation.fail(fmt.Errorf("plugin %s: %w", plugin, errEmptyCommand))
 		return
 	}
 	h.mu.Lock()
-	full := len(h.queued) == mostQueued
+	full := len(h.queued) == maxQueued
 	if !full {
 		h.queued = append(h.queued, command)
 		h.waiting.Store(true)
 	}
 	h.mu.Unlock()
 	if full {
-		h.walk.fail(fmt.Errorf("plugin %s: raised %q with %d commands already waiting to enter", plugin, command, mostQueued))
+		h.generation.fail(fmt.Errorf("plugin %s: raised %q with %d commands already waiting to enter", plugin, command, maxQueued))
 	}
-	nudge(h.raised)
+	signal(h.raised)
 }
 
-// pump lets commands in while the source has nothing to say.
-func (h *head[T]) pump() error {
+// enterWhileIdle lets the plugins' commands enter even when the source emits nothing.
+func (h *head[T]) enterWhileIdle() error {
 	for {
 		select {
 		case <-h.raised:
-			h.settle()
-		case <-h.walk.stopping.Done():
+			h.enterQueued()
+		case <-h.generation.stopping.Done():
 			return nil
 		}
 	}
 }
 
-// settle lets in every command that is waiting.
-func (h *head[T]) settle() {
-	h.turn.take()
-	defer h.turn.give()
-	h.letIn()
+// enterQueued lets every queued command enter.
+func (h *head[T]) enterQueued() {
+	h.entry.lock()
+	defer h.entry.unlock()
+	h.enterQueuedLocked()
 }
 
 // disconnect closes the connection, if one is open, after the commands it caused.
 func (h *head[T]) disconnect(cause error) {
-	h.turn.take()
-	defer h.turn.give()
-	h.letIn()
+	h.entry.lock()
+	defer h.entry.unlock()
+	h.enterQueuedLocked()
 	h.command(Disconnected, cause)
-	h.letIn()
+	h.enterQueuedLocked()
 }
 
-// letIn is settle for a caller that has the turn.
-func (h *head[T]) letIn() {
-	for h.waiting.Load() && !h.walk.over.Load() {
+// enterQueuedLocked is enterQueued for a caller that holds h.entry.
+func (h *head[T]) enterQueuedLocked() {
+	for h.waiting.Load() && !h.generation.returned.Load() {
 		h.mu.Lock()
 		h.batch, h.queued = h.queued, h.batch[:0]
 		h.waiting.Store(false)
 		h.mu.Unlock()
 		for _, command := range h.batch {
 			if command == Cold || command == Disconnected {
-				nudge(h.cooled)
+				signal(h.cooled)
 			}
 			h.command(command, nil)
 		}
@@ -98,11 +98,12 @@ func (h *head[T]) command(command Command, cause error) {
 
 func (h *head[T]) enter(e Event[T]) {
 	e.State = h.state
-	h.walk.chain.entered.Add(1)
+	h.generation.chain.entered.Add(1)
 	h.first.receive(e)
 }
 
-func nudge(ch chan<- struct{}) {
+// signal puts a value in a channel of capacity one, unless one is already there.
+func signal(ch chan<- struct{}) {
 	select {
 	case ch <- struct{}{}:
 	default:

@@ -5,25 +5,25 @@ import (
 	"sync/atomic"
 )
 
-// mostSpilled is how many events may wait beyond the inboxes' bounds before a
+// maxOverflow is how many events may wait beyond the inboxes' bounds before a
 // source that has been asked to stop is refused.
-const mostSpilled = 1 << 16
+const maxOverflow = 1 << 16
 
 // inbox is the bounded queue of a plugin that has a goroutine. Once the chain is
-// stopping, what does not fit spills over instead of blocking its sender, so that
-// the source can end and earlier plugins can answer whatever this one is doing.
+// stopping, an event that does not fit goes to an overflow list and does not block its
+// sender. The source can then end, and earlier plugins can drain, even if this one is stuck.
 type inbox[T any] struct {
-	events   chan Event[T]
-	stopping <-chan struct{}
-	spilled  *atomic.Int64 // in all the chain's inboxes
+	events     chan Event[T]
+	stopping   <-chan struct{}
+	overflowed *atomic.Int64 // in all the chain's inboxes
 
-	spilling bool       // only the sender, of which there is one at a time, uses it
-	mu       sync.Mutex // guards spill
-	spill    []Event[T] // later than everything in events
+	overflowing bool       // only the sender, of which there is one at a time, uses it
+	mu          sync.Mutex // guards overflow
+	overflow    []Event[T] // later than everything in events
 }
 
 func (in *inbox[T]) put(e Event[T]) {
-	if !in.spilling {
+	if !in.overflowing {
 		select {
 		case in.events <- e:
 			return
@@ -33,13 +33,13 @@ func (in *inbox[T]) put(e Event[T]) {
 		case in.events <- e:
 			return
 		case <-in.stopping:
-			in.spilling = true
+			in.overflowing = true
 		}
 	}
-	in.spilled.Add(1)
+	in.overflowed.Add(1)
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	in.spill = append(in.spill, e)
+	in.overflow = append(in.overflow, e)
 }
 
 // take returns the oldest event, without waiting for one.
@@ -51,15 +51,15 @@ func (in *inbox[T]) take() (e Event[T], ok bool) {
 	}
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if len(in.spill) == 0 {
+	if len(in.overflow) == 0 {
 		return e, false
 	}
-	e, in.spill = in.spill[0], in.spill[1:]
+	e, in.overflow = in.overflow[0], in.overflow[1:]
 	return e, true
 }
 
 func (in *inbox[T]) len() int {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	return len(in.events) + len(in.spill)
+	return len(in.events) + len(in.overflow)
 }

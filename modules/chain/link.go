@@ -13,42 +13,42 @@ import (
 // Link is a plugin's place in one generation of its chain, and all that the plugin
 // knows of it.
 type Link[T any] struct {
-	plugin  Plugin[T]
-	walk    *walk[T]
-	next    *Link[T]  // nil at the tail
-	inbox   *inbox[T] // nil for a synchronous plugin
-	dropped *atomic.Uint64
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
+	plugin     Plugin[T]
+	generation *generation[T]
+	next       *Link[T]  // nil at the tail
+	inbox      *inbox[T] // nil for a synchronous plugin
+	dropped    *atomic.Uint64
+	ctx        context.Context
+	cancel     context.CancelCauseFunc
 
-	ask    chan struct{}
-	answer <-chan error // from the start for Run, else from the asking
+	ask    chan struct{} // closed when the plugin is asked to drain
+	answer <-chan error  // gives the result of Run or of Drain
 
-	// out gives the synchronous plugins that follow one event at a time. Only a plugin
-	// that holds events takes it: any other runs in the turn of one that does, or
-	// of the head. That turn guards passed.
-	out    turn
+	// out makes sure that the synchronous plugins after this one get one event at a time.
+	// Only a plugin that can hold events locks it. Any other already runs under the lock of
+	// an earlier plugin or of the head, and that lock guards passed.
+	out    eventLock
 	passed bool // the current Handle has called Next
 
-	busy    atomic.Bool // the plugin's own code is on some stack
-	drained atomic.Bool // it has let go of what it held, and events pass it by
-	cut     atomic.Bool // it is no longer waited for, and what it hands on is ignored
-	failed  atomic.Bool
-	stuck   bool // it was busy when the drain ran out of patience; only the drain uses it
+	busy      atomic.Bool // the plugin's own code is running
+	drained   atomic.Bool // it has handed on what it held, and later events skip it
+	abandoned atomic.Bool // it is no longer waited for, and what it hands on is ignored
+	failed    atomic.Bool
+	stuck     bool // it was still busy at the drain's deadline; only the drain uses it
 }
 
-// turn is the right to walk an event. It is a channel, and not a mutex, because a wait for
-// it can be long, and must let the clock of testing/synctest advance in a plugin's tests.
-type turn chan struct{}
+// eventLock lets one event pass at a time. It is a channel because a wait for it can be long,
+// and a wait for a sync.Mutex would stop the clock of testing/synctest in a plugin's tests.
+type eventLock chan struct{}
 
-func (t turn) take() { t <- struct{}{} }
-func (t turn) give() { <-t }
+func (l eventLock) lock()   { l <- struct{}{} }
+func (l eventLock) unlock() { <-l }
 
 func (l *Link[T]) receive(e Event[T]) {
 	switch {
 	case l == nil:
-		if e.through != nil {
-			nudge(e.through)
+		if e.flushed != nil {
+			signal(e.flushed)
 		}
 	case l.inbox == nil && l.plugin.Drain == nil:
 		l.handle(e)
@@ -57,8 +57,8 @@ func (l *Link[T]) receive(e Event[T]) {
 	case l.inbox != nil:
 		l.inbox.put(e)
 	default:
-		l.out.take()
-		defer l.out.give()
+		l.out.lock()
+		defer l.out.unlock()
 		l.handle(e)
 	}
 }
@@ -76,16 +76,16 @@ func (l *Link[T]) handle(e Event[T]) {
 			l.Drop(e)
 		}
 	}()
-	if !l.cut.Load() {
+	if !l.abandoned.Load() {
 		l.plugin.Handle(e, l)
 	}
 	returned = true
 }
 
-// bypass hands on an event in the plugin's stead.
+// bypass hands an event to the next plugin without showing it to this one.
 func (l *Link[T]) bypass(e Event[T]) {
-	l.out.take()
-	defer l.out.give()
+	l.out.lock()
+	defer l.out.unlock()
 	l.next.receive(e)
 }
 
@@ -100,12 +100,12 @@ func (l *Link[T]) mark(e Event[T]) Event[T] {
 // fail ends the generation. A plugin that fails on every event is reported once.
 func (l *Link[T]) fail(err error) {
 	if !l.failed.Swap(true) {
-		l.walk.fail(fmt.Errorf("plugin %s: %w", l.plugin.Name, err))
+		l.generation.fail(fmt.Errorf("plugin %s: %w", l.plugin.Name, err))
 	}
 }
 
-// serve is the goroutine of a plugin with Run. However that ends, it stays to be
-// asked, and to hand on what is left in the inbox.
+// serve is the goroutine of a plugin with Run. Whichever way Run ends, serve waits for
+// the request to drain, and then hands on what is left in the inbox.
 func (l *Link[T]) serve() error {
 	err := <-lifecycle.Go(func() error { return l.plugin.Run(l) })
 	l.busy.Store(false)
@@ -116,7 +116,7 @@ func (l *Link[T]) serve() error {
 			err = errors.New("returned before it was asked to drain")
 		}
 	}
-	if err != nil && !l.cut.Load() {
+	if err != nil && !l.abandoned.Load() {
 		l.fail(err)
 	}
 	<-l.ask
@@ -126,25 +126,25 @@ func (l *Link[T]) serve() error {
 	return nil
 }
 
-// finish is the answer of a synchronous plugin.
-func (l *Link[T]) finish() error {
+// drainSynchronous drains a synchronous plugin.
+func (l *Link[T]) drainSynchronous() error {
 	if l.plugin.Drain == nil {
 		return nil
 	}
-	l.out.take()
-	defer l.out.give()
+	l.out.lock()
+	defer l.out.unlock()
 	l.busy.Store(true)
 	defer l.busy.Store(false)
-	if !l.cut.Load() {
+	if !l.abandoned.Load() {
 		l.plugin.Drain(l)
 	}
 	return nil
 }
 
-// salvage hands on, as dropped, the inbox of a plugin that did not answer.
-func (l *Link[T]) salvage() error {
-	l.out.take()
-	defer l.out.give()
+// dropInbox hands on, as dropped, the inbox of a plugin that did not answer.
+func (l *Link[T]) dropInbox() error {
+	l.out.lock()
+	defer l.out.unlock()
 	for e, ok := l.inbox.take(); ok; e, ok = l.inbox.take() {
 		l.next.receive(l.mark(e))
 	}

@@ -52,10 +52,10 @@ func (p Plugin[T]) validate() error {
 // has room for it. A synchronous plugin may call it only during Handle or Drain.
 func (l *Link[T]) Next(e Event[T]) {
 	if l.inbox != nil {
-		l.out.take()
-		defer l.out.give()
+		l.out.lock()
+		defer l.out.unlock()
 	}
-	if !l.cut.Load() {
+	if !l.abandoned.Load() {
 		l.passed = true
 		l.next.receive(e)
 	}
@@ -67,7 +67,7 @@ func (l *Link[T]) Drop(e Event[T]) { l.Next(l.mark(e)) }
 
 // Raise queues a command, which enters at the head ahead of the source's next
 // event. It never blocks, and may be called from any goroutine.
-func (l *Link[T]) Raise(command Command) { l.walk.head.queue(l.plugin.Name, command) }
+func (l *Link[T]) Raise(command Command) { l.generation.head.queue(l.plugin.Name, command) }
 
 // Context is for the plugin's own work. It outlives the request to stop, and ends
 // when the chain has given up waiting for the plugin, or the generation is over.
@@ -89,7 +89,7 @@ func (l *Link[T]) Inbox() <-chan Event[T] {
 // drain. Any that it leaves travel on as dropped.
 func (l *Link[T]) Rest() iter.Seq[Event[T]] {
 	return func(yield func(Event[T]) bool) {
-		for l.inbox != nil && !l.cut.Load() {
+		for l.inbox != nil && !l.abandoned.Load() {
 			if e, ok := l.inbox.take(); !ok || !yield(e) {
 				return
 			}

@@ -11,7 +11,7 @@ import (
 // A chain that does not list it has it last.
 func Probe[T any]() Plugin[T] { return Plugin[T]{Name: "probe", probe: true} }
 
-// probe folds events into the registry's atomics.
+// probe sets the chain's three checks from the events that reach it.
 type probe[T any] struct {
 	connected, warm *probes.Gate
 	silence         silence
@@ -29,10 +29,11 @@ func newProbe[T any](registry *probes.Registry, chain string, limit time.Duratio
 	if p.warm, err = registry.Gate(chain+"/warm", probes.Readiness); err != nil {
 		return nil, err
 	}
-	// A gate allocates nothing to go back to what it said before.
+	// A gate that returns to its previous state allocates nothing. Opening each once now
+	// keeps the allocations out of the events' path.
 	p.connected.Open()
 	p.warm.Open()
-	p.fold(State{})
+	p.setState(State{})
 	return p, nil
 }
 
@@ -40,14 +41,14 @@ func newProbe[T any](registry *probes.Registry, chain string, limit time.Duratio
 // may carry an older one.
 func (p *probe[T]) handle(e Event[T], link *Link[T]) {
 	if e.Command != "" {
-		p.fold(e.State)
+		p.setState(e.State)
 	} else {
 		p.silence.extend()
 	}
 	link.Next(e)
 }
 
-func (p *probe[T]) fold(s State) {
+func (p *probe[T]) setState(s State) {
 	if s.Connected {
 		p.connected.Open()
 		p.silence.begin()

@@ -19,12 +19,12 @@ const keys = 4
 func TestOrderIsKeptAndNothingIsLost(t *testing.T) {
 	for seed := range uint64(300) {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) { walkAtRandom(t, rand.New(rand.NewPCG(seed, 5))) })
+			synctest.Test(t, func(t *testing.T) { emitAtRandom(t, rand.New(rand.NewPCG(seed, 5))) })
 		})
 	}
 }
 
-func walkAtRandom(t *testing.T, random *rand.Rand) {
+func emitAtRandom(t *testing.T, random *rand.Rand) {
 	source, head, tail := make(script), &tape{}, &tape{}
 	m := &model{raised: &tape{}}
 	plugins := []plugin{head.plugin("head")}

@@ -13,12 +13,13 @@ import (
 const (
 	paused = -1
 
-	pingTimeout = 3 * time.Second
-	leastRest   = 100 * time.Millisecond // between two pings, however short the limit
+	pingTimeout     = 3 * time.Second
+	minPingInterval = 100 * time.Millisecond // between two pings, however short the limit
 )
 
-// silence is the liveness check. It is not a [probes.Heartbeat], which fails by the clock
-// alone: a far end that hangs is silent too, long before its source knows it to be lost.
+// silence is the liveness check. A [probes.Heartbeat] would not do, because it fails by the
+// clock alone. A remote server that hangs also sends nothing, long before the source notices,
+// and restarting this program would not help with that.
 type silence struct {
 	gate  *probes.Gate
 	limit time.Duration
@@ -47,10 +48,10 @@ func (s *silence) pause() {
 	s.gate.Open()
 }
 
-// watch judges the silence until ctx ends, after which none fails the check.
+// watch keeps the check up to date until ctx ends. After that the check always passes.
 func (s *silence) watch(ctx context.Context) {
 	defer s.gate.Open()
-	for wait := s.limit; s.limit > 0; wait = s.judge(ctx) {
+	for wait := s.limit; s.limit > 0; wait = s.update(ctx) {
 		select {
 		case <-time.After(wait):
 		case <-ctx.Done():
@@ -59,30 +60,30 @@ func (s *silence) watch(ctx context.Context) {
 	}
 }
 
-// judge sets the gate, and returns how long that verdict holds.
-func (s *silence) judge(ctx context.Context) time.Duration {
+// update sets the gate, and returns how long to wait before the next look.
+func (s *silence) update(ctx context.Context) time.Duration {
 	since := s.since.Load()
 	left := s.limit - (time.Since(s.epoch) - time.Duration(since))
 	switch {
 	case since == paused:
 	case left > 0:
 		return left
-	case !s.farEndAnswers(ctx):
+	case !s.remoteAnswers(ctx):
 		s.gate.Open()
 	case s.since.Load() == since:
 		s.gate.Close(fmt.Sprintf("silent for more than %v", s.limit))
-		if s.since.Load() != since { // that undid an event or a pause
+		if s.since.Load() != since { // an event or a pause came while the gate was being closed
 			s.gate.Open()
 		}
 	}
 	if s.since.Load() != since {
 		return 0
 	}
-	return max(s.limit, leastRest)
+	return max(s.limit, minPingInterval)
 }
 
-// farEndAnswers takes the word of a source that has no ping.
-func (s *silence) farEndAnswers(ctx context.Context) bool {
+// remoteAnswers pings the remote server. Without a ping it assumes that the server answers.
+func (s *silence) remoteAnswers(ctx context.Context) bool {
 	ping := s.ping.Load()
 	if ping == nil {
 		return true

@@ -42,7 +42,7 @@ type Feed[T any] struct {
 	listens atomic.Bool // the source has called Cooled
 }
 
-// Emit walks a payload through the synchronous plugins, as far as the first inbox,
+// Emit passes a payload through the synchronous plugins, as far as the first inbox,
 // and waits if that is full. An error means that the payload has not entered: ctx
 // had ended, or Stream has returned. A source that has something left to hand over
 // when it is asked to stop passes a [lifecycle.StopContext].
@@ -52,34 +52,34 @@ func (f *Feed[T]) Emit(ctx context.Context, payload T) error {
 
 func (f *Feed[T]) send(ctx context.Context, e Event[T]) error {
 	h := f.head
-	h.turn.take()
-	defer h.turn.give()
+	h.entry.lock()
+	defer h.entry.unlock()
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if f.shut() || h.walk.spilled.Load() >= mostSpilled {
+	if f.isClosed() || h.generation.overflowed.Load() >= maxOverflow {
 		return errFeedClosed
 	}
-	h.letIn()
+	h.enterQueuedLocked()
 	h.enter(e)
-	h.letIn()
+	h.enterQueuedLocked()
 	return nil
 }
 
-// Raise walks a command as Emit does a payload. [Connected] also resets the
+// Raise sends a command in the same way as Emit sends a payload. [Connected] also resets the
 // source's backoff, so it is for a stream that has really opened.
 func (f *Feed[T]) Raise(command Command) {
 	h := f.head
 	if command == "" {
-		h.walk.fail(fmt.Errorf("the source %w", errEmptyCommand))
+		h.generation.fail(fmt.Errorf("the source %w", errEmptyCommand))
 		return
 	}
-	h.turn.take()
-	defer h.turn.give()
-	if f.shut() {
+	h.entry.lock()
+	defer h.entry.unlock()
+	if f.isClosed() {
 		return
 	}
-	h.letIn()
+	h.enterQueuedLocked()
 	switch {
 	case command == Connected:
 		f.opened()
@@ -87,48 +87,48 @@ func (f *Feed[T]) Raise(command Command) {
 		return
 	}
 	h.command(command, nil)
-	h.letIn()
+	h.enterQueuedLocked()
 }
 
 // Flush returns nil once every event that has entered has left the last plugin, live or
 // dropped, and no plugin has failed. A source calls it before it acknowledges anything.
 // If some plugin can hold events, it sends the command [Flush] after them.
 func (f *Feed[T]) Flush(ctx context.Context) error {
-	w := f.head.walk
-	if !w.holds {
-		return w.failure()
+	g := f.head.generation
+	if !g.canHold {
+		return g.failure()
 	}
-	through := make(chan struct{}, 1)
-	if err := f.send(ctx, Event[T]{Command: Flush, through: through}); err != nil {
+	flushed := make(chan struct{}, 1)
+	if err := f.send(ctx, Event[T]{Command: Flush, flushed: flushed}); err != nil {
 		return err
 	}
-	stopping, late := w.stopping.Done(), (<-chan time.Time)(nil)
+	stopping, late := g.stopping.Done(), (<-chan time.Time)(nil)
 	for {
 		select {
-		case <-through:
-			return w.failure()
+		case <-flushed:
+			return g.failure()
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-stopping:
-			if err := w.failure(); err != nil {
+			if err := g.failure(); err != nil {
 				return err
 			}
-			// What keeps the command back will let go when it is asked to drain, which
-			// is only after the source has ended.
-			stopping, late = nil, time.After(w.share(tidyShare))
+			// A plugin may keep the command until it is asked to drain, and that happens
+			// only after the source has ended. So wait only a little longer.
+			stopping, late = nil, time.After(g.share(cleanupShare))
 		case <-late:
 			return errUnflushed
 		}
 	}
 }
 
-// SetPing gives the chain a round trip to the far end, until Stream returns. Silence then
-// fails liveness only while ping succeeds, so a far end that hangs does not, however long
+// SetPing gives the chain a round trip to the remote server, until Stream returns. Silence then
+// fails liveness only while ping succeeds, so a server that hangs does not, however long
 // the source takes to notice. It is called on another goroutine, and only when the
 // silence limit has passed.
 func (f *Feed[T]) SetPing(ping func(context.Context) error) {
-	if !f.shut() {
-		f.head.walk.chain.probe.silence.ping.Store(&ping)
+	if !f.isClosed() {
+		f.head.generation.chain.probe.silence.ping.Store(&ping)
 	}
 }
 
@@ -141,29 +141,30 @@ func (f *Feed[T]) Cooled() <-chan struct{} {
 	return f.head.cooled
 }
 
-func (f *Feed[T]) shut() bool { return f.closed.Load() || f.head.walk.sourceOver.Load() }
+func (f *Feed[T]) isClosed() bool { return f.closed.Load() || f.head.generation.sourceEnded.Load() }
 
 // stream is one generation of the source. It is up once it has connected.
-func (w *walk[T]) stream(ctx context.Context, ready func()) error {
-	w.streaming.Store(true)
-	defer w.streaming.Store(false)
+func (g *generation[T]) stream(ctx context.Context, ready func()) error {
+	g.streaming.Store(true)
+	defer g.streaming.Store(false)
 	select {
-	case <-w.head.cooled: // meant for an earlier stream
+	case <-g.head.cooled: // meant for an earlier stream
 	default:
 	}
-	feed := &Feed[T]{head: &w.head, opened: ready}
-	err := <-lifecycle.Go(func() error { return w.chain.source.Stream(ctx, feed) })
+	feed := &Feed[T]{head: &g.head, opened: ready}
+	err := <-lifecycle.Go(func() error { return g.chain.source.Stream(ctx, feed) })
 	feed.closed.Store(true)
-	silence := &w.chain.probe.silence
+	silence := &g.chain.probe.silence
 	silence.extend() // gives Disconnected the time to reach the probe
 	silence.ping.Store(nil)
 	cause := context.Cause(ctx)
 	lost := cause == nil || errors.Is(err, lifecycle.ErrUnavailable)
-	if w.lost.Store(lost); lost {
+	g.lost.Store(lost)
+	if lost {
 		err = cmp.Or(err, errStreamEnded)
 	}
-	if !w.sourceOver.Load() {
-		w.head.disconnect(cmp.Or(cause, err))
+	if !g.sourceEnded.Load() {
+		g.head.disconnect(cmp.Or(cause, err))
 	}
 	if lost && ctx.Err() != nil {
 		return nil
@@ -173,13 +174,16 @@ func (w *walk[T]) stream(ctx context.Context, ready func()) error {
 
 // supervise runs the source by the restart rule until the chain stops. A stream that
 // is lost just as that happens has not failed to stop.
-func (w *walk[T]) supervise() error {
+func (g *generation[T]) supervise() error {
 	s := lifecycle.NewSupervisor()
-	err := s.Attach("source", lifecycle.Func(w.stream), lifecycle.Restart(w.chain.config.policy()), lifecycle.OnFailure(w.fail))
+	err := s.Attach("source", lifecycle.Func(g.stream), lifecycle.Restart(g.chain.config.policy()), lifecycle.OnFailure(g.fail))
 	if err != nil {
-		w.fail(err)
-	} else if err := s.Run(w.stopping, func() {}); !w.lost.Load() {
-		return err
+		g.fail(err)
+		return nil
 	}
-	return nil
+	err = s.Run(g.stopping, func() {})
+	if g.lost.Load() {
+		return nil
+	}
+	return err
 }

@@ -43,8 +43,8 @@ func checkEndpoint(source, endpoint string) error {
 	return nil
 }
 
-// plan is the part of the OTEL_* variables that the SDK leaves to its caller.
-type plan struct {
+// environment is the part of the OTEL_* variables that the SDK leaves to its caller.
+type environment struct {
 	enabled    bool
 	protocol   string // empty if nothing is exported
 	propagator propagation.TextMapPropagator
@@ -52,17 +52,17 @@ type plan struct {
 
 const protocolGRPC = "grpc"
 
-func readPlan(c Config) (plan, error) {
+func readEnvironment(c Config) (environment, error) {
 	variable := func(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 	word := func(name string) string { return strings.ToLower(variable(name)) }
 	const endpoint, tracesEndpoint = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
 
 	exporter := word("OTEL_TRACES_EXPORTER")
 	if word("OTEL_SDK_DISABLED") == "true" || cmp.Or(exporter, string(c.Endpoint), variable(endpoint), variable(tracesEndpoint)) == "" {
-		return plan{propagator: propagation.NewCompositeTextMapPropagator()}, nil
+		return environment{propagator: propagation.NewCompositeTextMapPropagator()}, nil
 	}
 	propagator, err := newPropagator(cmp.Or(word("OTEL_PROPAGATORS"), "tracecontext,baggage"))
-	p := plan{enabled: true, propagator: propagator}
+	p := environment{enabled: true, propagator: propagator}
 	if err != nil || exporter == "none" {
 		return p, err
 	}

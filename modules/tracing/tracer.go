@@ -56,7 +56,7 @@ func (s span) SetString(key, value string)  { s.otel.SetAttributes(attribute.Str
 func (s span) SetInt(key string, value int) { s.otel.SetAttributes(attribute.Int(key, value)) }
 func (s span) End(err error)                { finish(s.otel, err) }
 
-// unsampled spares a span that nobody will see the making of its attributes.
+// unsampled is a span that will not be exported, so it does not build its attributes.
 type unsampled struct{}
 
 func (unsampled) SetName(string)           {}
@@ -75,14 +75,14 @@ func fail(s trace.Span, err error) {
 	}
 }
 
-// longestText bounds what one request can make the queue hold.
-const longestText = 4096
+// maxText bounds what one request can make the queue hold.
+const maxText = 4096
 
 // text makes s fit to export. One string that is not UTF-8, such as a client can put in
 // a path, would cost its whole batch.
 func text(s string) string {
-	if len(s) > longestText {
-		s = s[:longestText] + "…"
+	if len(s) > maxText {
+		s = s[:maxText] + "…"
 	}
 	return strings.ToValidUTF8(s, "\uFFFD")
 }

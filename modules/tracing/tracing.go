@@ -33,23 +33,23 @@ type Options struct {
 // Tracing is a [lifecycle.Service] that exports a program's spans, and adds those of its
 // controller's start, restarts and stop. Its provider outlives its generations.
 type Tracing struct {
-	plan
+	environment
 	config     Config
 	controller *lifecycle.Controller
 	log        *zap.Logger
 	provider   *sdktrace.TracerProvider // nil unless enabled
 
-	trouble atomic.Pointer[error] // of the latest export
-	changed chan struct{}         // wakes the check
+	exportErr atomic.Pointer[error] // of the latest export
+	changed   chan struct{}         // wakes the check
 }
 
 // New reads the OTEL_* variables. It connects to nothing.
 func New(cfg Config, controller *lifecycle.Controller, opts Options) (*Tracing, error) {
-	p, err := readPlan(cfg)
+	p, err := readEnvironment(cfg)
 	if err := cmp.Or(cfg.Validate(), err); err != nil {
 		return nil, err
 	}
-	t := &Tracing{plan: p, config: cfg, controller: controller, log: cmp.Or(opts.Logger, zap.NewNop()).Named("tracing"), changed: make(chan struct{}, 1)}
+	t := &Tracing{environment: p, config: cfg, controller: controller, log: cmp.Or(opts.Logger, zap.NewNop()).Named("tracing"), changed: make(chan struct{}, 1)}
 	if !t.enabled {
 		return t, nil
 	}
@@ -57,11 +57,11 @@ func New(cfg Config, controller *lifecycle.Controller, opts Options) (*Tracing, 
 	if opts.Program != "" {
 		name = resource.WithAttributes(attribute.String("service.name", opts.Program))
 	}
-	about, err := resource.New(context.Background(), name, resource.WithTelemetrySDK(), resource.WithFromEnv())
+	res, err := resource.New(context.Background(), name, resource.WithTelemetrySDK(), resource.WithFromEnv())
 	if err != nil {
 		return nil, fmt.Errorf("OTEL_RESOURCE_ATTRIBUTES: %w", err)
 	}
-	t.provider = sdktrace.NewTracerProvider(sdktrace.WithResource(about))
+	t.provider = sdktrace.NewTracerProvider(sdktrace.WithResource(res))
 	return t, nil
 }
 
@@ -85,7 +85,7 @@ func (t *Tracing) LifecycleOptions() []lifecycle.Option {
 	return []lifecycle.Option{
 		lifecycle.InPhase(lifecycle.Ops),
 		lifecycle.Checks(probes.Check{Wake: t.changed, Run: func(context.Context) error {
-			if err := t.trouble.Load(); err != nil {
+			if err := t.exportErr.Load(); err != nil {
 				return fmt.Errorf("%w: cannot export spans: %w", probes.ErrDegraded, *err)
 			}
 			return nil
@@ -108,23 +108,23 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 
 	exporting, giveUp := context.WithCancel(lifecycle.StopContext(ctx))
 	defer giveUp()
-	out, err := t.openPipeline(exporting)
+	out, err := t.openQueue(exporting)
 	if err != nil {
 		return err
 	}
 	t.provider.RegisterSpanProcessor(out)
 
 	events := t.controller.Events(ctx)
-	story := newStory(t.provider.Tracer(scope), t.controller)
+	recorder := newLifecycleSpans(t.provider.Tracer(scope), t.controller)
 	ready()
 	for e := range events {
-		story.tell(e)
+		recorder.record(e)
 	}
-	story.end()
+	recorder.end()
 
 	defer time.AfterFunc(t.config.FlushTimeout, giveUp).Stop()
 	// Unregistering flushes too, but takes no more spans meanwhile, which a restart would lose.
-	_ = out.ForceFlush(exporting) // the pipeline counts what is lost
+	_ = out.ForceFlush(exporting) // the exportQueue counts what is lost
 	t.provider.UnregisterSpanProcessor(out)
 	if lost := out.lost(); lost > 0 {
 		t.log.Warn("some spans were not exported", zap.Int64("lost", lost))
@@ -134,11 +134,11 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 
 // exported notes the result of an export, and logs the beginning and end of an outage.
 func (t *Tracing) exported(err error) {
-	var trouble *error
+	var exportErr *error
 	if err != nil {
-		trouble = &err
+		exportErr = &err
 	}
-	switch before := t.trouble.Swap(trouble); {
+	switch before := t.exportErr.Swap(exportErr); {
 	case before == nil && err != nil:
 		t.log.Warn("cannot export spans", zap.Error(err))
 	case before != nil && err == nil:

@@ -24,14 +24,14 @@ func New(b *bus.Bus, name, subject string, opts ...bus.Option) chain.Source[bus.
 			feed.Raise(chain.Swept)
 		}
 		// A handler's context outlives ctx, so what the bus has buffered still enters.
-		walk := func(ctx context.Context, m bus.Message) error {
+		emit := func(ctx context.Context, m bus.Message) error {
 			if err := feed.Emit(ctx, m); err != nil || m.Sequence == 0 { // it is not durable
 				return err
 			}
 			return feed.Flush(ctx)
 		}
 		feed.SetPing(func(ctx context.Context) error { return ping(ctx, b) })
-		return b.Consume(ctx, name, subject, bus.HandlerFunc(walk), opened, opts...)
+		return b.Consume(ctx, name, subject, bus.HandlerFunc(emit), opened, opts...)
 	})
 }
 

@@ -15,7 +15,7 @@ import (
 type Config struct {
 	Quiet   time.Duration `help:"how long a key must go without an event for its burst to end"`
 	MaxWait time.Duration `help:"how long a burst may last before an event is let through anyway; 0 means ten times quiet"`
-	Limit   int           `help:"most bursts, and most events held; beyond it the stalest burst ends early"`
+	Limit   int           `help:"most bursts, and most events held; beyond it the oldest burst ends early"`
 }
 
 // Defaults returns the values that the zero Config stands for.
@@ -86,7 +86,7 @@ func (d *debouncer[T, K]) run() {
 			return
 		}
 		// No burst ends sooner than one that came before it, so a timer is never late.
-		if b := d.stalest(); b != nil && due == nil {
+		if b := d.oldest(); b != nil && due == nil {
 			timer.Reset(time.Until(b.ends))
 			due = timer.C
 		}
@@ -101,7 +101,8 @@ func (d *debouncer[T, K]) handle(e chain.Event[T]) {
 	}
 	now, key := time.Now(), d.key(e.Payload)
 	d.expire(now)
-	switch b := d.bursts[key]; {
+	b := d.bursts[key]
+	switch {
 	case e.Live() && b != nil:
 		d.extend(b, e, now)
 	case e.Live():
@@ -114,7 +115,7 @@ func (d *debouncer[T, K]) handle(e chain.Event[T]) {
 		d.link.Next(e)
 	}
 	for d.byEnd.Len() > d.config.Limit || d.held > d.config.Limit {
-		d.end(d.stalest())
+		d.end(d.oldest())
 	}
 }
 
@@ -152,18 +153,18 @@ func (d *debouncer[T, K]) end(b *burst[T, K]) {
 }
 
 func (d *debouncer[T, K]) expire(now time.Time) {
-	for b := d.stalest(); b != nil && !b.ends.After(now); b = d.stalest() {
+	for b := d.oldest(); b != nil && !b.ends.After(now); b = d.oldest() {
 		d.end(b)
 	}
 }
 
 func (d *debouncer[T, K]) endAll() {
-	for b := d.stalest(); b != nil; b = d.stalest() {
+	for b := d.oldest(); b != nil; b = d.oldest() {
 		d.end(b)
 	}
 }
 
-func (d *debouncer[T, K]) stalest() *burst[T, K] {
+func (d *debouncer[T, K]) oldest() *burst[T, K] {
 	if front := d.byEnd.Front(); front != nil {
 		b, _ := front.Value.(*burst[T, K])
 		return b

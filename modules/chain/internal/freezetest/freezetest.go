@@ -51,11 +51,11 @@ func (p *Proxy) forward(to, from net.Conn) {
 
 // CheckLiveness is for a connected chain with a silence limit of a second. It wants that
 // to fail while the broker is quiet, and after an event, to pass while the broker hangs.
-func (p *Proxy) CheckLiveness(registry *probes.Registry, walkAnEvent func()) {
+func (p *Proxy) CheckLiveness(registry *probes.Registry, emitAnEvent func()) {
 	p.t.Helper()
 	live := func() bool { return registry.Report(probes.Liveness).Passes() }
 	natstest.Eventually(p.t, "silence fails liveness", func() bool { return !live() })
-	walkAnEvent()
+	emitAnEvent()
 	p.frozen.Lock()
 	defer p.frozen.Unlock()
 	natstest.Eventually(p.t, "the event restores liveness", live)

@@ -10,9 +10,9 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 )
 
-// story turns a controller's events into spans: a trace for the start and one for the
+// lifecycleSpans turns a controller's events into spans: a trace for the start and one for the
 // stop, each with a span a service, and one for each restart.
-type story struct {
+type lifecycleSpans struct {
 	tracer     trace.Tracer
 	controller *lifecycle.Controller
 	starting   bool
@@ -20,12 +20,12 @@ type story struct {
 	stop       trace.Span            // nil until the stop begins
 }
 
-// newStory must be called before its service is ready, which holds the start open.
-func newStory(tracer trace.Tracer, c *lifecycle.Controller) *story {
-	return &story{tracer: tracer, controller: c, starting: c.Status().State == lifecycle.Starting, restarts: map[string]trace.Span{}}
+// newLifecycleSpans must be called before its service is ready, which holds the start open.
+func newLifecycleSpans(tracer trace.Tracer, c *lifecycle.Controller) *lifecycleSpans {
+	return &lifecycleSpans{tracer: tracer, controller: c, starting: c.Status().State == lifecycle.Starting, restarts: map[string]trace.Span{}}
 }
 
-func (s *story) tell(e lifecycle.Event) {
+func (s *lifecycleSpans) record(e lifecycle.Event) {
 	switch {
 	case e.Service == "":
 		s.program(e)
@@ -46,7 +46,7 @@ func (s *story) tell(e lifecycle.Event) {
 	}
 }
 
-func (s *story) program(e lifecycle.Event) {
+func (s *lifecycleSpans) program(e lifecycle.Event) {
 	if s.starting && e.Kind != lifecycle.EventStarted {
 		s.starting = false
 		s.start(e.Time, e.Err)
@@ -57,8 +57,8 @@ func (s *story) program(e lifecycle.Event) {
 	}
 }
 
-// start is told from the status, since some services start before this one can listen.
-func (s *story) start(end time.Time, failure error) {
+// start makes its spans from the status, since some services start before this one can listen.
+func (s *lifecycleSpans) start(end time.Time, failure error) {
 	status := s.controller.Status()
 	root := s.begin(nil, "start", "", status.Began)
 	for _, svc := range status.Services {
@@ -77,7 +77,7 @@ func (s *story) start(end time.Time, failure error) {
 }
 
 // restart spans a service's time away, with each step as an event.
-func (s *story) restart(e lifecycle.Event) {
+func (s *lifecycleSpans) restart(e lifecycle.Event) {
 	span := s.restarts[e.Service]
 	if span == nil {
 		if e.Kind != lifecycle.EventFailed && e.Kind != lifecycle.EventRestarting {
@@ -99,7 +99,7 @@ func (s *story) restart(e lifecycle.Event) {
 }
 
 // end closes what is open, since nothing can be exported after it.
-func (s *story) end() {
+func (s *lifecycleSpans) end() {
 	for _, span := range s.restarts {
 		span.End()
 	}
@@ -109,7 +109,7 @@ func (s *story) end() {
 }
 
 // begin starts a span about a service, or about the program if that is empty.
-func (s *story) begin(parent trace.Span, verb, service string, at time.Time) trace.Span {
+func (s *lifecycleSpans) begin(parent trace.Span, verb, service string, at time.Time) trace.Span {
 	opts := []trace.SpanStartOption{trace.WithTimestamp(at)}
 	if service != "" {
 		verb += " " + text(service)

@@ -15,25 +15,25 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 )
 
-// pipeline is one generation's queue and exporter.
-type pipeline struct {
+// exportQueue is one generation's queue and exporter.
+type exportQueue struct {
 	sdktrace.SpanProcessor
 	exporter *exporter
 	ended    atomic.Int64
 }
 
-// openPipeline does not wait for the collector. Every export ends when life does.
-func (t *Tracing) openPipeline(life context.Context) (*pipeline, error) {
+// openQueue does not wait for the collector. Every export ends when exportCtx does.
+func (t *Tracing) openQueue(exportCtx context.Context) (*exportQueue, error) {
 	client, err := t.client()
 	if err != nil {
 		return nil, err
 	}
-	otlp, err := otlptrace.New(life, client)
+	otlp, err := otlptrace.New(exportCtx, client)
 	if err != nil {
 		return nil, fmt.Errorf("OTLP exporter: %w", err)
 	}
-	e := &exporter{otlp: otlp, life: life, report: t.exported}
-	return &pipeline{SpanProcessor: sdktrace.NewBatchSpanProcessor(e), exporter: e}, nil
+	e := &exporter{otlp: otlp, exportCtx: exportCtx, report: t.exported}
+	return &exportQueue{SpanProcessor: sdktrace.NewBatchSpanProcessor(e), exporter: e}, nil
 }
 
 // client reads the OTEL_EXPORTER_OTLP_* variables itself.
@@ -54,7 +54,7 @@ func (t *Tracing) client() (otlptrace.Client, error) {
 	return otlptracehttp.NewClient(append(opts, otlptracehttp.WithEndpointURL(endpoint))...), err
 }
 
-func (p *pipeline) OnEnd(s sdktrace.ReadOnlySpan) {
+func (p *exportQueue) OnEnd(s sdktrace.ReadOnlySpan) {
 	if s.SpanContext().IsSampled() {
 		p.ended.Add(1)
 	}
@@ -62,26 +62,26 @@ func (p *pipeline) OnEnd(s sdktrace.ReadOnlySpan) {
 }
 
 // lost counts the spans that a full queue or a failed export has dropped, once the
-// pipeline has been shut down.
-func (p *pipeline) lost() int64 { return p.ended.Load() - p.exporter.sent.Load() }
+// exportQueue has been shut down.
+func (p *exportQueue) lost() int64 { return p.ended.Load() - p.exporter.sent.Load() }
 
 // exporter keeps failures from OpenTelemetry's global handler, and ends an export that
 // the SDK would wait for without limit.
 type exporter struct {
-	otlp   *otlptrace.Exporter
-	life   context.Context
-	report func(error)
-	sent   atomic.Int64
-	conn   atomic.Pointer[net.Conn] // the latest; exports go one at a time
+	otlp      *otlptrace.Exporter
+	exportCtx context.Context
+	report    func(error)
+	sent      atomic.Int64
+	conn      atomic.Pointer[net.Conn] // the latest; exports go one at a time
 }
 
 func (e *exporter) ExportSpans(ctx context.Context, batch []sdktrace.ReadOnlySpan) error {
-	if e.life.Err() != nil {
+	if e.exportCtx.Err() != nil {
 		return nil
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(e.life, cancel)()
+	defer context.AfterFunc(e.exportCtx, cancel)()
 	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) { e.conn.Store(&got.Conn) }})
 
 	err := e.otlp.ExportSpans(ctx, batch)
@@ -94,7 +94,7 @@ func (e *exporter) ExportSpans(ctx context.Context, batch []sdktrace.ReadOnlySpa
 
 // Shutdown also closes the connection that the HTTP client would leave idle.
 func (e *exporter) Shutdown(context.Context) error {
-	_ = e.otlp.Shutdown(e.life) // it fails only for the end of life, and closes all the same
+	_ = e.otlp.Shutdown(e.exportCtx) // it fails only for the end of exportCtx, and closes all the same
 	if conn := e.conn.Load(); conn != nil {
 		_ = (*conn).Close() // the collector may have closed it first
 	}
