@@ -22,6 +22,7 @@ type Registry struct {
 	gates    map[string]*Gate
 	sections map[string]func() any
 	tables   []tableSource
+	controls []Control
 }
 
 // view caches the answers between two changes, which makes a probe's cost

@@ -45,6 +45,8 @@ type Row struct {
 	Cells    []Cell   `json:"cells,omitzero"`   // one for each column of the table
 	Problem  string   `json:"problem,omitzero"` // the latest error, if there is one
 
+	// Controls names the controls that get a button in this row. The row's name is their first argument.
+	Controls []string `json:"controls,omitzero"`
 	// Rank orders rows of one severity: the greater comes first.
 	Rank int64 `json:"-"`
 	// Findings go to the top of the status page, whether or not the row is listed.
