@@ -12,7 +12,7 @@ import (
 )
 
 // TestFindingsAndFixesAreThoseThatTheCasesWant runs every analyzer on every case, so
-// that each right twin is right by all of them. The cases import the real libraries,
+// that correct code for one analyzer is reported by no other. The cases import the real libraries,
 // which are too slow to load once for each analyzer.
 func TestFindingsAndFixesAreThoseThatTheCasesWant(t *testing.T) {
 	root, err := filepath.Abs("..")
@@ -26,7 +26,7 @@ func TestFindingsAndFixesAreThoseThatTheCasesWant(t *testing.T) {
 	analysistest.RunWithSuggestedFixes(t, root, combined(), cases...)
 }
 
-// combined leads each message with its analyzer's name, and ends it with the text of
+// combined starts each message with its analyzer's name, and ends it with the text of
 // the related line. It keeps fixes only in files named fix.go, which have a golden copy.
 func combined() *analysis.Analyzer {
 	return &analysis.Analyzer{

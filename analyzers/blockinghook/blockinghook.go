@@ -12,14 +12,14 @@ import (
 //go:embed doc.go
 var doc string
 
-// Analyzer reports a start hook that serves or loops inline.
+// Analyzer reports a start hook that blocks because it serves or loops.
 var Analyzer = program.NewAnalyzer("blockinghook", doc, find)
 
 func find(pass *analysis.Pass, p *program.Program) []analysis.Diagnostic {
 	var findings []analysis.Diagnostic
 	for _, hook := range p.Hooks {
 		for _, e := range hook.Effects {
-			// A hook that only waits is how a test provokes a timeout.
+			// Tests use a hook that only waits to cause a timeout on purpose.
 			blocks := e.Kind == program.Serves || e.Kind == program.Loops || e.Kind == program.Waits && !program.InTest(pass, e.Pos)
 			if hook.Start && blocks && e.Mode == program.Inline {
 				findings = append(findings, analysis.Diagnostic{

@@ -2,7 +2,7 @@
 //
 // # Analyzer blockinghook
 //
-// blockinghook: report a start hook that serves or loops inline
+// blockinghook: report a start hook that blocks because it serves or loops
 //
 // Hooks start one at a time. One that does not return holds up the rest, until the
 // start runs out of time and the program exits:
@@ -12,6 +12,6 @@
 //	},
 //
 // The analyzer reports a call that serves, a loop that only a stop or a failure can
-// end, and a bare wait for the context, in the hook or in what it calls. Make the
-// work a service, or move it to a goroutine that OnStop ends.
+// end, and a bare wait for the context, in the hook, in what it calls or in what an
+// adapter wraps. Make the work a service, or move it to a goroutine that OnStop ends.
 package blockinghook

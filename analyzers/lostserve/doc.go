@@ -1,4 +1,4 @@
-// Package lostserve defines an analyzer that finds servers whose failure goes unseen.
+// Package lostserve defines an analyzer that finds servers whose failure nobody notices.
 //
 // # Analyzer lostserve
 //
@@ -10,6 +10,9 @@
 //		go server.ListenAndServe()
 //		return nil
 //	},
+//
+// A server is recognized in any framework: it is a call that reaches net/http's or
+// gRPC's Serve, or a loop around a listener's Accept.
 //
 // Make the server a service, or pass its failure to fx.Shutdowner. The analyzer is
 // silent if anything is done with the error, even if it is only logged, and if the

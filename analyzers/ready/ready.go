@@ -49,13 +49,17 @@ func readyName(run *program.Body) *ast.Ident {
 	return nil
 }
 
-// callReady calls ready before the statement in which run settles down to its work.
+// callReady calls ready before the statement in which run starts to serve, loop or wait.
 func callReady(pass *analysis.Pass, run *program.Body, name *ast.Ident) []analysis.SuggestedFix {
 	i := slices.IndexFunc(run.Effects, func(e program.Effect) bool {
 		return e.Mode == program.Inline && (e.Kind == program.Loops || e.Kind == program.Waits || e.Kind == program.Serves)
 	})
-	// ListenAndServe has no moment between binding and serving.
-	if i < 0 || name == nil || strings.HasPrefix(run.Effects[i].Name, "ListenAndServe") {
+	if i < 0 || name == nil {
+		return nil
+	}
+	// If one call both listens and serves, a ready before it would come before the port
+	// is open. A framework's call may be of that kind.
+	if work := run.Effects[i]; strings.HasPrefix(work.Name, "ListenAndServe") || work.Kind == program.Serves && work.Via != "" {
 		return nil
 	}
 	_, body := run.Source()

@@ -1,12 +1,12 @@
-// Package signalowner defines an analyzer that finds code which competes with the
-// kernel for the end of the process.
+// Package signalowner defines an analyzer that finds code which bypasses the kernel's
+// ordered stop.
 //
 // # Analyzer signalowner
 //
-// signalowner: report a service or hook that takes stop signals or exits the process
+// signalowner: report a service or hook that listens for stop signals or exits the process
 //
 // The kernel stops services in order, after the drain delay. A service that listens
-// for SIGINT or SIGTERM stops out of turn, and one that exits skips every stop:
+// for SIGINT or SIGTERM stops out of order, and one that exits skips every stop:
 //
 //	if err != nil {
 //		log.Fatal(err) // nothing drains, and the service is not restarted

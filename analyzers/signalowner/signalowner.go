@@ -16,13 +16,13 @@ import (
 //go:embed doc.go
 var doc string
 
-// Analyzer reports a service or hook that takes stop signals or exits the process.
+// Analyzer reports a service or hook that listens for stop signals or exits the process.
 var Analyzer = program.NewAnalyzer("signalowner", doc, find)
 
 var messages = map[program.Kind]string{
 	program.Exits: " ends the process from inside a service or hook: nothing drains or stops, and nothing is restarted; " +
 		"return an error, or call lifecycle.RequestStop or fx.Shutdowner",
-	program.Signals: " takes a stop signal inside a service or hook: it then stops out of turn, before the drain delay; " +
+	program.Signals: " listens for a stop signal inside a service or hook: it then stops out of order, before the drain delay; " +
 		"leave signals to the kernel, and stop when the context ends or the stop hook runs",
 }
 
@@ -41,7 +41,7 @@ func find(pass *analysis.Pass, p *program.Program) []analysis.Diagnostic {
 				findings = append(findings, analysis.Diagnostic{
 					Pos:            e.Use,
 					Message:        report.Via(e.Name, e.Via) + message,
-					Related:        report.Related(e.Use, e.Pos, "the service or hook gets there from here"),
+					Related:        report.Related(e.Use, e.Pos, "the service or hook reaches it from here"),
 					SuggestedFixes: returnError(pass, body, e),
 				})
 			}

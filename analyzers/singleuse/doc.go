@@ -2,15 +2,16 @@
 //
 // # Analyzer singleuse
 //
-// singleuse: report a service that uses up a value which its next run needs
+// singleuse: report a service that uses up a value which its next generation needs
 //
-// A restart is the next call of Run. A value that outlives the call, in a field, a
-// captured variable or a global, must still work then:
+// One call of Run is one generation, and a restart is the next call. A value that
+// outlives a generation, in a field, a captured variable or a global, must still work
+// in the next:
 //
 //	func (a *API) Run(ctx context.Context, ready func()) error {
 //		context.AfterFunc(ctx, func() { a.server.Close() })
 //		ready()
-//		return a.server.ListenAndServe() // http.ErrServerClosed from the second run on
+//		return a.server.ListenAndServe() // http.ErrServerClosed after a restart
 //	}
 //
 // Build such a value in Run. The analyzer knows HTTP, gRPC and NATS servers,
@@ -21,6 +22,6 @@
 //	//keelson:singleuse Consume
 //	type Stream struct{ ... }
 //
-// It is silent if the run assigns the value anew, or if the service has
+// It is silent if each generation assigns a new value, or if the service has
 // lifecycle.NoRestart, from its LifecycleOptions or a registration in its package.
 package singleuse

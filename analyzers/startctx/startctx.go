@@ -41,7 +41,7 @@ func find(pass *analysis.Pass, p *program.Program) []analysis.Diagnostic {
 			findings = append(findings, analysis.Diagnostic{
 				Pos:            e.Use,
 				Message:        "the OnStart context " + report.Via(what, e.Via) + consequence,
-				Related:        report.Related(e.Use, e.Pos, "the hook gets there from here"),
+				Related:        report.Related(e.Use, e.Pos, "the hook reaches it from here"),
 				SuggestedFixes: detach(pass, e.Use),
 			})
 		}

@@ -54,7 +54,8 @@ func TestEachPageHasAWrongExampleThatIsReportedAndARightOneThatIsNot(t *testing.
 		}
 	}
 	slices.Sort(got)
-	if slices.Sort(want); !slices.Equal(got, want) {
+	slices.Sort(want)
+	if !slices.Equal(got, want) {
 		t.Errorf("got %q\nwant %q", got, want)
 	}
 }

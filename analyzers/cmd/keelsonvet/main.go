@@ -6,7 +6,7 @@
 //	go vet -vettool=$(which keelsonvet) packages
 //
 // "keelsonvet help" lists the analyzers, and "keelsonvet help NAME" explains one.
-// Run alone, it exits with 3 if it finds something (0 with -json), with 1 if the
+// Run without go vet, it exits with 3 if it finds something (0 with -json), with 1 if the
 // packages cannot be analyzed, and with 2 on bad usage.
 package main
 
@@ -36,16 +36,16 @@ func main() {
 	if calledByVet(args) || len(args) > 1 && args[0] == "help" {
 		unitchecker.Main(analyzers.All()...)
 	}
-	os.Exit(alone(args))
+	os.Exit(runStandalone(args))
 }
 
 func calledByVet(args []string) bool {
 	return len(args) > 0 && (args[0] == "-flags" || args[0] == "-V=full" || strings.HasSuffix(args[len(args)-1], ".cfg"))
 }
 
-// alone has go vet drive this program, which gives it the build cache: a dependency
-// is analyzed once, not on every run.
-func alone(args []string) int {
+// runStandalone runs go vet with this program as its tool. That way the build cache is
+// used, and a dependency is analyzed once and not on every run.
+func runStandalone(args []string) int {
 	flags := flag.NewFlagSet("keelsonvet", flag.ExitOnError)
 	format := flags.String("format", "text", "print findings as text, json, github (workflow commands) or gitlab (a code quality report)")
 	asJSON := flags.Bool("json", false, "the same as -format=json")
@@ -97,13 +97,17 @@ func alone(args []string) int {
 	var found results
 	var err error
 	if *fix || *diff {
-		if _, err = os.Stdout.Write(output); err == nil && len(output) > 0 {
+		_, err = os.Stdout.Write(output)
+		if err == nil && len(output) > 0 {
 			return exitFindings // go vet fails when it has a patch
 		}
-	} else if found, err = parse(output); err == nil {
-		err = write(found) // also when some packages are broken
+	} else {
+		found, err = parse(output)
+		if err == nil {
+			err = write(found) // also when some packages are broken
+		}
 	}
-	if err = errors.Join(vetErr, err); err != nil {
+	if err := errors.Join(vetErr, err); err != nil {
 		return fail(exitFailed, err)
 	}
 	if len(found) > 0 && *format != "json" {

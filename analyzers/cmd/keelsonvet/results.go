@@ -81,5 +81,5 @@ func (p position) under(root string) string {
 	return p.file
 }
 
-// inRepository is under for the checkout that the variable names.
+// inRepository returns the file's path from the checkout that the environment variable names.
 func (p position) inRepository(variable string) string { return p.under(os.Getenv(variable)) }

@@ -21,7 +21,8 @@ func (m *model) targetOf(v ssa.Value) (target, bool) {
 	var t target
 	v = unwrap(v)
 	if closure, ok := v.(*ssa.MakeClosure); ok {
-		if v = closure.Fn; v.Parent() == nil {
+		v = closure.Fn
+		if v.Parent() == nil {
 			t.recv = closure.Bindings[0]
 		}
 	}
@@ -29,7 +30,8 @@ func (m *model) targetOf(v ssa.Value) (target, bool) {
 	if !ok {
 		return t, false
 	}
-	if t.obj = objectOf(fn); fn.Parent() != nil {
+	t.obj = objectOf(fn)
+	if fn.Parent() != nil {
 		t.body = fn
 	} else {
 		t.body = m.bodyOf(t.obj)
@@ -57,7 +59,7 @@ func (t target) isAbstract() bool {
 	return t.obj != nil && t.obj.Signature().Recv() != nil && types.IsInterface(t.obj.Signature().Recv().Type())
 }
 
-// effectsOf returns the effects of t, in its own terms.
+// effectsOf returns the effects of t, with Refs to t's own parameters.
 func (s *summarizer) effectsOf(t target) []Effect {
 	effects := s.marked(t.obj)
 	marked := len(effects) > 0
@@ -68,11 +70,11 @@ func (s *summarizer) effectsOf(t target) []Effect {
 		s.writes = append(s.writes, s.factOf(t.obj).Writes...)
 		effects = append(effects, s.declared(t.obj)...)
 	}
-	if act := actOf(t.obj); act != "" {
-		s.writes = append(s.writes, act)
+	if action := actionKey(t.obj); action != "" {
+		s.writes = append(s.writes, action)
 	}
-	effects = slices.DeleteFunc(effects, func(e Effect) bool { // the directive speaks for the type's parts
-		return marked && e.Kind == UsesUp && e.Thing != Marked && e.Ref.Param == 1
+	effects = slices.DeleteFunc(effects, func(e Effect) bool { // the directive replaces what is known about the type's fields
+		return marked && e.Kind == UsesUp && e.Resource != Marked && e.Ref.Param == 1
 	})
 	for i := range effects {
 		if r := &effects[i].Ref; r.Param == 1 {
@@ -80,6 +82,14 @@ func (s *summarizer) effectsOf(t target) []Effect {
 		}
 	}
 	return effects
+}
+
+// doesInline reports whether the function that call names has an effect of the kind
+// before it returns.
+func (m *model) doesInline(call *ssa.Call, kind Kind) bool {
+	callee := target{body: m.staticBody(call), obj: calleeOf(call)}
+	effects := (&summarizer{model: m}).effectsOf(callee)
+	return slices.ContainsFunc(effects, func(e Effect) bool { return e.Kind == kind && e.Mode == Inline })
 }
 
 func (s *summarizer) call(call ssa.CallInstruction) []Effect {
@@ -101,13 +111,16 @@ func (s *summarizer) call(call ssa.CallInstruction) []Effect {
 	}
 	effects = slices.Concat(effects, s.usedContexts(call), s.startedCommand(call), s.signals(call))
 	if callee != nil && callee.Name() == "Register" && !failsOnDuplicate(call) {
-		effects = slices.DeleteFunc(effects, func(e Effect) bool { return e.Thing == Registry && e.Name == "Register" })
+		effects = slices.DeleteFunc(effects, func(e Effect) bool { return e.Resource == Registry && e.Name == "Register" })
 	}
 	for i := range effects {
 		if e := &effects[i]; e.Kind == Serves {
 			s.followError(e, call)
+		} else if e.Kind == calls {
+			s.followError(e, call)
+			s.followContext(e, call)
 		} else if e.Kind == Loops && s.expectsEOF() {
-			e.Mode = Sometime
+			e.Mode = UnknownTime
 		}
 	}
 	if _, spawned := call.(*ssa.Go); spawned {
@@ -128,7 +141,7 @@ func (s *summarizer) call(call ssa.CallInstruction) []Effect {
 	return effects
 }
 
-// apply returns the effects of calling t, in the caller's terms.
+// apply returns the effects of calling t, with Refs to the caller's values.
 func (s *summarizer) apply(at ssa.Instruction, t target, args []ssa.Value) []Effect {
 	if t.recv != nil && t.isAbstract() {
 		return s.invoke(at, t.obj, t.recv, args)
@@ -142,14 +155,15 @@ func (s *summarizer) apply(at ssa.Instruction, t target, args []ssa.Value) []Eff
 func (s *summarizer) restated(at ssa.Instruction, t target, effects []Effect, args []ssa.Value) []Effect {
 	var out []Effect
 	for _, e := range effects {
-		// A helper that works on what it is given is not at fault: its caller is.
+		// If a helper uses up its argument, the line to change is the call of the helper.
 		given := e.Ref.Param > 0 && len(e.Ref.keys()) == 0 && e.Kind == UsesUp
-		if e.Pos = cmp.Or(at.Pos(), e.Pos); given || !e.Use.IsValid() {
+		e.Pos = cmp.Or(at.Pos(), e.Pos)
+		if given || !e.Use.IsValid() {
 			e.Use = e.Pos
 		}
 		var root ssa.Value
-		if e.Ref.cell != nil {
-			root = e.Ref.cell
+		if e.Ref.captured != nil {
+			root = e.Ref.captured
 		} else if 0 < e.Ref.Param && e.Ref.Param <= len(args) {
 			root = args[e.Ref.Param-1]
 		}
@@ -168,10 +182,10 @@ func (s *summarizer) restated(at ssa.Instruction, t target, effects []Effect, ar
 				}
 				e.Into = into[0]
 			}
-			if e.Kind == UsesUp && e.Ref.cell == nil {
+			if e.Kind == UsesUp && e.Ref.captured == nil {
 				e.Guards = union(e.Guards, e.Ref.keys())
 			}
-			e.Weak = e.Weak && (e.Thing != Once || t.obj == nil || !startsOrStops.MatchString(t.obj.Name()))
+			e.Unconfirmed = e.Unconfirmed && (e.Resource != Once || t.obj == nil || !startsOrStops.MatchString(t.obj.Name()))
 			for _, r := range s.restate(at, e.Ref, args, new(int)) {
 				e.Ref = r
 				out = append(out, e)

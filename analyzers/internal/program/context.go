@@ -18,8 +18,8 @@ func contextAsked(result ssa.Value, method string) ssa.Value {
 	return nil
 }
 
-// usedContexts returns the contexts on which a call depends, where the callee's own
-// effects do not say.
+// usedContexts returns the contexts on which a call depends, unless the callee has
+// been analyzed and its own effects say so.
 func (s *summarizer) usedContexts(call ssa.CallInstruction) []Effect {
 	c, callee := call.Common(), calleeOf(call)
 	used := c.Args
@@ -40,6 +40,18 @@ func (s *summarizer) usedContexts(call ssa.CallInstruction) []Effect {
 	return effects
 }
 
+// followContext records which context call passes on to e, a call of unknown code.
+func (s *summarizer) followContext(e *Effect, call ssa.CallInstruction) {
+	passesOwn := false
+	for _, arg := range call.Common().Args {
+		if isContext(arg.Type()) {
+			passesOwn = passesOwn || slices.ContainsFunc(s.refs(call, arg), func(r Ref) bool { return r.Param > 0 && len(r.Path) == 0 })
+			e.TimedContext = e.TimedContext || s.endsByItself(arg, 0)
+		}
+	}
+	e.OtherContext = e.OtherContext || !passesOwn
+}
+
 // readsOnlyValues recognizes functions that log, derive a context or look into one.
 func readsOnlyValues(fn *types.Func) bool {
 	if fn == nil || fn.Pkg() == nil {
@@ -52,7 +64,7 @@ func readsOnlyValues(fn *types.Func) bool {
 		slices.ContainsFunc(slices.Collect(results.Variables()), func(v *types.Var) bool { return isContext(v.Type()) })
 }
 
-// keptContexts returns the contexts that a store puts beyond the function's reach:
+// keptContexts returns the contexts that a store keeps after the function has returned:
 // the value itself, a field of it, or what a server's BaseContext returns.
 func (s *summarizer) keptContexts(store *ssa.Store) []Effect {
 	var kept []Ref
@@ -100,15 +112,15 @@ func (m *model) onlyInspected(key string) bool {
 	return inspected
 }
 
-// asksWhyItStops reports whether v depends on why a generation ends, and so may tell
+// dependsOnStopCause reports whether v depends on why a generation ends, and so may tell
 // a restart from the program's stop.
-func asksWhyItStops(v ssa.Value, depth int) bool {
-	if name := producer(v); name == "context.Cause" || name == lifecyclePath+".ProgramStopping" {
+func dependsOnStopCause(v ssa.Value, depth int) bool {
+	if name := calleeName(v); name == "context.Cause" || name == lifecyclePath+".ProgramStopping" {
 		return true
 	}
 	instr, ok := v.(ssa.Instruction)
 	return ok && depth < maxOperators && slices.ContainsFunc(instr.Operands(nil), func(operand *ssa.Value) bool {
-		return asksWhyItStops(*operand, depth+1)
+		return dependsOnStopCause(*operand, depth+1)
 	})
 }
 
@@ -116,12 +128,12 @@ func asksWhyItStops(v ssa.Value, depth int) bool {
 // for, and so is killed when that ends.
 func (s *summarizer) startedCommand(start ssa.CallInstruction) []Effect {
 	if fullName(calleeOf(start)) != "os/exec.Cmd.Start" ||
-		has(s.fn, func(call *ssa.Call) bool { return producer(call) == "os/exec.Cmd.Wait" }) {
+		has(s.fn, func(call *ssa.Call) bool { return calleeName(call) == "os/exec.Cmd.Wait" }) {
 		return nil
 	}
 	var effects []Effect
 	for _, origin := range s.localOrigins(start.Common().Args[0]) {
-		if made, _ := resultOf(origin); producer(origin) == "os/exec.CommandContext" && made.Parent() == s.fn {
+		if made, _ := resultOf(origin); calleeName(origin) == "os/exec.CommandContext" && made.Parent() == s.fn {
 			for _, r := range s.refs(made, made.Call.Args[0]) {
 				effects = append(effects, Effect{Kind: KeepsContext, Ref: r, Into: Ref{Global: "a running command"}, Pos: made.Pos(), Use: made.Pos()})
 			}
@@ -132,11 +144,12 @@ func (s *summarizer) startedCommand(start ssa.CallInstruction) []Effect {
 
 func isCancel(t types.Type) bool { return strings.HasPrefix(typeName(t), "context.Cancel") }
 
-// until returns e, which lasts until the context at its path from v ends, in the
-// terms of at; or nothing, if that context ends by itself.
+// until restates e, which lasts until the context at its path from v ends, for the
+// function of at. It returns nothing if that context ends by itself.
 func (s *summarizer) until(at ssa.Instruction, v ssa.Value, e Effect) []Effect {
 	path := e.Ref.Path
-	if e.Ref = (Ref{}); v == nil {
+	e.Ref = Ref{}
+	if v == nil {
 		return []Effect{e}
 	}
 	if refs := s.refs(at, v, path...); len(refs) > 0 {
@@ -151,23 +164,23 @@ func (s *summarizer) until(at ssa.Instruction, v ssa.Value, e Effect) []Effect {
 	return []Effect{e}
 }
 
-// endsByItself reports whether ctx may be one that its maker ends: by a timeout, or
-// by a cancel function that it does not put away for later.
+// endsByItself reports whether ctx may be one that its creator ends: by a timeout, or
+// by a cancel function that it does not store for later.
 func (m *model) endsByItself(ctx ssa.Value, depth int) bool {
 	const maxParents = 4
 	return slices.ContainsFunc(m.localOrigins(ctx), func(origin ssa.Value) bool {
 		call, _ := resultOf(origin)
-		switch name := producer(origin); {
+		switch name := calleeName(origin); {
 		case call == nil, name == "context.Background", name == "context.TODO", name == "context.WithoutCancel":
 			return false
-		case name == "context.WithValue", name == errgroupPath+".WithContext", strings.HasPrefix(name, "context.WithCancel") && m.putsCancelAway(call):
+		case name == "context.WithValue", name == errgroupPath+".WithContext", strings.HasPrefix(name, "context.WithCancel") && m.storesCancel(call):
 			return depth < maxParents && m.endsByItself(call.Call.Args[0], depth+1)
 		}
 		return true
 	})
 }
 
-func (m *model) putsCancelAway(with *ssa.Call) bool {
+func (m *model) storesCancel(with *ssa.Call) bool {
 	return has(with.Parent(), func(store *ssa.Store) bool {
 		call, index := resultOf(unwrap(store.Val))
 		local, _ := store.Addr.(*ssa.Alloc)
@@ -180,8 +193,8 @@ func takesLifecycle(fn *ssa.Function) bool {
 	return slices.ContainsFunc(fn.Params, func(p *ssa.Parameter) bool { return typeName(p.Type()) == fxPath+".Lifecycle" })
 }
 
-// besideContext reports whether cancel is a field of a struct that also holds a context.
-func (m *model) besideContext(cancel ssa.Value) bool {
+// sharesStructWithContext reports whether cancel is a field of a struct that also holds a context.
+func (m *model) sharesStructWithContext(cancel ssa.Value) bool {
 	if addr, ok := loadedFrom(cancel).(*ssa.FieldAddr); ok {
 		for i := range fieldCount(addr.X.Type()) {
 			if _, v := field(addr.X.Type(), i); isContext(v.Type()) {

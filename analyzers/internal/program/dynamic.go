@@ -13,9 +13,9 @@ func (s *summarizer) callValue(at ssa.Instruction, v ssa.Value, args []ssa.Value
 	if t, ok := s.targetOf(v); ok {
 		return s.apply(at, t, args)
 	}
-	pending := Effect{Kind: calls, Ref: Ref{Param: 1}}
+	pending := Effect{Kind: calls, ErrorUse: Returned, Ref: Ref{Param: 1}}
 	if isCancel(unwrap(v).Type()) {
-		pending.Thing = Cancel
+		pending.Resource = Cancel
 	}
 	return s.resolve(at, pending, v, args)
 }
@@ -40,7 +40,7 @@ func (s *summarizer) invoke(at ssa.Instruction, method *types.Func, recv ssa.Val
 		if !slices.ContainsFunc(effects, func(e Effect) bool { return e.Kind == UsesUp }) {
 			for _, r := range s.refs(at, recv) {
 				return append(s.restated(at, abstract, effects, slices.Concat([]ssa.Value{recv}, args)),
-					Effect{Kind: calls, Name: method.Name(), Ref: r, Pos: at.Pos(), Use: at.Pos()})
+					Effect{Kind: calls, ErrorUse: Returned, Name: method.Name(), Ref: r, Pos: at.Pos(), Use: at.Pos()})
 			}
 		}
 	}
@@ -50,7 +50,7 @@ func (s *summarizer) invoke(at ssa.Instruction, method *types.Func, recv ssa.Val
 const maxDynamicNesting = 4
 
 // dispatch calls a method on what lies at path from recv, which is one of the
-// origins. It fails if the type of none of them is known.
+// origins. The result ok is false if no origin has a known type.
 func (s *summarizer) dispatch(at ssa.Instruction, name string, origins []ssa.Value, recv ssa.Value, path []Step, args []ssa.Value) (effects []Effect, ok bool) {
 	if s.nesting == maxDynamicNesting {
 		return nil, true
@@ -98,16 +98,21 @@ func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, ar
 			if t, ok := s.targetOf(origin); ok {
 				effects, resolved = append(effects, s.applyStored(at, t, args, refs)...), true
 			} else if isCancel(origin.Type()) {
-				pending.Thing = Cancel
+				pending.Resource = Cancel
 			}
 		}
 		s.nesting--
 	}
 	if resolved {
 		for i := range effects {
-			if e := &effects[i]; pending.Thing == Listener && e.Thing == Listener {
+			e := &effects[i]
+			if pending.Resource == Listener && e.Resource == Listener {
 				e.Name = cmp.Or(pending.Via, e.Name)
 			}
+			if e.ErrorUse == Returned && pending.ErrorUse == Dropped {
+				e.Use = at.Pos()
+			}
+			e.ErrorUse = e.calledBy(pending).ErrorUse
 		}
 		if pending.Mode == Background {
 			return inBackground(effects, at.Pos())
@@ -115,11 +120,14 @@ func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, ar
 		return withMode(effects, pending.Mode)
 	}
 
-	switch pending.Thing { // the static type says enough
+	switch pending.Resource { // for these, the type alone says what the call does
 	case Listener:
 		pending.Kind, pending.Name, pending.Via = UsesUp, pending.Via, ""
 	case Cancel:
-		pending.Kind, pending.Name, pending.Weak = UsesUp, "the call", !s.besideContext(v)
+		pending.Kind, pending.Name, pending.Unconfirmed = UsesUp, "the call", !s.sharesStructWithContext(v)
+	}
+	if pending.Kind != calls {
+		pending.ErrorUse = Handled
 	}
 	for _, r := range refs {
 		pending.Ref, pending.Pos, pending.Use = r, at.Pos(), at.Pos()
@@ -128,8 +136,8 @@ func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, ar
 	return effects
 }
 
-// applyStored is apply for a function that may have been made elsewhere, and is held
-// in holders. What it captured there lives as long as they do.
+// applyStored is apply for a function that may have been made elsewhere, and is stored
+// in holders. The values that it has captured last as long as the holders do.
 func (s *summarizer) applyStored(at ssa.Instruction, t target, args []ssa.Value, holders []Ref) []Effect {
 	madeHere := t.recv == nil || t.recv.Parent() == at.Parent()
 	if t.recv == nil && t.body != nil && t.body.Parent() != nil {
@@ -140,8 +148,9 @@ func (s *summarizer) applyStored(at ssa.Instruction, t target, args []ssa.Value,
 	}
 	var effects []Effect
 	for _, e := range s.effectsOf(t) {
-		captured := e.Ref.cell != nil || t.recv != nil && e.Ref.Param == 1
-		if e.Pos = at.Pos(); !e.Ref.valid() {
+		captured := e.Ref.captured != nil || t.recv != nil && e.Ref.Param == 1
+		e.Pos = at.Pos()
+		if !e.Ref.valid() {
 			e.Use = cmp.Or(e.Use, e.Pos)
 			effects = append(effects, e)
 		} else if e.Kind == UsesUp && captured && len(holders) > 0 {

@@ -10,24 +10,25 @@ type Kind uint8
 
 // The kinds of effect.
 const (
-	UsesUp       Kind = iota + 1 // leaves Ref, a Thing, unfit for another use
+	UsesUp       Kind = iota + 1 // leaves Ref, a Resource, unusable for the next generation
 	Serves                       // runs a server until it is stopped
 	Loops                        // runs without end, or until the context Ref ends
-	Waits                        // does nothing for ever, or until the context Ref ends
+	Waits                        // blocks forever, or until the context Ref ends
 	Exits                        // ends the process
 	Signals                      // listens for a stop signal
 	UsesContext                  // does work that ends with the context Ref
 	KeepsContext                 // stores the context Ref in Into
 	starts                       // starts a goroutine, or opens a listener
+	accepts                      // waits for one connection on the listener Ref
 	calls                        // calls Ref, or its method Name, whose code is not known yet
 )
 
-// Thing is a sort of value that can be used up.
-type Thing uint8
+// Resource is a kind of value that can be used up.
+type Resource uint8
 
-// The sorts of value.
+// The resources.
 const (
-	HTTPServer Thing = iota + 1
+	HTTPServer Resource = iota + 1
 	GRPCServer
 	NATSServer
 	Listener
@@ -42,47 +43,52 @@ const (
 	Marked // a type with the singleuse directive
 )
 
-// Mode says when an effect happens. Of two that apply, the greater holds.
+// Mode says when an effect happens. If two modes apply, the greater one is used.
 type Mode uint8
 
 // The modes.
 const (
-	Inline     Mode = iota // before the function returns
-	Background             // on a goroutine that may outlive the function
-	Sometime               // in a callback, or a goroutine that is waited for
+	Inline      Mode = iota // before the function returns
+	Background              // on a goroutine that may outlive the function
+	UnknownTime             // in a callback, or a goroutine that is waited for
 )
 
-// Fate says what becomes of a server's error.
-type Fate uint8
+// ErrorUse says what is done with the error of a Serves or calls effect. If the error
+// has several uses, the least one counts.
+type ErrorUse uint8
 
-// The fates.
+// The uses of an error.
 const (
-	Handled Fate = iota
-	Returned
-	Dropped
+	Handled  ErrorUse = iota // logged, stored or passed on, or the program reacts to the end of the call
+	Returned                 // left to the caller
+	Dropped                  // unused, or only compared
 )
 
-// Effect is one thing that calling a function may do.
+// Effect is one resource that calling a function may do.
 type Effect struct {
-	Kind  Kind
-	Thing Thing
-	Mode  Mode
-	Fate  Fate
-	Name  string // of the call that has the effect, such as "Serve" or "os.Exit"
-	Via   string // the function of another package in which that call is made
-	Ref   Ref
-	Into  Ref
+	Kind     Kind
+	Resource Resource
+	Mode     Mode
+	ErrorUse ErrorUse
+	Name     string // of the call that has the effect, such as "Serve" or "os.Exit"
+	Via      string // the function of another package in which that call is made
+	Ref      Ref
+	Into     Ref
 	// Guards are keys of fields and variables. If one is written, Ref may be a new
 	// value each time, or the effect may happen only once.
 	Guards []string
-	// Weak marks a use that counts only with more evidence. See [model.usedUp].
-	Weak bool
+	// Unconfirmed marks a use that counts only with more evidence. See [model.usedUp].
+	Unconfirmed bool
+	// OtherContext and TimedContext describe a call whose code is not known yet. The
+	// first is set if it does not get the caller's own context or one derived from it,
+	// and the second if it gets a context that the caller ends.
+	OtherContext, TimedContext bool
 
 	Pos token.Pos // in the function itself
 	Use token.Pos // the line to change, which may be in a helper
 }
 
-// maxEffects bounds the effects of one kind in a function, and so the whole work.
+// maxEffects bounds the effects of one kind in a function, which bounds the time of the analysis.
 const maxEffects = 48
 
 // effectSet keeps effects in order, without repeats.
@@ -101,11 +107,11 @@ func (s *effectSet) add(effects ...Effect) {
 }
 
 func (e *Effect) repeats(o Effect) bool {
-	if e.Kind != o.Kind || e.Mode != o.Mode || e.Fate != o.Fate || e.Thing != o.Thing || e.Weak != o.Weak || !e.Ref.equal(o.Ref) {
+	if e.Kind != o.Kind || e.Mode != o.Mode || e.ErrorUse != o.ErrorUse || e.Resource != o.Resource || e.Unconfirmed != o.Unconfirmed || !e.Ref.equal(o.Ref) {
 		return false
 	}
 	switch {
-	case e.Kind == starts, e.Kind == UsesContext && e.Mode != Background:
+	case e.Kind == starts, e.Kind == accepts, e.Kind == UsesContext && e.Mode != Background:
 		return true
 	case e.Kind == calls:
 		return e.Name == o.Name
@@ -114,10 +120,11 @@ func (e *Effect) repeats(o Effect) bool {
 }
 
 func concernsServer(e Effect) bool {
-	return e.Kind == Serves || e.Kind == UsesUp && slices.Contains([]Thing{HTTPServer, GRPCServer, NATSServer, Marked}, e.Thing)
+	return e.Kind == Serves || e.Kind == accepts || e.Kind == UsesUp && slices.Contains([]Resource{HTTPServer, GRPCServer, NATSServer, Marked}, e.Resource)
 }
 
-// harmsByRepeating reports whether the effect is harmless if it happens only once.
-func (e *Effect) harmsByRepeating() bool {
-	return e.Kind == UsesUp && (e.Thing == Channel || e.Thing == Registry)
+// harmfulOnlyIfRepeated reports whether the effect does no harm the first time, so that a
+// guard which lets it happen only once makes it safe.
+func (e *Effect) harmfulOnlyIfRepeated() bool {
+	return e.Kind == UsesUp && (e.Resource == Channel || e.Resource == Registry)
 }

@@ -20,8 +20,11 @@ type funcFact struct {
 	IdleContext bool
 	// NeverReady is whether it is a Run that ignores ready, and might be a task.
 	NeverReady bool
-	// Options are those that it returns.
+	// Options are the lifecycle options that it returns.
 	Options Options
+	// ResultEffects says, by the index of a result that is a function, what calling it does.
+	ResultEffects [][]Effect
+	Hooks         hookParams
 }
 
 // result says that the value At a result is the value From.
@@ -31,7 +34,7 @@ type result struct {
 	From  Ref
 }
 
-// singleUseFact marks a type that has the directive.
+// singleUseFact marks a type that has the keelson:singleuse directive.
 type singleUseFact struct{ Methods []string }
 
 func (*funcFact) AFact()      {}
@@ -44,7 +47,7 @@ func (m *model) factOf(fn *types.Func) (fact funcFact) {
 	return fact
 }
 
-// marked returns the effect of calling a method of a type that has the directive.
+// marked returns the effect of calling a method of a type that has the keelson:singleuse directive.
 func (m *model) marked(fn *types.Func) []Effect {
 	if fn == nil || fn.Signature().Recv() == nil {
 		return nil
@@ -84,7 +87,8 @@ func (m *model) exportFacts() {
 			}
 		}
 	}
-	// An importer can only ask about what these effects name, or it can name itself.
+	// To keep facts small, they list only the writes that another package can ask about:
+	// those to what these effects name, and those to exported names.
 	wanted := func(key string) bool {
 		last := key[strings.LastIndexByte(key, '.')+1:]
 		return used[key] || token.IsExported(last) || !token.IsIdentifier(last) && !strings.Contains(last, "@")
@@ -92,7 +96,8 @@ func (m *model) exportFacts() {
 	for i, fn := range exported {
 		f := &facts[i]
 		f.Writes = m.written(wanted, fn)
-		if len(f.Effects)+len(f.Writes)+len(f.Results) > 0 || f.IdleContext || f.NeverReady || f.Options != 0 {
+		entries := len(f.Effects) + len(f.Writes) + len(f.Results) + len(f.ResultEffects) + len(f.Hooks.Start) + len(f.Hooks.Stop)
+		if entries > 0 || f.IdleContext || f.NeverReady || f.Options != 0 {
 			m.pass.ExportObjectFact(objectOf(fn), f)
 		}
 	}
@@ -101,17 +106,18 @@ func (m *model) exportFacts() {
 func (m *model) describe(fn *ssa.Function) funcFact {
 	fact := funcFact{
 		IdleContext: slices.ContainsFunc(fn.Params, func(p *ssa.Parameter) bool { return isContext(p.Type()) }),
-		NeverReady:  isRun(objectOf(fn)) && ignoresReady(fn) && !m.runsOn(fn) && maySucceed(fn),
+		NeverReady:  isRun(objectOf(fn)) && ignoresReady(fn) && !m.runsUntilStopped(fn) && maySucceed(fn),
 		Options:     m.returnedOptions(fn),
+		Hooks:       m.hookParamsOf(fn),
 	}
 	var set effectSet
 	for _, e := range m.summaryOf(fn).effects {
 		if e.Kind == UsesContext {
 			fact.IdleContext = false
 		}
-		if !m.isLibrary() || concernsServer(e) || e.Thing == Listener {
-			e.Pos, e.Use = token.NoPos, token.NoPos
-			set.add(e)
+		callsArgument := e.Kind == calls && e.Name == "" && e.Ref.Param > 0 && len(e.Ref.keys()) == 0
+		if !m.library || concernsServer(e) || e.Resource == Listener || callsArgument {
+			set.add(m.forOtherPackages(e))
 		}
 	}
 	fact.Effects = set.list
@@ -120,8 +126,14 @@ func (m *model) describe(fn *ssa.Function) funcFact {
 		if is[*types.Basic](r.Type()) || isError(r.Type()) {
 			continue
 		}
+		if is[*types.Signature](r.Type()) {
+			if effects := m.resultEffects(fn, i); len(effects) > 0 {
+				fact.ResultEffects = append(fact.ResultEffects, make([][]Effect, i-len(fact.ResultEffects))...)
+				fact.ResultEffects = append(fact.ResultEffects, effects)
+			}
+		}
 		places := [][]Step{nil}
-		if len(m.returned(fn, i, nil)) == 0 { // a new value, which may hold old ones
+		if len(m.returned(fn, i, nil)) == 0 { // a new struct, whose fields may hold the arguments
 			places = nil
 			for f := range fieldCount(r.Type()) {
 				if _, v := field(r.Type(), f); !is[*types.Basic](v.Type()) {
@@ -136,6 +148,15 @@ func (m *model) describe(fn *ssa.Function) funcFact {
 		}
 	}
 	return fact
+}
+
+// forOtherPackages returns e as a fact holds it.
+func (m *model) forOtherPackages(e Effect) Effect {
+	e.Pos, e.Use = token.NoPos, token.NoPos
+	if m.library && e.Name == AcceptLoop && e.ErrorUse == Dropped {
+		e.ErrorUse = Handled // the library's users never get this error, so they cannot act on it
+	}
+	return e
 }
 
 // startsOrStops matches the methods that use up a marked type, unless it names its own.

@@ -15,42 +15,52 @@ func (s *summarizer) argument(call ssa.CallInstruction, arg ssa.Value) []Effect 
 		return nil
 	}
 	name := fullName(calleeOf(call))
-	spawns, keeps := slices.Contains(spawners, name), slices.Contains(keepers, name)
+	spawns, installs := slices.Contains(spawners, name), slices.Contains(handlerInstallers, name)
 	effects := s.callback(call, arg)
 	if _, named := s.targetOf(arg); !named && (spawns || name == "context.AfterFunc") {
 		effects = s.callValue(call, arg, nil)
 	}
-	for i := range effects {
-		if e := &effects[i]; e.Fate == Returned {
-			e.Fate = Handled
+	var wait *ssa.Call
+	if spawns {
+		wait = s.groupWait(call)
+	}
+	// The callee gets the function's error. A group passes it on as the result of Wait.
+	if wait == nil || s.errorUseAt(wait, nil) != Returned {
+		for i := range effects {
+			if e := &effects[i]; e.ErrorUse == Returned {
+				e.ErrorUse = Handled
+			}
 		}
 	}
 	switch {
-	case spawns && s.waitsForGroup(call):
+	case wait != nil:
 		return effects
 	case spawns:
 		return append(inBackground(effects, call.Pos()), Effect{Kind: starts})
-	case keeps:
+	case installs:
 		return inBackground(effects, call.Pos())
 	}
-	return withMode(effects, Sometime)
+	return withMode(effects, UnknownTime)
 }
 
-// callback returns the effects of a function that is handed on, not called. One that
-// becomes a service has a life of its own.
+// callback returns the effects of a function that is passed on and not called here.
+// A function that becomes a service is left out, because it is checked separately.
 func (s *summarizer) callback(at ssa.Instruction, v ssa.Value) []Effect {
-	if t, ok := s.targetOf(v); ok && !s.adapted[t.body] {
+	if t, ok := s.targetOf(v); ok && !s.serviceFuncs[t.body] {
 		return s.apply(at, t, nil)
 	}
 	return nil
 }
 
-// waitsForGroup reports whether the function waits for the group that spawn adds to.
-func (s *summarizer) waitsForGroup(spawn ssa.CallInstruction) bool {
+// groupWait returns the call that waits for the group that spawn adds to, or nil.
+func (s *summarizer) groupWait(spawn ssa.CallInstruction) *ssa.Call {
 	group := spawn.Common().Args[0]
-	return has(s.fn, func(wait *ssa.Call) bool {
-		return isWait(wait) && len(wait.Call.Args) == 1 && wait.Pos() > spawn.Pos() && s.same(wait.Call.Args[0], group)
-	})
+	for wait := range instructions[*ssa.Call](s.fn) {
+		if isWait(wait) && len(wait.Call.Args) == 1 && wait.Pos() > spawn.Pos() && s.same(wait.Call.Args[0], group) {
+			return wait
+		}
+	}
+	return nil
 }
 
 // same reports whether a and b are one value, or are read from one place.
@@ -81,8 +91,9 @@ func withMode(effects []Effect, mode Mode) []Effect {
 	return effects
 }
 
-// joined accounts for the goroutines that the function may see to their end.
-func (s *summarizer) joined(effects []Effect) []Effect {
+// accountForWaits changes the mode of the effects whose goroutine the function may wait
+// for, since such a goroutine does not outlive it.
+func (s *summarizer) accountForWaits(effects []Effect) []Effect {
 	for i := range effects {
 		e := &effects[i]
 		if e.Mode != Background || e.Kind != UsesContext && e.Kind != Waits && e.Kind != Loops && e.Kind != calls {
@@ -93,7 +104,7 @@ func (s *summarizer) joined(effects []Effect) []Effect {
 			return isWait(call) && (deferred || call.Pos() > e.Pos)
 		})
 		if awaited || e.Kind != Loops && s.communicates(s.fn, 0) {
-			e.Mode = Sometime
+			e.Mode = UnknownTime
 		}
 	}
 	return effects
@@ -102,13 +113,13 @@ func (s *summarizer) joined(effects []Effect) []Effect {
 // communicates reports whether fn receives from or closes a channel, which may be
 // how it learns that a goroutine is done, or tells it to end.
 func (m *model) communicates(fn *ssa.Function, depth int) bool {
-	matters := func(ch ssa.Value) bool { return doneOf(ch) == nil && !carriesTime(ch) }
+	isSignal := func(ch ssa.Value) bool { return doneOf(ch) == nil && !carriesTime(ch) }
 	return has(fn, func(instr ssa.Instruction) bool {
 		switch instr := instr.(type) {
 		case *ssa.UnOp:
-			return instr.Op == token.ARROW && matters(instr.X)
+			return instr.Op == token.ARROW && isSignal(instr.X)
 		case *ssa.Select:
-			return slices.ContainsFunc(instr.States, func(s *ssa.SelectState) bool { return matters(s.Chan) })
+			return slices.ContainsFunc(instr.States, func(s *ssa.SelectState) bool { return isSignal(s.Chan) })
 		case *ssa.Go:
 			return false
 		case ssa.CallInstruction:

@@ -13,16 +13,18 @@ const (
 	errgroupPath   = "golang.org/x/sync/errgroup"
 )
 
-// Keys that stand for an act instead of a place.
+// These keys are recorded among the writes of a function, but name an action and not a
+// variable. They reach its callers in the same way.
 const (
 	unregisters    = "(unregisters)"
 	resetsTicker   = "(resets a ticker)"
 	closesListener = "(closes a listener)"
+	stopsProgram   = "(stops the program)"
 )
 
 type singleUse struct {
-	thing   Thing
-	methods []string
+	resource Resource
+	methods  []string
 }
 
 var closes = []string{"Close"}
@@ -45,7 +47,7 @@ var singleUseTypes = map[string]singleUse{
 	"io.PipeWriter": {File, []string{"Close", "CloseWithError"}},
 
 	"net.Conn":                             {Connection, closes},
-	"net.conn":                             {Connection, closes}, // embedded in TCPConn and its kin
+	"net.conn":                             {Connection, closes}, // embedded in TCPConn, UDPConn and UnixConn
 	"net.PacketConn":                       {Connection, closes},
 	"crypto/tls.Conn":                      {Connection, closes},
 	"net/rpc.Client":                       {Connection, closes},
@@ -60,7 +62,8 @@ var singleUseTypes = map[string]singleUse{
 	prometheusPath + ".Registerer": {Registry, []string{"Register", "MustRegister"}},
 }
 
-// passesThrough lists functions whose result lives and dies with a parameter.
+// passesThrough lists functions whose result wraps a parameter and ends with it, with
+// the number of that parameter.
 var passesThrough = map[string]int{
 	"context.WithValue":                      1,
 	"context.WithCancel":                     1,
@@ -83,8 +86,8 @@ var spawners = []string{
 	errgroupPath + ".Group.Go", errgroupPath + ".Group.TryGo",
 }
 
-// keepers call their function argument later, for as long as the program runs.
-var keepers = []string{
+// handlerInstallers call their function argument later, for as long as the program runs.
+var handlerInstallers = []string{
 	"net/http.HandleFunc", "net/http.ServeMux.HandleFunc",
 	"github.com/nats-io/nats.go.Conn.Subscribe", "github.com/nats-io/nats.go.Conn.QueueSubscribe",
 }
@@ -94,7 +97,8 @@ var loggers = []string{
 	"github.com/rs/zerolog/log", "github.com/golang/glog", "k8s.io/klog/v2", grpcPath + "/grpclog",
 }
 
-// known returns the effects of a function that is described here, not read.
+// known returns the effects of a function whose source is not analyzed, such as one of
+// the standard library. It returns nil for any other.
 func known(fn *types.Func) []Effect {
 	if fn == nil || fn.Pkg() == nil {
 		return nil
@@ -105,16 +109,20 @@ func known(fn *types.Func) []Effect {
 	if recv := sig.Recv(); recv != nil {
 		first, server = 2, types.IsInterface(recv.Type())
 		if t := singleUseTypes[typeName(recv.Type())]; slices.Contains(t.methods, name) {
-			server = t.thing == HTTPServer || t.thing == GRPCServer
-			effects = append(effects, usesUp(t.thing, name, Ref{Param: 1}))
+			server = t.resource == HTTPServer || t.resource == GRPCServer
+			effects = append(effects, usesUp(t.resource, name, Ref{Param: 1}))
 		}
 	}
 	takesListener := sig.Params().Len() > 0 && typeName(sig.Params().At(0).Type()) == "net.Listener"
 	if server && (strings.HasPrefix(name, "ListenAndServe") || takesListener && strings.HasPrefix(name, "Serve")) {
-		effects = append(effects, Effect{Kind: Serves, Name: name, Fate: Returned})
+		effects = append(effects, Effect{Kind: Serves, Name: name, ErrorUse: Returned})
 		if takesListener {
-			effects = append(effects, Effect{Kind: calls, Thing: Listener, Name: "Close", Via: name, Ref: Ref{Param: first}})
+			effects = append(effects, Effect{Kind: calls, Resource: Listener, Name: "Close", Via: name, Ref: Ref{Param: first}})
 		}
+	}
+
+	if isAccept(fn) {
+		effects = append(effects, Effect{Kind: accepts, Ref: Ref{Param: 1}})
 	}
 
 	defaultRegistry := Ref{Global: prometheusPath + ".DefaultRegisterer", Path: []Step{load}}
@@ -123,6 +131,8 @@ func known(fn *types.Func) []Effect {
 		effects = append(effects, Effect{Kind: Exits, Name: shortName(fn)})
 	case full == "net.ListenConfig.Listen", full == "crypto/tls.Listen", strings.HasPrefix(full, "net.Listen") && first == 1:
 		effects = append(effects, Effect{Kind: starts})
+	case full == "net/rpc.Accept", full == "net/rpc.Server.Accept": // they log their error
+		effects = append(effects, Effect{Kind: Serves, Name: shortName(fn), ErrorUse: Handled})
 	case full == natsServerPath+".Run":
 		effects = append(effects, usesUp(NATSServer, "server.Run", Ref{Param: 1}))
 	case full == natsServerPath+".Server.WaitForShutdown":
@@ -137,15 +147,15 @@ func known(fn *types.Func) []Effect {
 	return effects
 }
 
-func usesUp(thing Thing, name string, r Ref) Effect {
-	e := Effect{Kind: UsesUp, Thing: thing, Name: name, Ref: r}
-	switch thing {
+func usesUp(resource Resource, name string, r Ref) Effect {
+	e := Effect{Kind: UsesUp, Resource: resource, Name: name, Ref: r}
+	switch resource {
 	case Registry:
 		e.Guards = []string{unregisters}
 	case Ticker:
 		e.Guards = []string{resetsTicker}
 	case HTTPServer, GRPCServer:
-		e.Weak = strings.HasPrefix(name, "Serve")
+		e.Unconfirmed = strings.HasPrefix(name, "Serve")
 	}
 	return e
 }
@@ -156,17 +166,14 @@ func isFatal(fn *types.Func) bool {
 		return false
 	}
 	if recv := fn.Signature().Recv(); recv != nil && types.IsInterface(recv.Type()) {
-		has := func(method string) bool {
-			obj, _, _ := types.LookupFieldOrMethod(recv.Type(), false, nil, method)
-			return obj != nil
-		}
-		return has("Info") || has("Infof") || has("Printf") // a test's Fatal has none beside it
+		// testing.TB has Fatal too, but none of these.
+		return hasMethod(recv.Type(), "Info") || hasMethod(recv.Type(), "Infof") || hasMethod(recv.Type(), "Printf")
 	}
 	return slices.Contains(loggers, fn.Pkg().Path())
 }
 
-// actOf returns the key of what a call of fn does to undo or excuse a use, or "".
-func actOf(fn *types.Func) string {
+// actionKey returns the key of the action that a call of fn is, or "".
+func actionKey(fn *types.Func) string {
 	switch full := fullName(fn); {
 	case strings.HasPrefix(full, prometheusPath+".") && fn.Name() == "Unregister":
 		return unregisters
@@ -174,6 +181,10 @@ func actOf(fn *types.Func) string {
 		return resetsTicker
 	case strings.HasPrefix(full, "net.") && strings.HasSuffix(full, "Listener.Close"):
 		return closesListener
+	case full == fxPath+".Shutdowner.Shutdown", full == lifecyclePath+".RequestStop", full == "os.Exit", full != "" && isFatal(fn):
+		return stopsProgram
 	}
 	return ""
 }
+
+func isPanic(fn *types.Func) bool { return strings.HasPrefix(fn.Name(), "Panic") }

@@ -18,7 +18,7 @@ var stopName = regexp.MustCompile(`(?i)\.?(stop|quit|shutdown|closing)[a-z]*(@\d
 // loopSearch looks for a loop that only a stop or a failure can end.
 type loopSearch struct {
 	*summarizer
-	ctx ssa.Value // whose end is one way out
+	ctx ssa.Value // the context whose end stops the loop, if any
 }
 
 func (s *summarizer) endlessLoop() []Effect {
@@ -69,7 +69,7 @@ func (l *loopSearch) meansStop(cond ssa.Value, holds bool) bool {
 			l.ctx = ctx
 			return true
 		}
-		return !null && isError(tested.Type()) && accepts(tested)
+		return !null && isError(tested.Type()) && isAcceptResult(tested)
 	}
 	switch cond := cond.(type) {
 	case *ssa.Extract: // the ok of a receive
@@ -98,7 +98,7 @@ func (l *loopSearch) meansStop(cond ssa.Value, holds bool) bool {
 func (l *loopSearch) staysOpen(ch ssa.Value) bool {
 	addr := loadedFrom(ch)
 	key := l.keyOf(addr)
-	if key == "time.Ticker.C" || producer(ch) == "time.Tick" {
+	if key == "time.Ticker.C" || calleeName(ch) == "time.Tick" {
 		return true
 	}
 	if len(l.stores[key]) == 0 || l.isNew(l.fn, addr) || slices.ContainsFunc(l.origins(ch), func(v ssa.Value) bool {
@@ -120,14 +120,15 @@ func (m *model) isOnStop(fn *ssa.Function) bool {
 	})
 }
 
-// expectsEOF reports whether the function may take a loop's failure for its end.
+// expectsEOF reports whether the function reads io.EOF, and so may treat a loop's error
+// as its normal end.
 func (s *summarizer) expectsEOF() bool {
 	return has(s.fn, func(read *ssa.UnOp) bool { return isError(read.Type()) && s.keyOf(read.X) == "io.EOF" })
 }
 
-func accepts(result ssa.Value) bool {
-	name := producer(result)
-	return strings.HasPrefix(name, "net.") && strings.Contains(name, "Listener.Accept")
+func isAcceptResult(v ssa.Value) bool {
+	call, _ := resultOf(v)
+	return call != nil && isAccept(calleeOf(call))
 }
 
 func carriesTime(ch ssa.Value) bool {
@@ -136,7 +137,7 @@ func carriesTime(ch ssa.Value) bool {
 }
 
 // waitsIn reports whether b waits for time to pass or for something to arrive. A
-// loop that never does may be reading to the end of its input, which is an error.
+// loop that never waits may be reading its input, and then an error is its normal end.
 func waitsIn(b *ssa.BasicBlock) bool {
 	return slices.ContainsFunc(b.Instrs, func(instr ssa.Instruction) bool {
 		switch instr := instr.(type) {
@@ -145,7 +146,7 @@ func waitsIn(b *ssa.BasicBlock) bool {
 		case *ssa.UnOp:
 			return instr.Op == token.ARROW
 		case *ssa.Call:
-			return producer(instr) == "time.Sleep" || accepts(instr)
+			return calleeName(instr) == "time.Sleep" || isAcceptResult(instr)
 		}
 		return false
 	})
@@ -163,7 +164,7 @@ func fails(ret *ssa.Return) bool {
 	if err == nil {
 		return false
 	}
-	if name := producer(err); name == "fmt.Errorf" || name == "errors.New" {
+	if name := calleeName(err); name == "fmt.Errorf" || name == "errors.New" {
 		return true
 	}
 	for cond, holds := range conditions(ret.Block()) {

@@ -13,12 +13,13 @@ func (s *summarizer) once(call ssa.CallInstruction) []Effect {
 	if len(held) == 0 {
 		return s.callValue(call, f, nil)
 	}
-	// What f assigns is assigned once, so its writes go to a summary that is dropped.
+	// f runs only once, so what it assigns is not renewed for the next generation. Its
+	// writes therefore go to a summary that is discarded.
 	inner := &summarizer{model: s.model, fn: s.fn}
-	effects := slices.DeleteFunc(inner.callValue(call, f, nil), func(e Effect) bool { return e.harmsByRepeating() && e.Thing != Channel })
+	effects := slices.DeleteFunc(inner.callValue(call, f, nil), func(e Effect) bool { return e.harmfulOnlyIfRepeated() && e.Resource != Channel })
 	for i := range effects { // a channel that is closed once does not panic, but stays closed
 		e := &effects[i]
-		e.Weak = e.Weak || e.Thing == Channel
+		e.Unconfirmed = e.Unconfirmed || e.Resource == Channel
 	}
 
 	sure := slices.ContainsFunc(effects, func(e Effect) bool {
@@ -30,7 +31,8 @@ func (s *summarizer) once(call ssa.CallInstruction) []Effect {
 	if !sure && !slices.ContainsFunc(effects, func(e Effect) bool { return e.Kind == starts }) {
 		return effects
 	}
-	// A goroutine that a helper starts once may be meant to last: see usedUp.
-	guard := Effect{Kind: UsesUp, Thing: Once, Name: "Do", Ref: held[0], Weak: !sure, Pos: call.Pos(), Use: call.Pos()}
+	// A goroutine that a helper starts once may be meant to outlast the generation, so
+	// that use needs confirmation in usedUp.
+	guard := Effect{Kind: UsesUp, Resource: Once, Name: "Do", Ref: held[0], Unconfirmed: !sure, Pos: call.Pos(), Use: call.Pos()}
 	return append(slices.DeleteFunc(effects, func(e Effect) bool { return e.Kind == UsesUp }), guard)
 }

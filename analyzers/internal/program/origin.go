@@ -6,9 +6,9 @@ import (
 	"golang.org/x/tools/go/ssa"
 )
 
-// index records who stores, calls, captures and closes what.
+// index records the package's stores, calls, captured variables and closes of channels.
 func (m *model) index() {
-	m.stores, m.fills = map[string][]*ssa.Store{}, map[*ssa.Alloc][]*ssa.Store{}
+	m.stores, m.localStores = map[string][]*ssa.Store{}, map[*ssa.Alloc][]*ssa.Store{}
 	m.callers, m.bindings = map[*ssa.Function][]ssa.CallInstruction{}, map[*ssa.FreeVar]ssa.Value{}
 	m.closers = map[string][]*ssa.Function{}
 	for _, fn := range m.funcs { // an enclosing function comes before its literals
@@ -23,7 +23,7 @@ func (m *model) index() {
 			case *ssa.Store:
 				m.indexStore(instr)
 			case ssa.CallInstruction:
-				if body := m.staticBody(instr); body != nil && m.speaksFor(instr.Pos(), body.Pos()) {
+				if body := m.staticBody(instr); body != nil && m.isEvidenceAbout(instr.Pos(), body.Pos()) {
 					m.callers[body] = append(m.callers[body], instr)
 				} else if isBuiltin(instr, "close") {
 					key := m.keyOf(loadedFrom(instr.Common().Args[0]))
@@ -37,24 +37,26 @@ func (m *model) index() {
 func (m *model) indexStore(store *ssa.Store) {
 	base, _ := m.placeOf(store.Addr)
 	if local, ok := base.(*ssa.Alloc); ok {
-		m.fills[local] = append(m.fills[local], store)
+		m.localStores[local] = append(m.localStores[local], store)
 	}
 	declared := m.bound(store.Addr).Pos()
 	if f, ok := store.Addr.(*ssa.FieldAddr); ok {
 		_, v := field(f.X.Type(), f.Field)
 		declared = v.Pos()
 	}
-	if key := m.keyOf(store.Addr); key != "" && m.speaksFor(store.Pos(), declared) {
+	if key := m.keyOf(store.Addr); key != "" && m.isEvidenceAbout(store.Pos(), declared) {
 		m.stores[key] = append(m.stores[key], store)
 	}
 }
 
-// search finds where values may have been made, anywhere in the package. A field is
-// one place for all values of its type.
+// search finds where values may have been made, anywhere in the package. It does not
+// tell the values of one struct type apart: a store to a field counts for all of them.
 type search struct {
 	*model
 	seen  map[ssa.Value]bool
 	found []ssa.Value
+	// oneStep ends the search at the values that the first one is a copy of.
+	oneStep bool
 }
 
 // origins returns the values that v may be. For a slice or map, it returns the elements.
@@ -64,10 +66,17 @@ func (m *model) origins(v ssa.Value) []ssa.Value {
 	return s.found
 }
 
-// localOrigins is origins, but leaves a parameter for each caller to look up.
+// localOrigins is origins, but stops at a parameter, which each caller then resolves for itself.
 func (m *model) localOrigins(v ssa.Value) []ssa.Value {
 	s := search{model: m, seen: map[ssa.Value]bool{}}
 	s.value(v, false)
+	return s.found
+}
+
+// directOrigins returns the values that v is a copy of, without following those further.
+func (m *model) directOrigins(v ssa.Value) []ssa.Value {
+	s := search{model: m, seen: map[ssa.Value]bool{}, oneStep: true}
+	s.follow(v, true)
 	return s.found
 }
 
@@ -82,16 +91,17 @@ func (m *model) originsOf(r Ref) []ssa.Value {
 
 func (s *search) value(v ssa.Value, intoCallers bool) {
 	const maxSeen = 200
-	if v = unwrap(v); v == nil || s.seen[v] || len(s.seen) > maxSeen {
+	v = unwrap(v)
+	if v == nil || s.seen[v] || len(s.seen) > maxSeen {
 		return
 	}
 	s.seen[v] = true
-	if !s.follow(v, intoCallers) && !isNil(v) {
+	if (s.oneStep || !s.follow(v, intoCallers)) && !isNil(v) {
 		s.found = append(s.found, v)
 	}
 }
 
-// follow visits what v is a copy of, and reports whether there is any such thing.
+// follow visits what v is a copy of, and reports whether there is any such resource.
 func (s *search) follow(v ssa.Value, intoCallers bool) bool {
 	var next []ssa.Value
 	switch v := v.(type) {
@@ -209,8 +219,8 @@ func (m *model) madeAt(r Ref) token.Pos {
 			return pos
 		}
 	}
-	if r.cell != nil {
-		return r.cell.Pos()
+	if r.captured != nil {
+		return r.captured.Pos()
 	}
 	return token.NoPos
 }

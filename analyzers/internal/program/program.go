@@ -1,11 +1,18 @@
 // Package program is the model of a package that the analyzers share: which
 // functions run as services and hooks, and what calling a function does.
 //
-// What a function does is a list of [Effect] values, in terms of its parameters and
-// of what it captures. A caller restates them in its own terms, and forgets those
-// that touch only its locals. Facts carry the lists between packages, and a table
-// stands in for the standard library and a few others. Whatever cannot be followed
-// has no effect, so doubt ends in silence.
+// What a function does is a list of [Effect] values, which refer to its parameters and
+// to the variables that it captures. For each call, the caller replaces those with its
+// own arguments, and drops the effects that touch only its local variables. Analysis
+// facts carry the lists between packages. The standard library and a few other
+// packages are not analyzed, but described in known.go.
+//
+// Code that cannot be followed counts as having no effect, so an analyzer that is
+// unsure reports nothing.
+//
+// To read the package, start with effect.go and summary.go. Then service.go and hook.go
+// find the code that the lifecycle calls. Two searches follow values: trace.go says
+// which parameter or variable a value comes from, and origin.go where it was made.
 package program
 
 import (
@@ -40,25 +47,29 @@ var Analyzer = &analysis.Analyzer{
 type Program struct {
 	Services []*Service
 	Hooks    []*Body
-	// Keelson is whether the package is visibly part of a Keelson program.
+	// Keelson is whether the package imports lifecycle or kernel, directly or not.
 	Keelson bool
 }
 
 // model is the working state from which a Program is made.
 type model struct {
-	pass  *analysis.Pass
-	prog  *ssa.Program
-	funcs []*ssa.Function // all that have a body here, literals included
+	pass    *analysis.Pass
+	library bool // see isLibrary
+	prog    *ssa.Program
+	funcs   []*ssa.Function // all that have a body here, literals included
 
-	stores   map[string][]*ssa.Store     // by the key of a field or variable
-	fills    map[*ssa.Alloc][]*ssa.Store // to a local or any part of it
-	callers  map[*ssa.Function][]ssa.CallInstruction
-	bindings map[*ssa.FreeVar]ssa.Value
-	closers  map[string][]*ssa.Function // by the key of a channel
+	stores      map[string][]*ssa.Store     // by the key of a field or variable
+	localStores map[*ssa.Alloc][]*ssa.Store // to a local or any part of it
+	callers     map[*ssa.Function][]ssa.CallInstruction
+	bindings    map[*ssa.FreeVar]ssa.Value
+	closers     map[string][]*ssa.Function // by the key of a channel
 
-	adapted   map[*ssa.Function]bool // functions that are made into services
-	summaries map[*ssa.Function]*summary
-	depth     int // of the callees whose results are being traced
+	serviceFuncs map[*ssa.Function]bool // functions that are made into services
+	summaries    map[*ssa.Function]*summary
+	depth        int // of the callees whose results are being traced
+
+	resultSearches          map[funcResult]*adapterSearch
+	startParams, stopParams []calledParam // the parameters that become hooks
 }
 
 func run(pass *analysis.Pass) (any, error) {
@@ -66,15 +77,22 @@ func run(pass *analysis.Pass) (any, error) {
 	if isStandard(pass) {
 		return p, nil
 	}
-	m := &model{pass: pass, adapted: map[*ssa.Function]bool{}, summaries: map[*ssa.Function]*summary{}}
+	m := &model{
+		pass:           pass,
+		library:        isLibrary(pass),
+		resultSearches: map[funcResult]*adapterSearch{},
+		serviceFuncs:   map[*ssa.Function]bool{},
+		summaries:      map[*ssa.Function]*summary{},
+	}
 	m.exportDirectives()
-	if !m.matters() {
+	if !m.needsAnalysis() {
 		return p, nil
 	}
 	m.build()
 	m.index()
 	p.Keelson = importsKeelson(pass.Pkg, map[*types.Package]bool{})
-	p.Services, p.Hooks = m.entries()
+	services, restartable := m.services()
+	p.Services, p.Hooks = services, m.hooks(restartable)
 	m.exportFacts()
 	return p, nil
 }
@@ -87,20 +105,20 @@ func isStandard(pass *analysis.Pass) bool {
 	return !strings.Contains(first, ".") && first != "command-line-arguments"
 }
 
-// isLibrary reports whether the package is a released dependency. Of those, only
-// the use of servers is followed: what else they close or reopen is their own affair.
+// isLibrary reports whether the package is a released dependency. In those, only
+// servers are followed, because users cannot change what else a library closes or reopens.
 // A module that is replaced by a directory has a version too, but not in its path.
-func (m *model) isLibrary() bool {
-	if m.pass.Module == nil || m.pass.Module.Version == "" || len(m.pass.Files) == 0 {
+func isLibrary(pass *analysis.Pass) bool {
+	if pass.Module == nil || pass.Module.Version == "" || len(pass.Files) == 0 {
 		return false
 	}
-	file := filepath.ToSlash(m.pass.Fset.Position(m.pass.Files[0].Package).Filename)
+	file := filepath.ToSlash(pass.Fset.Position(pass.Files[0].Package).Filename)
 	return strings.Contains(file, "@v") || strings.Contains(file, "/vendor/")
 }
 
-// matters decides whether the package is worth its SSA form, which costs about as
-// much as the rest of a vet run.
-func (m *model) matters() bool {
+// needsAnalysis reports whether the package can lead to a finding. Others are skipped,
+// because building the SSA form costs about as much as the rest of a vet run.
+func (m *model) needsAnalysis() bool {
 	if slices.ContainsFunc(m.pass.Pkg.Imports(), func(p *types.Package) bool {
 		return p.Path() == fxPath || strings.HasPrefix(p.Path(), keelsonPath+"/")
 	}) {
@@ -111,12 +129,12 @@ func (m *model) matters() bool {
 			return true
 		}
 	}
-	if !m.isLibrary() {
-		return m.pass.Pkg.Name() != "main" // which has no importers
+	if !m.library {
+		return m.pass.Pkg.Name() != "main" // no other package can call into main
 	}
 	seen := map[*types.Func]bool{}
 	for _, obj := range m.pass.TypesInfo.Uses {
-		if fn, ok := obj.(*types.Func); ok && !seen[fn] && fn.Pkg() != m.pass.Pkg {
+		if fn, ok := obj.(*types.Func); ok && !seen[fn] {
 			seen[fn] = true
 			if slices.ContainsFunc(m.declared(fn.Origin()), concernsServer) {
 				return true
@@ -180,8 +198,8 @@ func InTest(pass *analysis.Pass, pos token.Pos) bool {
 	return file != nil && strings.HasSuffix(file.Name(), "_test.go")
 }
 
-// speaksFor reports whether code at one place is evidence about a declaration at
-// another. What a test does with a type says nothing of the program.
-func (m *model) speaksFor(code, declaration token.Pos) bool {
+// isEvidenceAbout reports whether code at one place counts when judging a declaration at
+// another. What a test does with a type does not show what the program does with it.
+func (m *model) isEvidenceAbout(code, declaration token.Pos) bool {
 	return !InTest(m.pass, code) || InTest(m.pass, declaration)
 }

@@ -11,13 +11,13 @@ import (
 	"golang.org/x/tools/go/ssa"
 )
 
-// Ref names a value that comes from outside a function: a root, and a way from it.
+// Ref names a value that comes from outside a function: a parameter or variable, and a path from it.
 // A struct and its address are the same Ref.
 type Ref struct {
-	Param  int        // counted from 1, the receiver first
-	Global string     // the key of a package's variable
-	cell   *ssa.Alloc // a variable of an enclosing function
-	Path   []Step
+	Param    int        // counted from 1, the receiver first
+	Global   string     // the key of a package's variable
+	captured *ssa.Alloc // a variable of an enclosing function
+	Path     []Step
 }
 
 // Step is a field of the struct Owner, a load or an element.
@@ -30,19 +30,19 @@ var (
 
 func (s Step) key() string { return s.Owner + "." + s.Name }
 
-func (r Ref) valid() bool { return r.Param > 0 || r.Global != "" || r.cell != nil }
+func (r Ref) valid() bool { return r.Param > 0 || r.Global != "" || r.captured != nil }
 
 func (r Ref) equal(o Ref) bool {
-	return r.Param == o.Param && r.Global == o.Global && r.cell == o.cell && slices.Equal(r.Path, o.Path)
+	return r.Param == o.Param && r.Global == o.Global && r.captured == o.captured && slices.Equal(r.Path, o.Path)
 }
 
-// keys returns the variable and the fields on the way, in order.
+// keys returns the variable and the fields on the path, in order.
 func (r Ref) keys() []string {
 	var keys []string
 	if r.Global != "" {
 		keys = append(keys, r.Global)
-	} else if r.cell != nil {
-		keys = append(keys, cellKey(r.cell))
+	} else if r.captured != nil {
+		keys = append(keys, localKey(r.captured))
 	}
 	for _, step := range r.Path {
 		if step.Owner != "" {
@@ -52,12 +52,12 @@ func (r Ref) keys() []string {
 	return keys
 }
 
-// Spell writes r as source code would, in the terms of body.
+// Spell writes r as source code would, with the names of body's parameters.
 func (r Ref) Spell(body *Body) string {
 	name := path.Base(r.Global)
 	switch {
-	case r.cell != nil:
-		name = r.cell.Comment
+	case r.captured != nil:
+		name = r.captured.Comment
 	case r.Param > 0:
 		name = body.paramName(r.Param - 1)
 	}
@@ -71,7 +71,9 @@ func (r Ref) Spell(body *Body) string {
 	return name
 }
 
-func cellKey(cell *ssa.Alloc) string { return cell.Comment + "@" + strconv.Itoa(int(cell.Pos())) }
+func localKey(captured *ssa.Alloc) string {
+	return captured.Comment + "@" + strconv.Itoa(int(captured.Pos()))
+}
 
 func globalKey(g *ssa.Global) string { return g.Pkg.Pkg.Path() + "." + g.Name() }
 
@@ -110,7 +112,7 @@ func (m *model) keyOf(addr ssa.Value) string {
 	case *ssa.Global:
 		return globalKey(addr)
 	case *ssa.Alloc:
-		return cellKey(addr)
+		return localKey(addr)
 	case *ssa.IndexAddr:
 		if array, ok := addr.X.(*ssa.FieldAddr); ok {
 			return m.keyOf(array)

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/tools/go/ssa"
 )
 
-// Options is a set of the options that matter here.
+// Options is a set of the options that the analyzers need to know.
 type Options uint8
 
 // The options.
@@ -47,7 +47,7 @@ func (m *model) registrations() *registrations {
 	r := &registrations{model: m, with: map[any]Options{}, lacking: map[any]Options{}}
 	for _, fn := range m.funcs {
 		if obj := objectOf(fn); obj != nil && obj.Name() == "LifecycleOptions" && fn.Signature.Recv() != nil {
-			r.newWalk(fn.Pos(), 0).ofType(fn.Signature.Recv().Type(), false)
+			r.newSearch(fn.Pos(), 0).ofType(fn.Signature.Recv().Type(), false)
 		}
 		for call := range instructions[ssa.CallInstruction](fn) {
 			r.call(call)
@@ -60,12 +60,13 @@ func (m *model) registrations() *registrations {
 func (r *registrations) call(call ssa.CallInstruction) {
 	c, callee := call.Common(), calleeOf(call)
 	if callee != nil && isRun(callee) && withinRun(call.Parent()) {
-		// The outer service answers for what it runs, which it may build afresh.
+		// A service that runs another may build it anew in each generation, so only the
+		// outer service is checked.
 		recv := c.Value
 		if !c.IsInvoke() {
 			recv = c.Args[0]
 		}
-		r.newWalk(call.Pos(), direct|NoRestart).value(recv, false)
+		r.newSearch(call.Pos(), direct|NoRestart).value(recv, false)
 		return
 	}
 	if len(c.Args) == 0 || !isOptions(c.Args[len(c.Args)-1].Type()) || isBuiltin(call, "append") {
@@ -81,7 +82,7 @@ func (r *registrations) call(call ssa.CallInstruction) {
 	}
 	for _, arg := range c.Args[:len(c.Args)-1] {
 		if name := typeName(arg.Type()); name != lifecyclePath+".Controller" && name != lifecyclePath+".Supervisor" {
-			r.newWalk(call.Pos(), options).value(arg, sure)
+			r.newSearch(call.Pos(), options).value(arg, sure)
 		}
 	}
 }
@@ -129,38 +130,38 @@ func (m *model) returnedOptions(fn *ssa.Function) Options {
 	return options
 }
 
-// walk visits the code behind one registered value. A visit is sure if the code is
-// that service itself, and not something that it may wrap.
-type walk struct {
+// serviceSearch visits the code behind one registered value. In its methods, sure is
+// true if the code is that service itself, and false if the service may only wrap it.
+type serviceSearch struct {
 	*registrations
 	at      token.Pos
 	options Options
 	seen    map[any]bool
 }
 
-func (r *registrations) newWalk(at token.Pos, options Options) walk {
-	return walk{r, at, options, map[any]bool{}}
+func (r *registrations) newSearch(at token.Pos, options Options) serviceSearch {
+	return serviceSearch{r, at, options, map[any]bool{}}
 }
 
-func (w walk) value(v ssa.Value, sure bool) {
-	if w.seen[v] {
+func (s serviceSearch) value(v ssa.Value, sure bool) {
+	if s.seen[v] {
 		return
 	}
-	w.seen[v] = true
-	origins := w.origins(v)
-	// With several values and options from several callers, the pairs are not known.
-	sure = sure && (len(origins) == 1 || w.options == 0)
+	s.seen[v] = true
+	origins := s.origins(v)
+	// With several values and options from several callers, it is not known which go together.
+	sure = sure && (len(origins) == 1 || s.options == 0)
 	for _, origin := range origins {
-		if t, ok := w.targetOf(origin); ok {
-			w.function(t, sure)
+		if t, ok := s.targetOf(origin); ok {
+			s.function(t, sure)
 			continue
 		}
-		w.ofType(origin.Type(), sure)
+		s.ofType(origin.Type(), sure)
 		if call, _ := resultOf(origin); call != nil {
-			service, _, _ := w.handedOver(call)
+			service, _, _ := s.registeredBy(call)
 			for _, arg := range call.Call.Args {
 				if mayBeService(arg.Type()) {
-					w.value(arg, sure && (service != nil || producer(call) == fxPath+".Annotate"))
+					s.value(arg, sure && (service != nil || calleeName(call) == fxPath+".Annotate"))
 				}
 			}
 		}
@@ -172,17 +173,17 @@ func mayBeService(t types.Type) bool {
 }
 
 // function visits a body, or a constructor and what it returns.
-func (w walk) function(t target, sure bool) {
-	w.note(t, sure)
+func (s serviceSearch) function(t target, sure bool) {
+	s.note(t, sure)
 	if t.body == nil && t.obj != nil {
 		for result := range t.obj.Signature().Results().Variables() {
-			w.ofType(result.Type(), sure)
+			s.ofType(result.Type(), sure)
 		}
 	} else if t.body != nil {
 		for ret := range instructions[*ssa.Return](t.body) {
 			for _, result := range ret.Results {
 				if !isError(result.Type()) {
-					w.value(result, sure)
+					s.value(result, sure)
 				}
 			}
 		}
@@ -190,31 +191,31 @@ func (w walk) function(t target, sure bool) {
 }
 
 // ofType visits the Run of a type, and the services in its fields.
-func (w walk) ofType(t types.Type, sure bool) {
-	if w.seen[t] {
+func (s serviceSearch) ofType(t types.Type, sure bool) {
+	if s.seen[t] {
 		return
 	}
-	w.seen[t] = true
-	run, ok := w.methodOf(t, "Run")
+	s.seen[t] = true
+	run, ok := s.methodOf(t, "Run")
 	if ok && isRun(run.obj) {
-		if own, ok := w.methodOf(t, "LifecycleOptions"); ok && own.body != nil {
-			w.options |= w.returnedOptions(own.body)
+		if own, ok := s.methodOf(t, "LifecycleOptions"); ok && own.body != nil {
+			s.options |= s.returnedOptions(own.body)
 		} else if ok {
-			w.options |= w.factOf(own.obj).Options
+			s.options |= s.factOf(own.obj).Options
 		}
-		w.note(run, sure)
-		if sure && w.options&Task == 0 && w.factOf(run.obj).NeverReady {
-			w.unready = append(w.unready, &Service{Unready: w.at})
+		s.note(run, sure)
+		if sure && s.options&Task == 0 && s.factOf(run.obj).NeverReady {
+			s.unready = append(s.unready, &Service{Unready: s.at})
 		}
 	} else if !isResultStruct(t) {
 		return
 	}
 	for i := range fieldCount(t) {
 		step, v := field(t, i)
-		if inner, ok := w.methodOf(v.Type(), "Run"); ok && isRun(inner.obj) {
-			w.ofType(v.Type(), false)
-			for _, store := range w.stores[step.key()] {
-				w.value(store.Val, false)
+		if inner, ok := s.methodOf(v.Type(), "Run"); ok && isRun(inner.obj) {
+			s.ofType(v.Type(), false)
+			for _, store := range s.stores[step.key()] {
+				s.value(store.Val, false)
 			}
 		}
 	}
@@ -229,12 +230,12 @@ func isResultStruct(t types.Type) bool {
 	return false
 }
 
-func (w walk) note(t target, sure bool) {
-	if t.body != nil && !w.speaksFor(w.at, t.body.Pos()) {
+func (s serviceSearch) note(t target, sure bool) {
+	if t.body != nil && !s.isEvidenceAbout(s.at, t.body.Pos()) {
 		return
 	}
-	w.with[t.id()] |= w.options
+	s.with[t.id()] |= s.options
 	if sure {
-		w.lacking[t.id()] |= unknownOptions &^ w.options
+		s.lacking[t.id()] |= unknownOptions &^ s.options
 	}
 }

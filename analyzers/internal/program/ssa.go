@@ -40,6 +40,18 @@ func precedes(a, b ssa.Instruction) bool {
 	return a.Block().Dominates(b.Block())
 }
 
+// blocksAfter returns the blocks that can run after start.
+func blocksAfter(start *ssa.BasicBlock) map[*ssa.BasicBlock]bool {
+	later := map[*ssa.BasicBlock]bool{}
+	for queue := slices.Clone(start.Succs); len(queue) > 0; queue = queue[1:] {
+		if block := queue[0]; !later[block] {
+			later[block] = true
+			queue = append(queue, block.Succs...)
+		}
+	}
+	return later
+}
+
 func encloses(outer, inner *ssa.Function) bool {
 	for ; inner != nil; inner = inner.Parent() {
 		if inner == outer {
@@ -121,8 +133,8 @@ func resultOf(v ssa.Value) (call *ssa.Call, index int) {
 	return call, index
 }
 
-// producer returns the full name of the function of which v is a result, or "".
-func producer(v ssa.Value) string {
+// calleeName returns the full name of the function of which v is a result, or "".
+func calleeName(v ssa.Value) string {
 	if call, _ := resultOf(v); call != nil {
 		return fullName(calleeOf(call))
 	}
@@ -205,6 +217,12 @@ func deref(t types.Type) types.Type {
 
 func is[T types.Type](t types.Type) bool {
 	_, ok := t.Underlying().(T)
+	return ok
+}
+
+func hasMethod(t types.Type, name string) bool {
+	obj, _, _ := types.LookupFieldOrMethod(t, true, nil, name)
+	_, ok := obj.(*types.Func)
 	return ok
 }
 

@@ -24,7 +24,8 @@ type summarizer struct {
 	nesting int // of dynamic calls being resolved
 }
 
-// summaryOf returns an empty summary to a recursive call.
+// summaryOf returns the summary of fn. While that is being built, a recursive call
+// gets an empty one.
 func (m *model) summaryOf(fn *ssa.Function) *summary {
 	if s := m.summaries[fn]; s != nil {
 		return s
@@ -35,8 +36,12 @@ func (m *model) summaryOf(fn *ssa.Function) *summary {
 	for instr := range instructions[ssa.Instruction](fn) {
 		set.add(s.guarded(instr, s.instruction(instr))...)
 	}
-	set.add(s.endlessLoop()...)
-	s.effects = s.joined(set.list)
+	if serving := s.acceptLoops(); len(serving) > 0 {
+		set.add(serving...)
+	} else {
+		set.add(s.endlessLoop()...)
+	}
+	s.effects = s.accountForWaits(set.list)
 	m.summaries[fn] = &s.summary
 	return &s.summary
 }
@@ -47,13 +52,13 @@ func (s *summarizer) instruction(instr ssa.Instruction) []Effect {
 		return s.call(instr)
 	case *ssa.Store:
 		s.write(instr, instr.Addr)
-		return append(s.keptContexts(instr), withMode(s.callback(instr, instr.Val), Sometime)...)
+		return append(s.keptContexts(instr), withMode(s.callback(instr, instr.Val), UnknownTime)...)
 	case *ssa.MapUpdate:
 		s.write(instr, loadedFrom(instr.Map))
 	case *ssa.Return:
 		var effects []Effect
 		for _, v := range instr.Results {
-			effects = append(effects, withMode(s.callback(instr, v), Sometime)...)
+			effects = append(effects, withMode(s.callback(instr, v), UnknownTime)...)
 		}
 		return effects
 	case *ssa.UnOp:
@@ -74,39 +79,7 @@ func (s *summarizer) instruction(instr ssa.Instruction) []Effect {
 	return nil
 }
 
-// waits returns the effect of a wait on channels that only a context or a server's end
-// can wake, if the function cannot succeed without it.
-func (s *summarizer) waits(instr ssa.Instruction, channels ...ssa.Value) []Effect {
-	e := Effect{Kind: Waits, Name: "waiting for the context to end", Pos: instr.Pos(), Use: instr.Pos()}
-	for _, ch := range channels {
-		if key := s.keyOf(loadedFrom(ch)); stopName.MatchString(key) {
-			s.writes = append(s.writes, awaited(key))
-		}
-	}
-	var ctx ssa.Value
-	for _, ch := range channels {
-		switch {
-		case ctx == nil && doneOf(ch) != nil:
-			ctx = doneOf(ch)
-		case s.carriesServeError(ch) && !closesBefore(instr):
-			e.Name = "waiting for a server to end"
-		default:
-			return nil
-		}
-	}
-	if avoidable(instr) {
-		return nil
-	}
-	return s.until(instr, ctx, e)
-}
-
-// avoidable reports whether its function can succeed without running instr.
-func avoidable(instr ssa.Instruction) bool {
-	fn := instr.Parent()
-	return has(fn, func(ret *ssa.Return) bool { return ret.Block() != fn.Recover && !precedes(instr, ret) && !fails(ret) })
-}
-
-// write records that instr gives addr a new value, unless it fills in a new struct
+// write records that instr gives addr a new value, unless it localStores in a new struct
 // or is a lazy first assignment.
 func (s *summarizer) write(instr ssa.Instruction, addr ssa.Value) {
 	if addr == nil || s.isNew(instr.Parent(), addr) {
@@ -162,16 +135,17 @@ func (m *model) written(wanted func(string) bool, fns ...*ssa.Function) []string
 	return slices.Sorted(maps.Keys(keys))
 }
 
-// maxOperators is how deep a condition is read.
+// maxOperators bounds how many nested operators of a condition are read.
 const maxOperators = 5
 
-// guarded weighs the effects of instr against the conditions under which it runs.
+// guarded adjusts the effects of instr for the conditions under which it runs. For
+// example, a helper that serves only if a bool parameter says so is not known to serve.
 func (s *summarizer) guarded(instr ssa.Instruction, effects []Effect) []Effect {
 	for cond := range conditions(instr.Block()) {
 		if len(effects) == 0 {
 			break
 		}
-		if slices.ContainsFunc(effects, isUse) && asksWhyItStops(cond, 0) {
+		if slices.ContainsFunc(effects, isUse) && dependsOnStopCause(cond, 0) {
 			effects = slices.DeleteFunc(effects, isUse)
 		}
 		_, chosenByCaller := cond.(*ssa.Parameter)
@@ -179,11 +153,13 @@ func (s *summarizer) guarded(instr ssa.Instruction, effects []Effect) []Effect {
 		for _, e := range effects {
 			keep := true
 			switch {
-			case e.harmsByRepeating():
+			case e.harmfulOnlyIfRepeated():
 				keys, polls := s.stateIn(cond, 0)
 				e.Guards, keep = slices.Concat(e.Guards, keys), !polls
 			case e.Kind == Serves, e.Kind == Loops, e.Kind == Waits, e.Kind == Exits:
 				keep = !chosenByCaller
+			case e.Kind == calls && s.isParameter(cond):
+				e.Mode = UnknownTime
 			}
 			if keep {
 				kept = append(kept, e)
@@ -192,6 +168,14 @@ func (s *summarizer) guarded(instr ssa.Instruction, effects []Effect) []Effect {
 		effects = kept
 	}
 	return effects
+}
+
+// isParameter reports whether v is a parameter of the function or of one around it.
+func (m *model) isParameter(v ssa.Value) bool {
+	return slices.ContainsFunc(m.localOrigins(v), func(origin ssa.Value) bool {
+		param, ok := origin.(*ssa.Parameter)
+		return ok && is[*types.Basic](param.Type())
+	})
 }
 
 func isUse(e Effect) bool { return e.Kind == UsesUp }

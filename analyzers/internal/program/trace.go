@@ -38,7 +38,7 @@ func (m *model) trace(at ssa.Instruction, v ssa.Value, path []Step, visited *int
 			value, rest := m.content(at, v, path)
 			return m.trace(at, value, rest, visited)
 		} else if encloses(v.Parent(), at.Parent()) {
-			return []Ref{{cell: v, Path: path}}
+			return []Ref{{captured: v, Path: path}}
 		}
 	case *ssa.FieldAddr:
 		step, _ := field(v.X.Type(), v.Field)
@@ -96,8 +96,8 @@ func listedIn(v ssa.Value, path []Step) []ssa.Value {
 // restate turns a Ref of a callee into those of its caller.
 func (m *model) restate(at ssa.Instruction, r Ref, args []ssa.Value, visited *int) []Ref {
 	switch {
-	case r.cell != nil:
-		return m.trace(at, r.cell, r.Path, visited)
+	case r.captured != nil:
+		return m.trace(at, r.captured, r.Path, visited)
 	case r.Global != "":
 		return []Ref{r}
 	case r.Param > 0 && r.Param <= len(args):
@@ -108,7 +108,7 @@ func (m *model) restate(at ssa.Instruction, r Ref, args []ssa.Value, visited *in
 
 // content returns what a local holds along path when at runs, and the rest of the
 // path. It returns nil if the path stays inside the local, or the answer depends on
-// the way taken.
+// which branches ran.
 func (m *model) content(at ssa.Instruction, local *ssa.Alloc, path []Step) (ssa.Value, []Step) {
 	inside := slices.Index(path, load)
 	if inside < 0 {
@@ -116,7 +116,7 @@ func (m *model) content(at ssa.Instruction, local *ssa.Alloc, path []Step) (ssa.
 	}
 	var last *ssa.Store
 	var rest []Step
-	for _, store := range m.fills[local] {
+	for _, store := range m.localStores[local] {
 		_, place := m.placeOf(store.Addr)
 		if len(place) > inside || !slices.Equal(place, path[:len(place)]) {
 			continue
@@ -147,8 +147,8 @@ func (m *model) placeOf(addr ssa.Value) (ssa.Value, []Step) {
 	return m.bound(addr), nil
 }
 
-// results says where the value at path from a call's result comes from, in the
-// callee's terms.
+// results says where the value at path from a call's result comes from, as Refs to
+// the callee's parameters.
 func (m *model) results(call *ssa.Call, index int, path []Step) []Ref {
 	obj := calleeOf(call)
 	if param, ok := passesThrough[fullName(obj)]; ok && index == 0 {

@@ -27,29 +27,29 @@ func (m *model) usedUp(bodies []*Body) []Use {
 		written = slices.Concat(written, b.summary.writes, m.written(func(string) bool { return true }, b.summary.reaches...))
 	}
 
-	// A weak use needs a second sign.
+	// An unconfirmed use is reported only with further evidence.
 	confirmed := func(u Use) bool {
-		switch u.Thing {
-		case Once: // that it is the service's own doing
+		switch u.Resource {
+		case Once: // the service itself calls Do, and not a helper
 			return u.Body.Syntax != nil && u.Body.Syntax.Pos() <= u.Use && u.Use < u.Body.Syntax.End()
-		case Channel: // that it tells the service's own work to stop
+		case Channel: // the service's own work waits on the channel
 			return slices.ContainsFunc(u.Ref.keys(), func(key string) bool { return slices.Contains(written, awaited(key)) })
-		case Cancel: // that the context is the service's, and not the program's
+		case Cancel: // the service uses a context that outlives the generation
 			return usesOldContext
 		}
 		// A server whose listener is closed, and that is not shut down, can serve again.
-		return !slices.Contains(written, closesListener) || slices.ContainsFunc(uses, func(o Use) bool { return !o.Weak && sameValue(u, o) })
+		return !slices.Contains(written, closesListener) || slices.ContainsFunc(uses, func(o Use) bool { return !o.Unconfirmed && sameValue(u, o) })
 	}
 	var found []Use
 	for _, u := range uses {
-		if m.replaced(u.Effect, written) || u.Weak && !confirmed(u) {
+		if m.replaced(u.Effect, written) || u.Unconfirmed && !confirmed(u) {
 			continue
 		}
 		u.Made = m.madeAt(u.Ref)
 		if u.Body.recv != nil && u.Ref.Param == 1 && !u.Made.IsValid() {
 			u.Made = u.Body.recv.Pos()
 		}
-		i := slices.IndexFunc(found, func(o Use) bool { return u.Thing != Registry && sameValue(u, o) })
+		i := slices.IndexFunc(found, func(o Use) bool { return u.Resource != Registry && sameValue(u, o) })
 		if i < 0 {
 			found = append(found, u)
 		} else if stops(found[i].Name) && !stops(u.Name) { // the start is the line that fails
@@ -64,14 +64,14 @@ func stops(call string) bool {
 }
 
 // sameValue also matches uses from two bodies, which reach a variable or a field by
-// different ways.
+// different paths.
 func sameValue(a, b Use) bool {
 	if a.Body == b.Body {
 		return a.Ref.equal(b.Ref)
 	}
 	ka, kb := a.Ref.keys(), b.Ref.keys()
 	if len(ka) == 0 || len(kb) == 0 {
-		return a.Thing == b.Thing
+		return a.Resource == b.Resource
 	}
 	return ka[len(ka)-1] == kb[len(kb)-1]
 }

@@ -1,4 +1,4 @@
-// Package report delivers findings, except those that a directive silences.
+// Package report reports findings, except those that a directive silences.
 package report
 
 import (
@@ -22,8 +22,8 @@ func Findings(pass *analysis.Pass, findings []analysis.Diagnostic) {
 		if slices.ContainsFunc(findings[:i], func(d analysis.Diagnostic) bool { return d.Pos == finding.Pos && d.Message == finding.Message }) {
 			continue
 		}
-		switch ignored, reasoned := directiveFor(pass, finding.Pos); {
-		case ignored && reasoned:
+		switch ignored, hasReason := directiveFor(pass, finding.Pos); {
+		case ignored && hasReason:
 			continue
 		case ignored:
 			finding.Message += " (" + directive + " needs a reason after the analyzer's name)"
@@ -58,7 +58,7 @@ func Via(name, via string) string {
 	return name + " (in " + via + ")"
 }
 
-func directiveFor(pass *analysis.Pass, pos token.Pos) (found, reasoned bool) {
+func directiveFor(pass *analysis.Pass, pos token.Pos) (found, hasReason bool) {
 	file := File(pass, pos)
 	if file == nil {
 		return false, false
@@ -71,11 +71,11 @@ func directiveFor(pass *analysis.Pass, pos token.Pos) (found, reasoned bool) {
 				continue
 			}
 			if lineOf(comment.Pos()) == lineOf(pos) || lineOf(group.End())+1 == lineOf(pos) && standsAlone(pass, comment) {
-				found, reasoned = true, reasoned || len(words) > 2 && words[2] != "//"
+				found, hasReason = true, hasReason || len(words) > 2 && words[2] != "//"
 			}
 		}
 	}
-	return found, reasoned
+	return found, hasReason
 }
 
 func standsAlone(pass *analysis.Pass, comment *ast.Comment) bool {

@@ -94,7 +94,7 @@ func wrong(lc fx.Lifecycle, w *worker, rpc *grpc.Server, ln net.Listener) {
 		}
 	}))
 	lc.Append(fx.StartHook(func() error {
-		for { // want `a loop keeps`
+		for { // want `an accept loop keeps`
 			conn, err := ln.Accept()
 			if err != nil {
 				return err

@@ -37,10 +37,10 @@ func must(err error) {
 func (w *wrong) Run(ctx context.Context, ready func()) error {
 	ready()
 	c := make(chan os.Signal, 1)
-	signal.Notify(c, os.Interrupt)                      // want `signal.Notify takes a stop signal inside a service or hook`
-	signal.Notify(c)                                    // want `takes a stop signal`
-	signal.Notify(c, stopSignals...)                    // want `takes a stop signal`
-	ctx, _ = signal.NotifyContext(ctx, syscall.SIGTERM) // want `signal.NotifyContext takes`
+	signal.Notify(c, os.Interrupt)                      // want `signal.Notify listens for a stop signal inside a service or hook`
+	signal.Notify(c)                                    // want `listens for a stop signal`
+	signal.Notify(c, stopSignals...)                    // want `listens for a stop signal`
+	ctx, _ = signal.NotifyContext(ctx, syscall.SIGTERM) // want `signal.NotifyContext listens`
 	must(ctx.Err())
 	lib.Must(ctx.Err())                 // want `os.Exit \(in lib.Must\) ends`
 	go func() { w.zap.Fatal("lost") }() // want `zap.Logger.Fatal ends`
@@ -62,7 +62,7 @@ func (r *right) Run(ctx context.Context, ready func()) error {
 
 func hooks(lc fx.Lifecycle) lifecycle.Service {
 	lc.Append(fx.StartStopHook(
-		func() { signal.Notify(nil, syscall.SIGINT) }, // want `takes a stop signal`
+		func() { signal.Notify(nil, syscall.SIGINT) }, // want `listens for a stop signal`
 		func() { os.Exit(0) },                         // want `os.Exit ends`
 	))
 	return lifecycle.Hooks(nil, func(context.Context) error {

@@ -34,7 +34,7 @@ func newStoredHTTP() *storedHTTP {
 func (s *storedHTTP) Run(ctx context.Context, ready func()) error {
 	context.AfterFunc(ctx, func() { s.srv.Shutdown(context.Background()) })
 	ready()
-	return s.srv.ListenAndServe() // want `singleuse: ListenAndServe uses up the HTTP server s.srv, .*ErrServerClosed; build it in each run.* SEE srv := &http.Server`
+	return s.srv.ListenAndServe() // want `singleuse: ListenAndServe uses up the HTTP server s.srv, .*ErrServerClosed; build it in each generation.* SEE srv := &http.Server`
 }
 
 type localHTTP struct{ handler http.Handler }
@@ -367,7 +367,7 @@ type registers struct {
 }
 
 func (r *registers) Run(ctx context.Context, ready func()) error {
-	r.reg.MustRegister(r.count)                           // want `MustRegister registers collectors with r.reg in each run`
+	r.reg.MustRegister(r.count)                           // want `MustRegister registers collectors with r.reg in each generation`
 	prometheus.MustRegister(r.count)                      // want `with prometheus.DefaultRegisterer`
 	promauto.NewCounter(prometheus.CounterOpts{})         // want `promauto.NewCounter registers`
 	promauto.With(r.reg).NewGauge(prometheus.GaugeOpts{}) // want `NewGauge registers collectors with r.reg`

@@ -28,10 +28,10 @@ type Body struct {
 // Service is code that can run as a generation.
 type Service struct {
 	Bodies []*Body
-	// UsedUp lists what outlives a generation and is used up by it, one use a value.
+	// UsedUp lists what outlives a generation and is used up by it, with one use for each value.
 	UsedUp []Use
-	// Unready is set if it is no task and cannot become ready: to its Run, or to its
-	// registration if Run is in another package.
+	// Unready is set if the service is not a task and never calls ready. It is the position
+	// of Run, or of the registration if Run is in another package.
 	Unready token.Pos
 }
 
@@ -81,36 +81,31 @@ func (b *Body) paramName(i int) string {
 	return param.Name()
 }
 
-// site is a place where functions are handed to the lifecycle.
-type site struct {
-	at    ssa.Instruction
-	funcs []ssa.Value
-}
-
-func (m *model) entries() (services []*Service, hooks []*Body) {
+// services returns the package's services. It also returns the functions that build
+// the hooks of a bridge.Service, which run again in each generation.
+func (m *model) services() (services []*Service, restartable map[*ssa.Function]bool) {
 	regs := m.registrations()
-	var adapters, starts, stops []site
+	var sites []site
 	for _, fn := range m.funcs {
 		for instr := range instructions[ssa.Instruction](fn) {
-			adapted, start, stop := m.handedOver(instr)
-			if len(adapted)+len(start)+len(stop) == 0 {
+			funcs, _, _ := m.registeredBy(instr)
+			if len(funcs) == 0 {
 				continue
 			}
-			adapters = append(adapters, site{instr, adapted})
-			starts, stops = append(starts, site{instr, start}), append(stops, site{instr, stop})
-			for _, t := range m.targets(adapted) {
+			sites = append(sites, site{instr, funcs})
+			for _, t := range m.targets(funcs) {
 				if t.body != nil && !regs.runDirectly(t) {
-					m.adapted[t.body] = true
+					m.serviceFuncs[t.body] = true
 				}
 			}
 		}
 	}
 
-	restartable := map[*ssa.Function]bool{} // what builds the hooks of a bridge.Service
-	for _, s := range adapters {
+	restartable = map[*ssa.Function]bool{}
+	for _, s := range sites {
 		if bodies := m.bodies(s); len(bodies) > 0 {
 			services = append(services, m.service(bodies, regs))
-			if call, ok := s.at.(*ssa.Call); ok && producer(call) == bridgeService {
+			if call, ok := s.at.(*ssa.Call); ok && calleeName(call) == bridgeService {
 				m.markReach(bodies[0].body, restartable)
 			}
 		}
@@ -120,27 +115,20 @@ func (m *model) entries() (services []*Service, hooks []*Body) {
 			services = append(services, m.service([]*Body{m.body(target{body: fn, obj: obj}, fn.Pos())}, regs))
 		}
 	}
-	services = append(services, regs.unready...)
+	return append(services, regs.unready...), restartable
+}
 
-	for _, s := range starts {
-		call, _ := s.at.(*ssa.Call)
-		generation := restartable[s.at.Parent()] || call != nil && producer(call) == lifecyclePath+".Hooks"
-		for _, b := range m.bodies(s) {
-			b.Start, b.StartContext = true, !generation
-			hooks = append(hooks, b)
-		}
-	}
-	for _, s := range stops {
-		hooks = append(hooks, m.bodies(s)...)
-	}
-	return services, hooks
+// site is an instruction that makes functions into a service.
+type site struct {
+	at    ssa.Instruction
+	funcs []ssa.Value
 }
 
 const bridgeService = lifecyclePath + "/bridge.Service"
 
-// handedOver returns the functions that instr makes into a service, a start hook
+// registeredBy returns the functions that instr makes into a service, a start hook
 // and a stop hook.
-func (m *model) handedOver(instr ssa.Instruction) (service, start, stop []ssa.Value) {
+func (m *model) registeredBy(instr ssa.Instruction) (service, start, stop []ssa.Value) {
 	switch instr := instr.(type) {
 	case *ssa.ChangeType:
 		if typeName(instr.Type()) == lifecyclePath+".Func" {
@@ -156,7 +144,7 @@ func (m *model) handedOver(instr ssa.Instruction) (service, start, stop []ssa.Va
 			}
 		}
 	case *ssa.Call:
-		switch args := instr.Call.Args; producer(instr) {
+		switch args := instr.Call.Args; calleeName(instr) {
 		case lifecyclePath + ".Worker", bridgeService:
 			service = args
 		case lifecyclePath + ".Hooks":
@@ -176,7 +164,7 @@ func (m *model) targets(funcs []ssa.Value) []target {
 	var all []target
 	for _, v := range funcs {
 		for _, origin := range m.origins(v) {
-			if t, ok := m.targetOf(origin); ok && (t.body != nil || t.obj != nil) {
+			if t, ok := m.calledTarget(origin, ""); ok {
 				all = append(all, t)
 			}
 		}
@@ -198,15 +186,20 @@ func (m *model) bodies(s site) []*Body {
 
 func (m *model) body(t target, namedAt token.Pos) *Body {
 	s := &summarizer{model: m}
-	b := &Body{target: t, Effects: s.effectsOf(t), summary: &s.summary}
+	b := &Body{target: t, Effects: placedAt(namedAt, s.effectsOf(t)), summary: &s.summary}
 	if t.body != nil {
 		b.Syntax = t.body.Syntax()
 	}
-	for i := range b.Effects {
-		e := &b.Effects[i]
-		e.Pos, e.Use = cmp.Or(e.Pos, namedAt), cmp.Or(e.Use, namedAt)
-	}
 	return b
+}
+
+// placedAt gives pos to the effects that have no position in this package.
+func placedAt(pos token.Pos, effects []Effect) []Effect {
+	for i := range effects {
+		e := &effects[i]
+		e.Pos, e.Use = cmp.Or(e.Pos, pos), cmp.Or(e.Use, pos)
+	}
+	return effects
 }
 
 func (m *model) markReach(fn *ssa.Function, reached map[*ssa.Function]bool) {
@@ -222,12 +215,13 @@ func (m *model) service(bodies []*Body, regs *registrations) *Service {
 	svc := &Service{Bodies: bodies}
 	if !slices.ContainsFunc(bodies, func(b *Body) bool { return regs.always(b.target, NoRestart) }) {
 		svc.UsedUp = slices.DeleteFunc(m.usedUp(bodies), func(u Use) bool {
-			return u.Thing == Channel && regs.always(u.Body.target, Task) // how a task says that it is done
+			return u.Resource == Channel && regs.always(u.Body.target, Task) // how a task says that it is done
 		})
 	}
-	// One that may finish by itself may be a task, unless it is seen not to be.
+	// A service that can finish by itself may be a task, which need not call ready. It is
+	// reported only if a registration shows that it is not one.
 	if b := bodies[0]; b.body != nil && takesReady(b.body.Signature) && ignoresReady(b.body) && !regs.always(b.target, Task) &&
-		(m.runsOn(b.body) || regs.without(b.target, Task) && maySucceed(b.body)) {
+		(m.runsUntilStopped(b.body) || regs.without(b.target, Task) && maySucceed(b.body)) {
 		svc.Unready = b.body.Pos()
 	}
 	return svc
@@ -237,10 +231,10 @@ func ignoresReady(run *ssa.Function) bool {
 	return len(*run.Params[len(run.Params)-1].Referrers()) == 0
 }
 
-// runsOn reports whether fn visibly works until it is stopped.
-func (m *model) runsOn(fn *ssa.Function) bool {
+// runsUntilStopped reports whether fn serves, loops or waits until it is stopped.
+func (m *model) runsUntilStopped(fn *ssa.Function) bool {
 	return slices.ContainsFunc(m.summaryOf(fn).effects, func(e Effect) bool {
-		return e.Kind == Serves && e.Mode != Sometime || (e.Kind == Loops || e.Kind == Waits) && e.Mode == Inline
+		return e.Kind == Serves && e.Mode != UnknownTime || (e.Kind == Loops || e.Kind == Waits) && e.Mode == Inline
 	})
 }
 
