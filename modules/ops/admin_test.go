@@ -64,7 +64,7 @@ func TestARestartAnswersOnceTheNextGenerationIsUp(t *testing.T) {
 	}, nil)
 	a := start(t, withToken, kernel.Set("ops.write-timeout", timeout), kernel.Set("ops.read-timeout", timeout), service(name, slow))
 	a.admin(http.MethodPost, "/services/"+url.PathEscape(name)+"/restart", "", http.StatusOK, `"generation":2`, `"state":"up"`)
-	if a.logs.FilterMessage("an operator asked for a restart").FilterField(zap.String("service", name)).Len() != 1 {
+	if a.logs.FilterMessage("an operator used a control").FilterField(zap.Strings("args", []string{name})).Len() != 1 {
 		t.Errorf("the restart is not in the log: %v", a.logs.All())
 	}
 }
@@ -104,7 +104,7 @@ func TestTheLogLevelChangesWhileRunning(t *testing.T) {
 	}
 	a.admin(http.MethodPut, "/log/level", "error", http.StatusOK, `{"level":"error"}`)
 	log.Warn("after")
-	for message, want := range map[string]int{"before": 0, "during": 1, "after": 0, "an operator set the log level": 2} {
+	for message, want := range map[string]int{"before": 0, "during": 1, "after": 0, "an operator used a control": 6, "the operator's control did not complete": 4} {
 		if got := a.logs.FilterMessage(message).Len(); got != want {
 			t.Errorf("%q was logged %d times, want %d", message, got, want)
 		}
@@ -123,7 +123,7 @@ func TestControlsAreLoggedAtEveryLevel(t *testing.T) {
 	a.admin(http.MethodPost, "/services/db/restart", "", http.StatusOK)
 	a.admin(http.MethodPost, "/services/nobody/restart", "", http.StatusNotFound)
 	a.call(http.MethodPost, "/services/db/restart", "")
-	for message, want := range map[string]int{"an operator asked": 2, "did not complete": 1, "without the admin token": 1} {
+	for message, want := range map[string]int{"an operator used": 2, "did not complete": 1, "without the admin token": 1} {
 		if got := a.logs.FilterMessageSnippet(message).Len(); got != want {
 			t.Errorf("%q was logged %d times, want %d", message, got, want)
 		}

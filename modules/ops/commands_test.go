@@ -32,10 +32,16 @@ func TestMain(m *testing.M) {
 // command runs the program, and checks its exit code and output.
 func command(t *testing.T, listen, args string, code int, texts ...string) string {
 	t.Helper()
+	return commandWithInput(t, "", listen, args, code, texts...)
+}
+
+func commandWithInput(t *testing.T, input, listen, args string, code int, texts ...string) string {
+	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, os.Args[0], strings.Fields(args)...)
 	cmd.Env = append(os.Environ(), "OPS_TEST_PROGRAM=1", "GORACE=atexit_sleep_ms=0", "SHOP_OPS_LISTEN="+listen)
+	cmd.Stdin = strings.NewReader(input)
 	out, err := cmd.CombinedOutput()
 	if cmd.ProcessState.ExitCode() != code {
 		t.Fatalf("shop %s: %v, want exit %d:\n%s", args, err, code, out)

@@ -24,6 +24,7 @@ var Module = fx.Module("ops",
 	kernel.Service("ops", newServer),
 	kernel.Command("status [FILTER]", "print the status of the instance at ops.listen", statusCommand),
 	kernel.Command("probe ready|health", "exit 0 if the instance at ops.listen passes the probe, and 1 if not", probeCommand),
+	kernel.Command("control [NAME [ARGUMENTS]]", "run a control of the instance at ops.listen, or list its controls", controlCommand),
 )
 
 // Route adds a route to the ops server, which anyone who can reach that may use. The
@@ -31,6 +32,13 @@ var Module = fx.Module("ops",
 func Route(pattern string, constructor any) fx.Option {
 	return kernel.Contribute(fmt.Sprintf("ops.Route(%q)", pattern), constructor, func(s *Server, h http.Handler) error {
 		return s.Handle(pattern, h)
+	})
+}
+
+// AdminRoute is [Route] for a route that needs the admin token.
+func AdminRoute(pattern string, constructor any) fx.Option {
+	return kernel.Contribute(fmt.Sprintf("ops.AdminRoute(%q)", pattern), constructor, func(s *Server, h http.Handler) error {
+		return s.HandleAdmin(pattern, h)
 	})
 }
 

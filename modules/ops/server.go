@@ -3,6 +3,7 @@ package ops
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -23,9 +24,12 @@ const idleTimeout = 2 * time.Minute
 
 // Server is the ops server. It is a [lifecycle.Service] of the Ops phase.
 type Server struct {
-	config   Config
-	mux      *http.ServeMux
-	listener *serving.Listener
+	config     Config
+	controller *lifecycle.Controller
+	log        *zap.Logger
+	level      *logLevel // nil if the level cannot be set
+	mux        *http.ServeMux
+	listener   *serving.Listener
 }
 
 // Options are what a [Server] can do without.
@@ -48,20 +52,34 @@ func New(cfg Config, c *lifecycle.Controller, opts Options) (*Server, error) {
 		return nil, fmt.Errorf("the registry already reports on a controller: %w", err)
 	}
 
-	s := &Server{config: cfg, mux: http.NewServeMux(), listener: serving.NewListener(serving.Options{
+	s := &Server{config: cfg, controller: c, log: log, mux: http.NewServeMux(), listener: serving.NewListener(serving.Options{
 		Section: "ops", Listen: cfg.Listen, Logger: log,
 		RestartDrain: min(cfg.ShutdownTimeout, serving.DefaultRestartDrain), StopDrain: cfg.ShutdownTimeout,
 	})}
 	for path, handler := range c.Probes().Routes() {
 		s.mux.Handle(path, handler)
 	}
-	s.mux.Handle("GET /status", status.Handler(c, status.Program{Name: program, Version: readBuild().version}))
+	s.mux.Handle("GET /status", status.Handler(c, status.Program{Name: program, Version: readBuild().version}, s.hasToken))
 	s.mux.Handle("GET /metrics", metricsHandler(registry, log))
 	s.mux.HandleFunc("GET /{$}", toStatus)
-	for pattern, handler := range (&admin{controller: c, log: log, level: opts.Level, writeTimeout: cfg.WriteTimeout}).routes(cfg.AdminToken) {
-		s.mux.Handle(pattern, handler)
+	return s, s.addControls(opts.Level)
+}
+
+func (s *Server) addControls(level *zap.AtomicLevel) error {
+	errs := []error{
+		s.HandleAdmin("GET /controls", http.HandlerFunc(s.listControls)),
+		s.HandleAdmin("POST /controls/{name}", http.HandlerFunc(s.runControl)),
+		s.HandleAdmin("POST /services/{name}/restart", http.HandlerFunc(s.serveRestart)),
+		s.controller.Probes().Control(s.restartControl()),
 	}
-	return s, nil
+	if level != nil {
+		s.level = &logLevel{log: s.log, level: level}
+		errs = append(errs,
+			s.HandleAdmin("GET /log/level", http.HandlerFunc(s.showLevel)),
+			s.HandleAdmin("PUT /log/level", http.HandlerFunc(s.setLevel)),
+			s.controller.Probes().Control(s.level.control()))
+	}
+	return errors.Join(errs...)
 }
 
 // toStatus redirects by a relative address, which survives a proxy's path prefix.
@@ -80,6 +98,12 @@ func (s *Server) Handle(pattern string, handler http.Handler) (err error) {
 	}()
 	s.mux.Handle(pattern, handler)
 	return nil
+}
+
+// HandleAdmin is [Server.Handle] for a route that needs the admin token. The route answers
+// 404 while no token is set.
+func (s *Server) HandleAdmin(pattern string, handler http.Handler) error {
+	return s.Handle(pattern, s.requireToken(handler))
 }
 
 // LifecycleOptions puts the server in the Ops phase.

@@ -16,6 +16,8 @@ import (
 
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/ops"
@@ -29,11 +31,16 @@ type shop struct {
 	outage  atomic.Bool // of the database
 }
 
-func startShop(t *testing.T) *shop {
+func startShop(t *testing.T, changes ...func(*ops.Config)) *shop {
 	s := &shop{Controller: lifecycle.NewController(lifecycle.WithLogger(slog.New(slog.DiscardHandler))), tenants: lifecycle.NewSupervisor()}
 	cfg := ops.DefaultConfig()
 	cfg.Listen = "127.0.0.1:0"
-	server, err := ops.New(cfg, s.Controller, ops.Options{Program: "shop"})
+	for _, change := range changes {
+		change(&cfg)
+	}
+	level := zap.NewAtomicLevel()
+	core, _ := observer.New(level)
+	server, err := ops.New(cfg, s.Controller, ops.Options{Program: "shop", Logger: zap.New(core), Level: &level})
 	must(t, err)
 	takes := func(d time.Duration) lifecycle.Service {
 		return lifecycle.Hooks(func(context.Context) error { time.Sleep(d * time.Millisecond); return nil }, nil)

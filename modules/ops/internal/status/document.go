@@ -47,7 +47,7 @@ type identity struct {
 
 // encode returns the status document: the registry's, cut to a bounded size, with the
 // program's identity, its recent events and the rows of its tables that match filter.
-func encode(c *lifecycle.Controller, program Program, filter probes.Filter) ([]byte, error) {
+func encode(c *lifecycle.Controller, program Program, controls []probes.Control, filter probes.Filter) ([]byte, error) {
 	doc := c.Probes().Document()
 	for name, member := range doc {
 		switch member := member.(type) {
@@ -69,7 +69,7 @@ func encode(c *lifecycle.Controller, program Program, filter probes.Filter) ([]b
 			}
 		}
 	}
-	for _, ours := range []string{"program", "events", "tables"} {
+	for _, ours := range []string{"program", "events", "tables", "controls"} {
 		if section, clash := doc[ours]; clash {
 			doc["section:"+ours] = section
 		}
@@ -77,6 +77,7 @@ func encode(c *lifecycle.Controller, program Program, filter probes.Filter) ([]b
 	doc["tables"] = boundTables(c.Probes().Tables(filter))
 	host, _ := os.Hostname() // left out if unknown
 	doc["program"] = identity{Program: program, Host: host, PID: os.Getpid(), Time: time.Now()}
+	doc["controls"] = controls
 	doc["events"] = newestFirst(c.History())
 	return json.Marshal(doc)
 }
@@ -165,6 +166,7 @@ type document struct {
 	Lifecycle lifecycle.Status
 	Events    []event
 	Tables    []probes.Table
+	Controls  []probes.Control
 	others    map[string]json.RawMessage // the sections that only their modules understand
 }
 
@@ -176,9 +178,13 @@ func decode(body []byte) (*document, error) {
 	// By exact name: decoding the struct would also take a section named "Checks".
 	for name, into := range map[string]any{
 		"program": &doc.Program, "readiness": &doc.Readiness, "liveness": &doc.Liveness,
-		"checks": &doc.Checks, "lifecycle": &doc.Lifecycle, "events": &doc.Events, "tables": &doc.Tables,
+		"checks": &doc.Checks, "lifecycle": &doc.Lifecycle, "events": &doc.Events, "tables": &doc.Tables, "controls": &doc.Controls,
 	} {
-		if err := json.Unmarshal(doc.others[name], into); err != nil {
+		member, present := doc.others[name]
+		if !present && (name == "tables" || name == "controls") {
+			continue // the command may be newer than the instance that it asks
+		}
+		if err := json.Unmarshal(member, into); err != nil {
 			return nil, fmt.Errorf("its member %q: %w", name, err)
 		}
 		delete(doc.others, name)

@@ -3,7 +3,7 @@ package status
 import (
 	"bytes"
 	"crypto/sha256"
-	_ "embed" // the page's three files
+	_ "embed" // the page's files
 	"encoding/base64"
 	"fmt"
 	"html/template"
@@ -13,6 +13,7 @@ import (
 	"github.com/munnerz/goautoneg"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
 )
 
 var (
@@ -21,18 +22,24 @@ var (
 	//go:embed page/status.css
 	pageCSS string
 	//go:embed page/status.js
-	pageJS string
+	statusJS string
+	//go:embed page/controls.js
+	controlsJS string
+
+	pageJS = statusJS + controlsJS
 )
 
 type handler struct {
 	controller *lifecycle.Controller
 	program    Program
+	hasToken   func() bool
 	page       func() *template.Template // parsed on first use, to keep it out of the start
 }
 
 // Handler serves the status of c: the page to a client that prefers HTML, and otherwise JSON.
-func Handler(c *lifecycle.Controller, program Program) http.Handler {
-	return &handler{c, program, sync.OnceValue(func() *template.Template {
+// The controls are listed while hasToken reports that they can be used.
+func Handler(c *lifecycle.Controller, program Program, hasToken func() bool) http.Handler {
+	return &handler{c, program, hasToken, sync.OnceValue(func() *template.Template {
 		return template.Must(template.New("status").Funcs(template.FuncMap{
 			"css":   func() template.CSS { return template.CSS(pageCSS) },
 			"js":    func() template.JS { return template.JS(pageJS) },
@@ -51,7 +58,11 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 
 	query := req.URL.Query()
 	sel := newSelection(query.Get("q"), query.Has("all"))
-	body, err := encode(h.controller, h.program, sel.filter)
+	controls := []probes.Control{}
+	if h.hasToken() {
+		controls = h.controller.Probes().Controls()
+	}
+	body, err := encode(h.controller, h.program, controls, sel.filter)
 	if err == nil && goautoneg.Negotiate(req.Header.Get("Accept"), []string{"application/json", "text/html"}) == "text/html" {
 		body, err = h.render(body, sel)
 		header.Set("Content-Type", "text/html; charset=utf-8")

@@ -145,7 +145,7 @@ document.addEventListener("click", (event) => {
   document.execCommand("copy"); // navigator.clipboard does not exist on a page served over plain HTTP
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target === $("q") || event.ctrlKey || event.metaKey) return;
+  if (event.key !== "/" || event.target === $("q") || $("control").open || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
   $("q").focus();
 });
