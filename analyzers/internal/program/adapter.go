@@ -171,85 +171,15 @@ func (s *adapterSearch) result(made *ssa.Call, index int, path []Step, call Effe
 		}
 		return
 	}
-	var effects []Effect
 	if body := s.staticBody(made); body != nil {
-		inner := s.searchResult(body, index)
-		for _, r := range inner.found {
+		for _, r := range s.searchResult(body, index).found {
 			r.call = r.call.calledBy(call)
 			s.found = append(s.found, r)
 		}
-		effects = callsOf(inner.params, body)
-	} else if callee := calleeOf(made); !made.Call.IsInvoke() && index < len(s.factOf(callee).ResultEffects) {
-		effects = slices.Clone(s.factOf(callee).ResultEffects[index])
-		for i := range effects {
-			effects[i].Via = shortName(callee)
-		}
-		if len(effects) > 0 {
-			s.found = append(s.found, reached{target{obj: callee}, made.Pos(), call, effects})
-		}
+	} else if effects := s.importedResultEffects(made, index); len(effects) > 0 {
+		s.found = append(s.found, reached{target{obj: calleeOf(made)}, made.Pos(), call, effects})
 	}
-	for _, e := range effects {
-		if e.Kind == calls {
-			s.argument(made, e.calledBy(call))
-		}
+	for _, e := range s.callsOfResult(made, index) {
+		s.argument(made, e.calledBy(call))
 	}
-}
-
-type funcResult struct {
-	fn    *ssa.Function
-	index int
-}
-
-// searchResult returns the search of what fn returns at index. A recursive call gets
-// what has been found so far.
-func (m *model) searchResult(fn *ssa.Function, index int) *adapterSearch {
-	key := funcResult{fn, index}
-	if m.resultSearches[key] == nil {
-		search := m.newAdapterSearch(fn)
-		m.resultSearches[key] = search
-		for ret := range instructions[*ssa.Return](fn) {
-			search.value(ret, ret.Results[index], nil, directCall)
-		}
-	}
-	return m.resultSearches[key]
-}
-
-func callsOf(params []calledParam, fn *ssa.Function) []Effect {
-	var set effectSet
-	for _, param := range params {
-		if param.fn == fn {
-			set.add(param.call)
-		}
-	}
-	return set.list
-}
-
-// resultEffects returns what other packages can know about a call of the function
-// that fn returns at index: which arguments of fn it calls, and whether it serves.
-func (m *model) resultEffects(fn *ssa.Function, index int) []Effect {
-	search := m.searchResult(fn, index)
-	set := effectSet{list: callsOf(search.params, fn)}
-	for _, r := range search.found {
-		for _, e := range m.hook(r).Effects {
-			if e.Kind == Serves {
-				set.add(m.forOtherPackages(e))
-			}
-		}
-	}
-	return set.list
-}
-
-// calledBy returns what e, an effect of a function, amounts to when that function is
-// called in the way that call describes.
-func (e Effect) calledBy(call Effect) Effect {
-	if e.Kind == Serves || e.Kind == calls {
-		endIsNoticed := e.Mode == Inline && call.ErrorUse == Handled
-		if e.ErrorUse == Returned || endIsNoticed {
-			e.ErrorUse = call.ErrorUse
-		}
-	}
-	e.Mode = max(e.Mode, call.Mode)
-	e.OtherContext = e.OtherContext || call.OtherContext
-	e.TimedContext = e.TimedContext || call.TimedContext
-	return e
 }

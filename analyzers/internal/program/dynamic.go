@@ -80,6 +80,7 @@ func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, ar
 		}
 		return effects
 	}
+	wrapped := s.adapterArguments(at, pending, v)
 	refs := s.refs(at, v, pending.Ref.Path...)
 	var origins []ssa.Value
 	if len(pending.Ref.Path) == 0 {
@@ -115,9 +116,9 @@ func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, ar
 			e.ErrorUse = e.calledBy(pending).ErrorUse
 		}
 		if pending.Mode == Background {
-			return inBackground(effects, at.Pos())
+			effects = inBackground(effects, at.Pos())
 		}
-		return withMode(effects, pending.Mode)
+		return append(withMode(effects, pending.Mode), wrapped...)
 	}
 
 	switch pending.Resource { // for these, the type alone says what the call does
@@ -132,6 +133,24 @@ func (s *summarizer) resolve(at ssa.Instruction, pending Effect, v ssa.Value, ar
 	for _, r := range refs {
 		pending.Ref, pending.Pos, pending.Use = r, at.Pos(), at.Pos()
 		effects = append(effects, pending)
+	}
+	return append(effects, wrapped...)
+}
+
+// adapterArguments returns the effects of the functions that v wraps, if v is the
+// result of an adapter and pending calls it.
+func (s *summarizer) adapterArguments(at ssa.Instruction, pending Effect, v ssa.Value) []Effect {
+	made, index := resultOf(unwrap(v))
+	if made == nil || pending.Name != "" || len(pending.Ref.Path) > 0 || s.nesting == maxDynamicNesting {
+		return nil
+	}
+	s.nesting++
+	defer func() { s.nesting-- }()
+	var effects []Effect
+	for _, e := range s.callsOfResult(made, index) {
+		if e.Ref.Param <= len(made.Call.Args) {
+			effects = append(effects, s.resolve(at, e.calledBy(pending), made.Call.Args[e.Ref.Param-1], nil)...)
+		}
 	}
 	return effects
 }

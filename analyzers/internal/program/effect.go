@@ -128,3 +128,18 @@ func concernsServer(e Effect) bool {
 func (e *Effect) harmfulOnlyIfRepeated() bool {
 	return e.Kind == UsesUp && (e.Resource == Channel || e.Resource == Registry)
 }
+
+// calledBy returns what e, an effect of a function, amounts to when that function is
+// called in the way that call describes.
+func (e Effect) calledBy(call Effect) Effect {
+	if e.Kind == Serves || e.Kind == calls {
+		endIsNoticed := e.Mode == Inline && call.ErrorUse == Handled
+		if e.ErrorUse == Returned || endIsNoticed {
+			e.ErrorUse = call.ErrorUse
+		}
+	}
+	e.Mode = max(e.Mode, call.Mode)
+	e.OtherContext = e.OtherContext || call.OtherContext
+	e.TimedContext = e.TimedContext || call.TimedContext
+	return e
+}

@@ -129,7 +129,7 @@ func known(fn *types.Func) []Effect {
 	switch full := fullName(fn); {
 	case full == "os.Exit", full == "syscall.Exit", isFatal(fn):
 		effects = append(effects, Effect{Kind: Exits, Name: shortName(fn)})
-	case full == "net.ListenConfig.Listen", full == "crypto/tls.Listen", strings.HasPrefix(full, "net.Listen") && first == 1:
+	case isListen(fn):
 		effects = append(effects, Effect{Kind: starts})
 	case full == "net/rpc.Accept", full == "net/rpc.Server.Accept": // they log their error
 		effects = append(effects, Effect{Kind: Serves, Name: shortName(fn), ErrorUse: Handled})
@@ -145,6 +145,13 @@ func known(fn *types.Func) []Effect {
 		effects = append(effects, usesUp(Registry, name, Ref{Param: 1}))
 	}
 	return effects
+}
+
+// isListen reports whether fn is a function of the standard library that opens a port.
+func isListen(fn *types.Func) bool {
+	name := fullName(fn)
+	return name == "net.ListenConfig.Listen" || name == "crypto/tls.Listen" ||
+		strings.HasPrefix(name, "net.Listen") && fn.Signature().Recv() == nil
 }
 
 func usesUp(resource Resource, name string, r Ref) Effect {

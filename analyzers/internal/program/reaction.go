@@ -39,7 +39,7 @@ func (m *model) isReactionWithin(instr ssa.Instruction, depth int) bool {
 			return !builtin && (callee == nil || callee.Name() != "Error")
 		}
 		pkg := callee.Pkg()
-		cleansUp := callee.Name() == "Close" || pkg.Path() == "sync"
+		cleansUp := callee.Name() == "Close" || pkg.Path() == "sync" || pkg.Path() == "time" && callee.Name() != "AfterFunc"
 		formats := pkg.Path() == "fmt" || pkg.Name() == "errors"
 		logs := slices.Contains(loggers, pkg.Path()) && !isPanic(callee)
 		return isFatal(callee) || !cleansUp && !formats && !logs

@@ -30,7 +30,7 @@ func (s *summarizer) errorUseAt(call ssa.CallInstruction, loop []*ssa.BasicBlock
 		if s.library && mayFailAfter(call) && !happensAfter(call, loop, s.endsProgram) {
 			return Returned
 		}
-		search := errorSearch{model: s.model, loop: loop, seen: map[ssa.Value]bool{}}
+		search := errorSearch{model: s.model, serving: loop, seen: map[ssa.Value]bool{}}
 		use = search.useOf(result)
 	}
 	reacts := s.isReaction
@@ -47,11 +47,41 @@ func (s *summarizer) errorUseAt(call ssa.CallInstruction, loop []*ssa.BasicBlock
 	return use
 }
 
+// withListenError marks the error of the function's own servers as returned if the
+// function listens and returns the error of that. Whatever it does once it serves,
+// only its caller can learn that the port is taken.
+func (s *summarizer) withListenError(effects []Effect) []Effect {
+	for i := range effects {
+		if e := &effects[i]; e.Kind == Serves && e.Mode == Inline && has(s.fn, s.returnsListenError) {
+			e.ErrorUse = Returned
+		}
+	}
+	return effects
+}
+
+func (s *summarizer) returnsListenError(listen *ssa.Call) bool {
+	if !isListen(calleeOf(listen)) || happensAfter(listen, nil, s.endsProgram) {
+		return false
+	}
+	serving := slices.DeleteFunc(slices.Clone(s.fn.Blocks), func(block *ssa.BasicBlock) bool {
+		for cond, holds := range conditions(block) {
+			tested, null := nilTest(cond, holds)
+			if call, _ := resultOf(tested); call == listen && !null {
+				return true
+			}
+		}
+		return false
+	})
+	search := errorSearch{model: s.model, serving: serving, seen: map[ssa.Value]bool{}}
+	use := search.useOf(listen)
+	return use == Returned || s.library && use == Handled && mayFailAfter(listen)
+}
+
 // errorSearch follows an error through the values that are made from it.
 type errorSearch struct {
 	*model
-	loop []*ssa.BasicBlock
-	seen map[ssa.Value]bool
+	serving []*ssa.BasicBlock // what these blocks do is no reaction to the error
+	seen    map[ssa.Value]bool
 }
 
 // useOf says what is done with v, which is an error, holds one or is a test of one.
@@ -123,7 +153,7 @@ func (s errorSearch) useByCall(call *ssa.Call, v ssa.Value) ErrorUse {
 
 // reactsIn reports whether a branch does more than log, clean up and return.
 func (s errorSearch) reactsIn(branch *ssa.BasicBlock) bool {
-	if slices.Contains(s.loop, branch) {
+	if slices.Contains(s.serving, branch) {
 		return false
 	}
 	return slices.ContainsFunc(branch.Dominees(), s.reactsIn) ||

@@ -41,7 +41,7 @@ func (m *model) summaryOf(fn *ssa.Function) *summary {
 	} else {
 		set.add(s.endlessLoop()...)
 	}
-	s.effects = s.accountForWaits(set.list)
+	s.effects = s.withListenError(s.accountForWaits(set.list))
 	m.summaries[fn] = &s.summary
 	return &s.summary
 }

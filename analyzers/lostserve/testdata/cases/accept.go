@@ -66,6 +66,18 @@ func (s *tcpServer) logsItsError() {
 	}
 }
 
+func listenAndNeverFail(address string) error {
+	ln, err := net.Listen("tcp", address)
+	if err != nil {
+		return err
+	}
+	for {
+		if conn, err := ln.Accept(); err == nil {
+			go conn.Close()
+		}
+	}
+}
+
 func (s *tcpServer) awaitPeers(n int) error {
 	for len(s.peers) < n {
 		conn, err := s.ln.Accept()
@@ -102,6 +114,8 @@ func acceptLoops(lc fx.Lifecycle, s *tcpServer) {
 				go conn.Close()
 			}
 		}()
+		go listenAndNeverFail(":7") // want `lostserve: the error of an accept loop`
+		go func() { log.Print(listenAndNeverFail(":7")) }()
 		go s.logsItsError()
 		s.untilFlag() // want `blockinghook: an accept loop`
 		s.next()

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log"
 	"net/http"
+	"time"
 
 	"go.uber.org/fx"
 	"golang.org/x/sync/errgroup"
@@ -49,6 +50,18 @@ func discard(f func() error) { _ = f() }
 
 func spawn(f func() error) { go func() { f() }() }
 
+func ignoring(f func() error) func() { return func() { _ = f() } }
+
+func logging(f func() error) func() { return func() { log.Print(f()) } }
+
+func retry(f func() error) (err error) {
+	for range 3 {
+		err = f()
+		time.Sleep(time.Second)
+	}
+	return err
+}
+
 func wrap(f func() error) error {
 	if err := f(); err != nil {
 		return fmt.Errorf("serving: %w", err)
@@ -81,6 +94,8 @@ func helpersThatDrop(lc fx.Lifecycle, srv *http.Server) {
 		spawn(srv.ListenAndServe)                          // want `lostserve`
 		go wrap(srv.ListenAndServe)                        // want `lostserve`
 		go adapt.Call(srv.ListenAndServe)                  // want `lostserve`
+		go retry(srv.ListenAndServe)                       // want `lostserve`
+		go ignoring(srv.ListenAndServe)()                  // want `lostserve`
 		go inGroup(srv)                                    // want `lostserve`
 		go func() { unlessClosed(srv.ListenAndServe()) }() // want `lostserve`
 		go func() {
@@ -99,6 +114,7 @@ func helpersThatHandle(lc fx.Lifecycle, srv *http.Server, app fx.Shutdowner, fai
 		go adapt.StopAfter(app, srv.ListenAndServe)
 		go deferStop(app, srv.ListenAndServe)
 		go notifyAfter(notify, srv.ListenAndServe)
+		go logging(srv.ListenAndServe)()
 		go logAndReturn(srv.ListenAndServe)
 		sendTo(failed, srv.ListenAndServe)
 		go func() { must(srv.ListenAndServe()) }()
