@@ -15,22 +15,28 @@ import (
 
 // Config provides a T whose fields are the keys of a configuration section, with the
 // given defaults. Package [config] describes the fields and their tags.
-func Config[T any](section string, defaults T) fx.Option { return provideConfig(section, defaults) }
+func Config[T any](section string, defaults T) fx.Option { return provideConfig(section, defaults, "") }
 
 // NamedConfig is [Config] for a type that serves several sections. It provides the T
 // tagged name:"<section>".
 func NamedConfig[T any](section string, defaults T) fx.Option {
-	return provideConfig(section, defaults, fx.ResultTags(nameTag(section)))
+	return provideConfig(section, defaults, nameTag(section))
 }
 
-func provideConfig[T any](name string, defaults T, annotations ...fx.Annotation) fx.Option {
+func provideConfig[T any](name string, defaults T, tag string) fx.Option {
 	decode := func(k *core, store *config.Store) (T, error) {
 		value, err := config.Decode[T](store, name)
 		k.origins.addConfig(value)
 		return value, err
 	}
+	newLive := func(value T, k *core) *config.Live[T] {
+		l := config.Fixed(value)
+		k.origins.addConfig(l)
+		return l
+	}
 	return fx.Provide(
-		fx.Annotate(decode, annotations...),
+		fx.Annotate(decode, fx.ResultTags(tag)),
+		fx.Annotate(newLive, fx.ParamTags(tag), fx.ResultTags(tag)),
 		fx.Annotated{Group: "kernel.sections", Target: func() section { return section{name, defaults} }},
 	)
 }
