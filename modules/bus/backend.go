@@ -27,6 +27,15 @@ type Setup struct {
 	// Warn logs that something, by name, was lost and has been made again, and keeps
 	// the bus degraded for a while so that it is seen.
 	Warn func(name, problem string)
+	// Problem keeps the bus degraded with "name: text" until it is called again with the
+	// same name and kind and no text.
+	Problem func(name, kind, text string)
+	// Missed says why stored messages will not reach a subscription's handler, and keeps
+	// the bus degraded for a while. expired is how many of them MaxAge removed.
+	Missed func(subscription string, expired int64, why string)
+	// Disagree shows in the status how a subscription on the broker differs from what
+	// this process declares, or a stream if subscription is empty. No text ends that.
+	Disagree func(stream, subscription, text string)
 }
 
 // Conn is an open backend. It is safe for concurrent use, and keeps no reference to

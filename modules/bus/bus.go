@@ -36,6 +36,7 @@ type Bus struct {
 	suspect  chan struct{} // holds the one running message that may have killed a process
 
 	published, publishFailed atomic.Int64
+	disagreements            sync.Map // from disagreementKey to its text
 
 	controller *lifecycle.Controller
 	children   *lifecycle.Supervisor
@@ -111,7 +112,10 @@ func (b *Bus) Run(ctx context.Context, ready func()) error {
 	if b.controller == nil {
 		return errors.New("a bus is two services: add it to a controller with Bus.Register")
 	}
-	conn, err := b.backend.Open(ctx, Setup{Streams: b.streams, Timeout: b.timeout, Log: b.log, Warn: b.warn})
+	conn, err := b.backend.Open(ctx, Setup{
+		Streams: b.streams, Timeout: b.timeout, Log: b.log,
+		Warn: b.warn, Problem: b.setProblem, Missed: b.noteMissed, Disagree: b.disagree,
+	})
 	if err != nil {
 		return err
 	}

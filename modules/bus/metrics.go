@@ -24,10 +24,11 @@ func newCollector(b *Bus) *collector {
 	return &collector{
 		bus: b,
 		outcomes: [outcomes]*prometheus.Desc{
-			handled:      desc("handled_total", "Calls of a handler that succeeded.", label),
-			failed:       desc("failed_total", "Calls of a handler that failed or panicked.", label),
-			discarded:    desc("discarded_total", "At-most-once messages dropped for want of room or time.", label),
-			deadLettered: desc("dead_lettered_total", "Durable messages made dead letters.", label),
+			handled:          desc("handled_total", "Calls of a handler that succeeded.", label),
+			failed:           desc("failed_total", "Calls of a handler that failed or panicked.", label),
+			discarded:        desc("discarded_total", "At-most-once messages dropped for want of room or time.", label),
+			deadLettered:     desc("dead_lettered_total", "Durable messages made dead letters.", label),
+			expiredUnhandled: desc("expired_total", "Durable messages that MaxAge removed before they were handled.", label),
 		},
 		lag:           desc("lag_messages", "Messages that wait for the handler, or for a retry.", label),
 		lastError:     desc("last_error_timestamp_seconds", "When the subscription last had an error, or 0.", label),

@@ -17,8 +17,11 @@ const (
 type Status struct {
 	Total int `json:"total"`
 	// Listed holds at most 100: those that are not open, then those with a recent
-	// error, then the rest, each in attach order.
+	// error or a disagreement, then the rest, each in attach order.
 	Listed []SubscriptionStatus `json:"listed"`
+	// StreamDisagreements says, for each stream whose limits on the broker are not those
+	// that this process declares, how they differ and why.
+	StreamDisagreements map[string]string `json:"streamDisagreements,omitzero"`
 }
 
 // SubscriptionStatus is a subscription at one moment. Its counts are this process's,
@@ -31,9 +34,13 @@ type SubscriptionStatus struct {
 	Failed       int64           `json:"failed"`  // and those that did not
 	Discarded    int64           `json:"discarded"`
 	DeadLettered int64           `json:"deadLettered"`
-	Lag          int64           `json:"lag"` // messages that wait for the handler, or for a retry
+	Expired      int64           `json:"expired,omitzero"` // messages that MaxAge removed before they were handled
+	Lag          int64           `json:"lag"`              // messages that wait for the handler, or for a retry
 	LastError    string          `json:"lastError"`
 	LastErrorAt  time.Time       `json:"lastErrorAt,omitzero"`
+	// Disagreement says how another version of the program, or what it left on the
+	// broker, differs from this subscription.
+	Disagreement string `json:"disagreement,omitzero"`
 }
 
 // Status describes the subscriptions. It only reads memory.
@@ -45,7 +52,7 @@ func (b *Bus) Status() Status {
 		rank := 2
 		if _, open := s.progress(); !open {
 			rank = 0
-		} else if s.counters.lastError.Load() > recent {
+		} else if s.counters.lastError.Load() > recent || b.disagreement(s.Stream, s.Name) != "" {
 			rank = 1
 		}
 		if len(ranks[rank]) < mostListed {
@@ -57,7 +64,33 @@ func (b *Bus) Status() Status {
 	for i := range status.Listed {
 		status.Listed[i] = listed[i].status()
 	}
+	for _, stream := range b.streams {
+		if text := b.disagreement(stream.Name, ""); text != "" {
+			if status.StreamDisagreements == nil {
+				status.StreamDisagreements = map[string]string{}
+			}
+			status.StreamDisagreements[stream.Name] = text
+		}
+	}
 	return status
+}
+
+// disagreementKey names a subscription, or a stream if it has no subscription.
+type disagreementKey struct{ stream, subscription string }
+
+// disagree is [Setup.Disagree].
+func (b *Bus) disagree(stream, subscription, text string) {
+	if text == "" {
+		b.disagreements.Delete(disagreementKey{stream, subscription})
+		return
+	}
+	b.disagreements.Store(disagreementKey{stream, subscription}, text)
+}
+
+func (b *Bus) disagreement(stream, subscription string) string {
+	value, _ := b.disagreements.Load(disagreementKey{stream, subscription})
+	text, _ := value.(string)
+	return text
 }
 
 // StatusOf describes one subscription, and reports whether it is attached.
@@ -83,6 +116,7 @@ func (s *subscription) status() SubscriptionStatus {
 	status := SubscriptionStatus{
 		Name: s.Name, Subject: s.Subject, State: lifecycle.Up,
 		Handled: n[handled].Load(), Failed: n[failed].Load(), Discarded: n[discarded].Load(), DeadLettered: n[deadLettered].Load(),
+		Expired: n[expiredUnhandled].Load(), Disagreement: s.bus.disagreement(s.Stream, s.Name),
 	}
 	if child, attached := s.bus.children.Child(s.Name); s.supervised && attached {
 		status.State = child.State

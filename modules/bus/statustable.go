@@ -12,8 +12,13 @@ import (
 // failureShownFor is how long a subscription's last error stays at the top of the status page.
 const failureShownFor = 10 * time.Minute
 
-// addStatusTable shows the subscriptions on the status page.
+// addStatusTable shows the subscriptions, and the streams if there are any, on the status page.
 func (b *Bus) addStatusTable(health *probes.Registry) error {
+	if len(b.streams) > 0 {
+		if err := health.Table("streams", []string{"Subjects"}, b.streamRows); err != nil {
+			return err
+		}
+	}
 	columns := []string{"Lag", "Handled", "Failed", "Dead letters", "Discarded", "Subject"}
 	return health.Table("subscriptions", columns, func(yield func(probes.Row) bool) {
 		for _, s := range b.table.all() {
@@ -22,6 +27,21 @@ func (b *Bus) addStatusTable(health *probes.Registry) error {
 			}
 		}
 	})
+}
+
+func (b *Bus) streamRows(yield func(probes.Row) bool) {
+	for _, s := range b.streams {
+		row := probes.Row{
+			Name: s.Name, State: "declared", Problem: b.disagreement(s.Name, ""),
+			Cells: []probes.Cell{probes.Text(strings.Join(s.Subjects, " "))},
+		}
+		if s.External {
+			row.State = "external"
+		}
+		if !yield(withDisagreement(row, row.Problem)) {
+			return
+		}
+	}
 }
 
 func (s SubscriptionStatus) row() probes.Row {
@@ -38,6 +58,16 @@ func (s SubscriptionStatus) row() probes.Row {
 		row.Severity = max(row.Severity, probes.SeverityNote)
 		row.Findings = []probes.Finding{{Severity: probes.SeverityNote, What: "subscription counts " + failures, Why: s.LastError, Last: s.LastErrorAt}}
 	}
+	return withDisagreement(row, s.Disagreement)
+}
+
+// withDisagreement adds a finding to the row, unless there is no disagreement. One is
+// ordinary during a rollout, so it is only a note.
+func withDisagreement(row probes.Row, disagreement string) probes.Row {
+	if disagreement != "" {
+		row.Severity = max(row.Severity, probes.SeverityNote)
+		row.Findings = append(row.Findings, probes.Finding{Severity: probes.SeverityNote, What: "is not as this process declares it", Why: disagreement})
+	}
 	return row
 }
 
@@ -52,5 +82,6 @@ func (s SubscriptionStatus) describeFailures() string {
 	add(s.Failed, "failed")
 	add(s.DeadLettered, "dead-lettered")
 	add(s.Discarded, "discarded")
+	add(s.Expired, "expired")
 	return strings.Join(parts, ", ")
 }

@@ -34,6 +34,7 @@ const (
 	failed
 	discarded
 	deadLettered
+	expiredUnhandled
 	outcomes
 )
 
