@@ -8,6 +8,8 @@ import (
 
 	"go.uber.org/dig"
 	"go.uber.org/fx"
+
+	"github.com/keelson/keelson/kernel/internal/fxprivate"
 )
 
 var errorType = reflect.TypeFor[error]()
@@ -23,20 +25,12 @@ type constructor struct {
 // newConstructor accepts a function, or one in fx.Annotate.
 func newConstructor(target any) (*constructor, error) {
 	c := &constructor{fn: reflect.ValueOf(target)}
-	if c.fn.IsValid() && c.fn.Type() == reflect.TypeOf(fx.Annotate(nil)) {
-		annotated := addressable(c.fn)
-		builder, ok := annotated.Addr().Interface().(interface{ Build() (any, error) })
-		if !ok {
-			return nil, fmt.Errorf("fx.Annotate is not supported with fx %s", fx.Version)
-		}
-		if own := reflect.ValueOf(annotated.FieldByName("Target").Interface()); own.Kind() == reflect.Func {
-			c.pc = own.Pointer()
-		}
-		built, err := builder.Build()
+	if fxprivate.IsAnnotated(target) {
+		built, pc, err := fxprivate.BuildAnnotated(target)
 		if err != nil {
 			return nil, err
 		}
-		c.fn = reflect.ValueOf(built)
+		c.fn, c.pc = reflect.ValueOf(built), pc
 	}
 	if c.fn.Kind() != reflect.Func || c.fn.IsNil() {
 		return nil, fmt.Errorf("needs a constructor function, not %T", target)
@@ -52,12 +46,6 @@ func newConstructor(target any) (*constructor, error) {
 		c.results = c.results[:n-1]
 	}
 	return c, nil
-}
-
-func addressable(v reflect.Value) reflect.Value {
-	clone := reflect.New(v.Type()).Elem()
-	clone.Set(v)
-	return clone
 }
 
 func (c *constructor) call(args []reflect.Value) ([]reflect.Value, error) {
@@ -81,11 +69,16 @@ func (c *constructor) wrap(first reflect.Type, results []reflect.Type, body func
 		}
 		return append(out, reflect.ValueOf(&err).Elem())
 	})
-	annotated := addressable(reflect.ValueOf(fx.Annotate(wrapper.Interface())))
-	if location := annotated.FieldByName("FuncPtr"); location.CanSet() {
-		location.SetUint(uint64(c.pc))
-	}
-	return annotated.Interface()
+	return fxprivate.Locate(wrapper.Interface(), c.pc)
+}
+
+// function returns a function of the given parameters, which returns body's error.
+func function(params []reflect.Type, body func(args []reflect.Value) error) any {
+	signature := reflect.FuncOf(params, []reflect.Type{errorType}, false)
+	return reflect.MakeFunc(signature, func(args []reflect.Value) []reflect.Value {
+		err := body(args)
+		return []reflect.Value{reflect.ValueOf(&err).Elem()}
+	}).Interface()
 }
 
 // members returns v, or the fields of an fx.In or fx.Out struct, to any depth.
@@ -102,13 +95,15 @@ func members(v reflect.Value) []reflect.Value {
 	return all
 }
 
-// namedIn returns an fx.In or fx.Out struct whose one field is a named T.
-func namedIn[Marker fx.In | fx.Out, T any](name, moreTags string) reflect.Type {
+// tagged returns an fx.In or fx.Out struct whose second and last field is a t with the tag.
+func tagged[Marker fx.In | fx.Out](t reflect.Type, tag string) reflect.Type {
 	marker := reflect.TypeFor[Marker]()
 	return reflect.StructOf([]reflect.StructField{
 		{Name: marker.Name(), Type: marker, Anonymous: true},
-		{Name: "Value", Type: reflect.TypeFor[T](), Tag: reflect.StructTag(nameTag(name) + moreTags)},
+		{Name: "Value", Type: t, Tag: reflect.StructTag(tag)},
 	})
 }
+
+const optionalTag = ` optional:"true"`
 
 func nameTag(name string) string { return "name:" + strconv.Quote(name) }

@@ -5,27 +5,29 @@ import (
 	"math"
 	"os"
 	"slices"
+	"sync/atomic"
 
 	"go.uber.org/fx"
-	"go.uber.org/fx/fxevent"
 	"go.uber.org/zap"
 	"go.uber.org/zap/buffer"
 	"go.uber.org/zap/exp/zapslog"
 	"go.uber.org/zap/zapcore"
 	"golang.org/x/term"
+
+	"github.com/keelson/keelson/kernel/internal/logsink"
 )
 
 // Logging provides a *zap.Logger and a *slog.Logger that write to stderr as log.level
 // and log.format say, and sends fx's own events there at debug. fx.Replace or
 // fx.Decorate of the *zap.Logger changes all three. It needs [Module].
-var Logging = fx.Options(
-	Once("kernel.Logging"),
-	fx.Provide(
-		(*core).stderrLogger,
-		func(log *zap.Logger) *slog.Logger { return slog.New(slogHandler(log)) },
-	),
-	fx.WithLogger(newEventLogger),
-)
+var Logging = fx.Options(eventLogging, fx.Provide(newZapLogger, newSlogLogger))
+
+var eventLogging = fx.Options(Once("kernel.Logging"), fx.WithLogger(newEventLogger))
+
+// newZapLogger asks for the level so that the configuration has been read.
+func newZapLogger(k *core, _ LogLevel) *zap.Logger { return k.logs.stderr }
+
+func newSlogLogger(log *zap.Logger) *slog.Logger { return slog.New(slogHandler(log)) }
 
 // Logger is where the kernel and its modules log: the program's *zap.Logger if it
 // provides one, and otherwise stderr.
@@ -37,33 +39,71 @@ type LogLevel struct{ zap.AtomicLevel }
 
 type loggerParams struct {
 	fx.In
-	Core  *core
-	Level LogLevel
-	Own   *zap.Logger `optional:"true"`
+	Core     *core
+	Level    LogLevel
+	Provided *zap.Logger `optional:"true"`
 }
 
 func newLogger(p loggerParams) Logger {
-	if p.Own != nil {
-		return Logger{p.Own}
+	k := p.Core
+	if p.Provided != nil {
+		k.useLogger(p.Provided)
+		return Logger{k.logs.chosen}
 	}
-	return Logger{p.Core.stderrLogger(p.Level)}
+	// A program that has not asked for logs hears only of trouble.
+	if !k.store.IsSet("log.level") && p.Level.Level() == zapcore.InfoLevel {
+		p.Level.SetLevel(zapcore.WarnLevel)
+	}
+	k.useLogger(k.logs.stderr)
+	return Logger{k.logs.chosen}
 }
 
-func (k *core) stderrLogger(level LogLevel) *zap.Logger {
-	format := k.config.log.Format
+// logs is where one application logs.
+type logs struct {
+	level    LogLevel
+	sink     *logsink.Sink
+	stderr   *zap.Logger  // writes to sink, at level
+	warnings zapcore.Core // writes warnings and errors to sink
+
+	chosen *zap.Logger // what [Logger] holds; nil until the program's logger has been built
+	hooks  int         // how many hooks, from the first, may close the program's logger
+	closed atomic.Bool // the OnStop of one of those has begun
+}
+
+func (l *logs) configure(cfg logConfig) error {
+	level, err := zap.ParseAtomicLevel(cfg.Level)
+	if err != nil {
+		return err
+	}
+	encoder := newEncoder(cfg.Format)
+	l.level, l.sink = LogLevel{level}, logsink.New(os.Stderr)
+	l.stderr = zap.New(zapcore.NewCore(encoder, l.sink, level))
+	l.warnings = zapcore.NewCore(encoder, l.sink, zapcore.WarnLevel)
+	return nil
+}
+
+// flush writes what is still queued for stderr, unless that is blocked.
+func (l *logs) flush() {
+	_ = l.sink.Sync() // it reports no errors
+	if dropped := l.sink.Dropped(); dropped > 0 {
+		zap.New(l.warnings).Warn("stderr was blocked during the stop, and lines were lost", zap.Int64("lost", dropped))
+		_ = l.sink.Sync()
+	}
+}
+
+func newEncoder(format string) zapcore.Encoder {
 	layout := zap.NewProductionEncoderConfig()
 	layout.TimeKey, layout.EncodeTime, layout.EncodeDuration = "time", zapcore.RFC3339NanoTimeEncoder, zapcore.StringDurationEncoder
-	encoder := zapcore.NewJSONEncoder(layout)
-	if terminal := term.IsTerminal(int(os.Stderr.Fd())); format == "console" || format == "auto" && terminal {
-		layout.EncodeTime, layout.EncodeLevel = zapcore.TimeEncoderOfLayout("15:04:05.000"), zapcore.CapitalLevelEncoder
-		layout.ConsoleSeparator = "  "
-		if terminal && os.Getenv("NO_COLOR") == "" {
-			layout.EncodeLevel = zapcore.CapitalColorLevelEncoder
-		}
-		encoder = stacksBelow{zapcore.NewConsoleEncoder(layout)}
+	terminal := term.IsTerminal(int(os.Stderr.Fd()))
+	if format == "json" || format == "auto" && !terminal {
+		return zapcore.NewJSONEncoder(layout)
 	}
-	k.ownLogger = zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), level))
-	return k.ownLogger
+	layout.EncodeTime, layout.EncodeLevel = zapcore.TimeEncoderOfLayout("15:04:05.000"), zapcore.CapitalLevelEncoder
+	layout.ConsoleSeparator = "  "
+	if terminal && os.Getenv("NO_COLOR") == "" {
+		layout.EncodeLevel = zapcore.CapitalColorLevelEncoder
+	}
+	return stacksBelow{zapcore.NewConsoleEncoder(layout)}
 }
 
 // stacksBelow prints a "stack" field as lines under its entry, not as one escaped
@@ -81,30 +121,4 @@ func (e stacksBelow) EncodeEntry(entry zapcore.Entry, fields []zapcore.Field) (*
 
 func slogHandler(log *zap.Logger) slog.Handler {
 	return zapslog.NewHandler(log.Core(), zapslog.WithName(log.Name()), zapslog.AddStacktraceAt(math.MaxInt))
-}
-
-// eventLogger logs fx's events at debug, errors too, since those reach the caller
-// or the controller's log. It also tells the bridge which constructor is running.
-type eventLogger struct {
-	core *core
-	out  fxevent.ZapLogger
-}
-
-func newEventLogger(k *core, log *zap.Logger) fxevent.Logger {
-	l := &eventLogger{core: k, out: fxevent.ZapLogger{Logger: log.Named("fx")}}
-	l.out.UseLogLevel(zapcore.DebugLevel)
-	l.out.UseErrorLevel(zapcore.DebugLevel)
-	return l
-}
-
-func (l *eventLogger) LogEvent(event fxevent.Event) {
-	switch e := event.(type) {
-	case *fxevent.BeforeRun:
-		l.core.hooks.Attribute(e.Name)
-	case *fxevent.Invoking:
-		l.core.hooks.Attribute(e.FunctionName)
-	}
-	if l.out.Logger.Core().Enabled(zapcore.DebugLevel) {
-		l.out.LogEvent(event)
-	}
 }

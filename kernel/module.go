@@ -1,19 +1,16 @@
-// Package kernel is Keelson's front door. [Main] runs a list of fx options as a
+// Package kernel is where a program begins. [Main] runs a list of fx options as a
 // program, and [Module] gives the same options a controller under fx.New or
 // fxtest.New. [Service], [Supervisor], [Check] and [Config] are what a program's own
 // modules are made of.
 package kernel
 
 import (
-	"context"
-	"log/slog"
-	"slices"
-	"time"
+	"reflect"
 
 	"go.uber.org/fx"
-	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/kernel/internal/fxprivate"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/lifecycle/bridge"
 	"github.com/keelson/keelson/probes"
@@ -25,16 +22,15 @@ import (
 // the options: inside an fx.Module, it sees only the hooks of that module.
 //
 // It reads no flags or environment and takes no signals. It provides no
-// *zap.Logger, and leaves fx.WithLogger alone. A service that gives up ends the
+// *zap.Logger, and leaves fx.WithLogger alone. If the program has no logger, only
+// warnings and errors are written, to stderr. A service that gives up ends the
 // application through fx.Shutdowner, with exit code 1.
 var Module = fx.Options(
 	Once("kernel.Module"),
 	fx.Provide(newCore, newBasics, newLogger),
-	fx.Decorate(func(fxOwn fx.Lifecycle, k *core) fx.Lifecycle {
-		k.fxOwn = fxOwn
-		return k.hooks
-	}),
-	// A module of its own runs before the invokes beside it, wherever it is listed.
+	fx.Decorate((*core).takeOver),
+	// In a module of its own, this invoke runs before those beside it, wherever it is
+	// listed. It builds nothing of the program's.
 	fx.Module("kernel", fx.Invoke((*core).connect)),
 )
 
@@ -45,24 +41,37 @@ func InPhase(phase lifecycle.Phase, opts ...fx.Option) fx.Option {
 	return fx.Module(phase.String(), move, fx.Options(opts...))
 }
 
-// core is one application's kernel. It depends on nothing, as the decorator of
-// fx.Lifecycle must: whatever it needed would get the undecorated one.
+// core is one application's kernel. It is built from nothing of the program's, because
+// the decorator of fx.Lifecycle needs it, and so whatever it needed would be given the
+// undecorated one.
 type core struct {
 	controller *lifecycle.Controller
 	hooks      *bridge.Lifecycle
-	fxOwn      fx.Lifecycle
-	origins    origins
-	edits      []func(*config.Store) error // in the order written
-	store      *config.Store
-	config     ownConfig
-	main       *program // nil except under Main
+	fx         fxprivate.App // set by takeOver
 	shutdowner fx.Shutdowner
-	ownLogger  *zap.Logger // nil unless the kernel has built one
+	main       *program // nil except under Main
+
+	origins      origins
+	replacements replacements
+	logs         logs
+
+	edits  []func(*config.Store) error // in the order written
+	store  *config.Store
+	config ownConfig
 }
 
-func newCore() *core {
+type coreParams struct {
+	fx.In
+	Services  []*declaration `group:"kernel.services"`
+	Unordered []reflect.Type `group:"kernel.unordered"`
+}
+
+func newCore(p coreParams) *core {
 	c := lifecycle.NewController()
-	return &core{controller: c, hooks: bridge.New(c)}
+	k := &core{controller: c, hooks: bridge.New(c), replacements: newReplacements(p.Services)}
+	k.origins.unordered = p.Unordered
+	k.hooks.BeforeAppend(k.catchUp)
+	return k
 }
 
 type basics struct {
@@ -97,70 +106,33 @@ func newBasics(p basicsParams) (basics, error) {
 	if err := k.config.read(k.store); err != nil {
 		return basics{}, err
 	}
-	level, err := zap.ParseAtomicLevel(k.config.log.Level)
-	return basics{Controller: k.controller, Probes: k.controller.Probes(), Store: k.store, Level: LogLevel{level}}, err
+	if err := k.logs.configure(k.config.log); err != nil {
+		return basics{}, err
+	}
+	return basics{Controller: k.controller, Probes: k.controller.Probes(), Store: k.store, Level: k.logs.level}, nil
 }
 
-// connect configures the controller, and makes its start and stop the only hook
-// that fx itself runs.
-func (k *core) connect(_ fx.Lifecycle, shutdowner fx.Shutdowner, log Logger) error {
-	k.shutdowner = shutdowner
-	k.origins.loggerBuilt(log.Logger == k.ownLogger, k.controller)
-	k.fxOwn.Append(fx.Hook{OnStart: k.start, OnStop: k.hooks.Stop})
-	return k.controller.Configure(
-		lifecycle.WithLogger(slog.New(slogHandler(log.Logger))),
-		lifecycle.WithStopLimit(k.config.stop.Timeout),
-	)
+// takeOver decorates fx.Lifecycle. The program's hooks go to the controller, and fx is
+// left with the kernel's start and stop. It asks for the store so that the configuration
+// has been read by the time that a hook is appended.
+func (k *core) takeOver(own fx.Lifecycle, _ *config.Store) fx.Lifecycle {
+	k.fx = fxprivate.Of(own)
+	k.fx.FilterHookEvents(isProgramsEvent)
+	// fx calls an OnStop only if the OnStart beside it has succeeded. As a hook of its
+	// own, the stop is also called during a start and after one that has failed.
+	own.Append(fx.Hook{OnStop: k.stop})
+	own.Append(fx.Hook{OnStart: k.start})
+	return k.hooks
 }
 
-func (k *core) start(fxCtx context.Context) error {
-	// fx returns at its deadline whatever is going on, so give up in time to roll
-	// back and name the culprit.
-	limit := k.config.start.Timeout
-	if deadline, limited := fxCtx.Deadline(); limited {
-		left := time.Until(deadline)
-		limit = min(limit, max(left-min(left/4, 3*time.Second), 1))
-	}
-	// Hooks get the deadline of whoever starts the application, and no other.
-	ctx := fxCtx
-	if k.main != nil {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, limit)
-		defer cancel()
-	}
+// connect asks for the lifecycle, so that the kernel takes over even in a program that
+// appends no hooks.
+func (k *core) connect(_ fx.Lifecycle, shutdowner fx.Shutdowner) { k.shutdowner = shutdowner }
 
-	stopping := make(chan struct{})
-	up := make(chan bool, 1)
-	onStop := func(failure error) {
-		close(stopping)
-		if <-up && k.main == nil {
-			_ = k.shutdowner.Shutdown(fx.ExitCode(lifecycle.Outcome{Failure: failure}.ExitCode())) // it fails only if its listener has been told already
-		}
-	}
-	err := k.controller.Configure(lifecycle.WithStartLimit(limit), lifecycle.WithDrainDelay(k.drainDelay()), lifecycle.WithOnStop(onStop))
-	if err != nil {
-		return err
-	}
-	started := lifecycle.Go(func() error { return k.hooks.Start(ctx) })
-	select {
-	case err = <-started:
-	case <-stopping:
-		_ = k.controller.Stop(fxCtx) // bounds the rollback by fx's deadline; Start has the error
-		err = <-started
-	}
-	up <- err == nil
-	return err
-}
-
-// drainDelay is what was set; or else, under Main, the default if there is ingress.
-func (k *core) drainDelay() time.Duration {
-	stop := k.config.stop
-	if k.store.IsSet("stop.drain-delay") {
-		return stop.DrainDelay
-	}
-	ingress := func(s lifecycle.ServiceStatus) bool { return s.Phase == lifecycle.Ingress }
-	if k.main != nil && slices.ContainsFunc(k.controller.Status().Services, ingress) {
-		return min(stop.DrainDelay, stop.Timeout/2)
-	}
-	return 0
+// catchUp takes note of what fx has built since it was last called. It is called before
+// each hook or service is registered, so that what was built earlier keeps its place in
+// the start order.
+func (k *core) catchUp() {
+	k.noticeLogger()
+	k.noticeReplacements()
 }

@@ -249,7 +249,7 @@ func TestWiringMistakesAreClearErrors(t *testing.T) {
 	for want, opt := range map[string]fx.Option{
 		`listedTwice[name="kernel.Module"]`:          kernel.Module,
 		"gateway needs grpcserver.Module":            kernel.Needs("gateway", "grpcserver.Module"),
-		"needs a constructor function":               kernel.Service("x", 5),
+		"or a constructor function, not int":         kernel.Service("x", 5),
 		"returns nothing with the method Run":        kernel.Service("x", func() int { return 0 }),
 		"x: the service is nil":                      kernel.Service("x", func() *part[store] { return nil }),
 		"x: boom":                                    kernel.Service("x", func() (lifecycle.Service, error) { return nil, errBoom }),

@@ -13,12 +13,20 @@ import (
 	"github.com/keelson/keelson/probes"
 )
 
+// OrdersNothing declares that a T never stands for a service or a hook, as a registry of
+// metrics does not. A [Service] whose constructor takes a T then waits for nothing on its
+// account. Otherwise it starts after everything that was registered before it.
+func OrdersNothing[T any]() fx.Option {
+	return fx.Provide(fx.Annotated{Group: "kernel.unordered", Target: reflect.TypeFor[T]})
+}
+
 // origins works out what a service was built from. fx exposes no graph, so it goes
 // by the values that the constructor was given. It trusts values and not types,
 // since a decorator may have built another value from anything at all.
 type origins struct {
-	services map[lifecycle.Service][]*origin
-	configs  map[reflect.Type][]any
+	services  map[lifecycle.Service][]*origin
+	configs   map[reflect.Type][]any
+	unordered []reflect.Type // see OrdersNothing
 
 	logger *origin  // nil until the logger is built
 	names  []string // of the services so far
@@ -41,7 +49,9 @@ func (r *origins) addConfig(value any) {
 }
 
 func (r *origins) addService(svc lifecycle.Service, o *origin) {
-	r.names = append(r.names, o.service)
+	if !slices.Contains(r.names, o.service) {
+		r.names = append(r.names, o.service)
+	}
 	if reflect.ValueOf(svc).Comparable() {
 		if r.services == nil {
 			r.services = map[lifecycle.Service][]*origin{}
@@ -61,12 +71,15 @@ func (r *origins) after(predecessors []predecessor) (opts []lifecycle.Option) {
 	return opts
 }
 
-// loggerBuilt notes what the logger may depend on: nothing if it is the kernel's own,
-// and otherwise every hook and service so far.
-func (r *origins) loggerBuilt(own bool, c *lifecycle.Controller) {
+// loggerBuilt notes what the program's logger was built from, among the hooks and
+// services that are registered so far.
+func (r *origins) loggerBuilt(c *lifecycle.Controller, fromHooks, fromServices bool) {
 	r.logger = &origin{}
-	if !own {
-		for _, s := range c.Status().Services {
+	if !fromHooks {
+		return
+	}
+	for _, s := range c.Status().Services {
+		if fromServices || !slices.Contains(r.names, s.Name) {
 			r.logger.from = append(r.logger.from, &origin{service: s.Name, phase: s.Phase})
 		}
 	}
@@ -83,8 +96,22 @@ func (r *origins) trace(name string, phase lifecycle.Phase, args []reflect.Value
 	return o
 }
 
+// servicesIn returns the names of the services among a constructor's arguments.
+func (r *origins) servicesIn(args []reflect.Value) (names []string) {
+	for _, arg := range args {
+		for _, v := range members(arg) {
+			if svc, ok := reflect.TypeAssert[lifecycle.Service](v); ok && reflect.ValueOf(svc).Comparable() {
+				for _, o := range r.services[svc] {
+					names = append(names, o.service)
+				}
+			}
+		}
+	}
+	return names
+}
+
 func (r *origins) lookUp(v reflect.Value) (from []*origin, known bool) {
-	if isNil(v) { // an optional dependency that is absent
+	if isNil(v) || slices.Contains(r.unordered, v.Type()) { // nil is an optional dependency that is absent
 		return nil, true
 	}
 	switch value := v.Interface().(type) {
@@ -115,7 +142,8 @@ func (o *origin) options() []lifecycle.Option {
 		if seen[from] {
 			continue
 		}
-		if seen[from] = true; from.phase <= o.phase {
+		seen[from] = true
+		if from.phase <= o.phase {
 			after = append(after, from.service)
 		}
 		if from.phase != o.phase {

@@ -80,7 +80,13 @@ func programs() map[string]fx.Option {
 		"broken":     fx.Options(fx.Provide(newBroken), fx.Invoke(func(plain) {})),
 		"refused":    kernel.Service("x", 5),
 		"twice":      fx.Options(kernel.Once("ops.Module"), kernel.Once("ops.Module")),
-		"logger":     fx.Provide(zap.NewNop),
+		"own logger": ownLogger(),
+		"two codes":  fx.Options(shutdownOnStop(0), a, shutdownOnStdin(7)),
+		"late code":  fx.Options(a, shutdownOnStop(1), say("b", nil, nil)),
+		"gives up":   fx.Options(shutdownOnStop(0), dying),
+		"patient":    fx.Options(fx.StartTimeout(time.Hour), fx.StopTimeout(time.Hour), fx.Invoke(printDeadlines)),
+		"chatty":     chatty(),
+		"chatty zap": fx.Options(chatty(), fx.Provide(zap.NewProduction), fx.WithLogger(func() fxevent.Logger { return &fxevent.ConsoleLogger{W: os.Stderr} })),
 		"needy":      kernel.Service("x", newNeedy),
 		"supervisor": fx.Invoke(func(*lifecycle.Supervisor) {}),
 		"circular":   kernel.Service("x", func() lifecycle.Service { return lifecycle.Hooks(nil, nil) }, lifecycle.After("x")),
@@ -94,7 +100,9 @@ func TestMain(m *testing.M) {
 	case options == nil:
 		m.Run()
 	case underFx:
-		fx.New(kernel.Module, fx.NopLogger, fx.StartTimeout(4*time.Second), options).Run()
+		app := fx.New(kernel.Module, kernel.Set("log.level", "info"), fx.NopLogger, fx.StartTimeout(4*time.Second), fx.StopTimeout(time.Hour), options)
+		app.Wait() // so that fx already listens for signals when the test sends one
+		app.Run()
 	default:
 		kernel.Main("demo", options)
 	}
@@ -280,9 +288,8 @@ func TestBadFlagsConfigurationAndWiringExit2(t *testing.T) {
 		`variable DEMO_STOP_TIMEOUT: stop.timeout: the duration "30" needs a unit, as in 30s or 30ms`: {"plain", "DEMO_STOP_TIMEOUT=30"},
 		"start.timeout must be positive, and is 0s (start.timeout is from flag --start.timeout)":      {"plain", "--start.timeout=0"},
 		"open /no/such.yaml: no such file or directory":                                               {"plain", "--config", "/no/such.yaml"},
-		"needs a constructor function, not int":                                                       {"refused"},
+		"or a constructor function, not int":                                                          {"refused"},
 		"ops.Module is listed twice":                                                                  {"twice"},
-		"kernel.Main provides the *zap.Logger: use fx.Replace or fx.Decorate to change it":            {"logger"},
 		"): missing type: kernel_test.plain":                                                          {"needy", "--check"},
 		`needs kernel.Supervisor, and the same name in a name:"…" tag, for its *lifecycle.Supervisor`: {"supervisor"},
 		"x: circular order: x is after x":                                                             {"circular", "--check"},

@@ -22,16 +22,15 @@ type listedTwice struct{}
 func Needs(who string, oneOf ...string) fx.Option {
 	var params []reflect.Type
 	for _, module := range oneOf {
-		params = append(params, namedIn[fx.In, *listedTwice](module, ` optional:"true"`))
+		params = append(params, tagged[fx.In](reflect.TypeFor[*listedTwice](), nameTag(module)+optionalTag))
 	}
-	check := reflect.MakeFunc(reflect.FuncOf(params, []reflect.Type{errorType}, false), func(args []reflect.Value) []reflect.Value {
-		err := fmt.Errorf("%s needs %s", who, strings.Join(oneOf, " or "))
+	check := function(params, func(args []reflect.Value) error {
 		for _, arg := range args {
 			if !arg.Field(1).IsNil() {
-				err = nil
+				return nil
 			}
 		}
-		return []reflect.Value{reflect.ValueOf(&err).Elem()}
+		return fmt.Errorf("%s needs %s", who, strings.Join(oneOf, " or "))
 	})
-	return fx.Module(who, fx.Invoke(check.Interface()))
+	return fx.Module(who, fx.Invoke(check))
 }

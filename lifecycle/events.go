@@ -147,6 +147,8 @@ type reader struct {
 	lost    int
 	closed  bool
 	arrived signal
+	waiting bool   // the consumer has dealt with all that it has taken
+	idle    signal // of waiting
 }
 
 func (s *stream) subscribe(least weight, capacity int) *reader {
@@ -203,7 +205,10 @@ func (r *reader) take() []Event {
 	mu := &r.stream.mu
 	mu.Lock()
 	defer mu.Unlock()
+	r.waiting = true
+	r.idle.notify()
 	_ = r.arrived.await(context.Background(), mu, func() bool { return len(r.ring) > 0 || r.closed })
+	r.waiting = false
 	events := r.held()
 	if len(events) > 0 {
 		events[0].Lost = r.lost

@@ -4,7 +4,6 @@ import (
 	"io"
 	"log/slog"
 	"math"
-	"strings"
 	"sync"
 	"testing"
 
@@ -14,6 +13,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/internal/wiring"
 )
 
 // logging provides, on t, those of kernel.Main's loggers that own does not. It provides
@@ -24,23 +24,21 @@ func logging(t testing.TB, own fx.Option) fx.Option {
 	layout := zap.NewDevelopmentEncoderConfig()
 	layout.EncodeTime, layout.ConsoleSeparator = zapcore.TimeEncoderOfLayout("15:04:05.000"), "  "
 	return fx.Options(
-		unlessIn(own, func(level kernel.LogLevel) *zap.Logger {
+		unlessIn[*zap.Logger](own, func(level kernel.LogLevel) *zap.Logger {
 			return zap.New(zapcore.NewCore(zapcore.NewConsoleEncoder(layout), zapcore.AddSync(out), level))
 		}),
-		unlessIn(own, func(log *zap.Logger) *slog.Logger {
+		unlessIn[*slog.Logger](own, func(log *zap.Logger) *slog.Logger {
 			return slog.New(zapslog.NewHandler(log.Core(), zapslog.AddStacktraceAt(math.MaxInt)))
 		}),
 	)
 }
 
-// unlessIn provides a constructor's result unless own does. fx has no way to ask but a
-// dry run, which calls no constructor.
-func unlessIn(own fx.Option, constructor any) fx.Option {
-	provide := fx.Provide(constructor)
-	if err := fx.ValidateApp(provide, own, fx.NopLogger); err != nil && strings.Contains(err.Error(), `already provided by "github.com/keelson/keelson/kernel/kerneltest"`) {
+// unlessIn provides a T from the constructor, unless own provides one.
+func unlessIn[T any](own fx.Option, constructor any) fx.Option {
+	if wiring.Provides[T](own) {
 		return fx.Options()
 	}
-	return provide
+	return fx.Provide(constructor)
 }
 
 // testLog drops what is written after the test has ended, which would otherwise panic.

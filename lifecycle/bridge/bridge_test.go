@@ -57,11 +57,11 @@ func TestHooksAreNamedAfterTheirCallerAndKeepTheirPhase(t *testing.T) {
 		lc := bridge.New(c)
 		lc.InPhase(lifecycle.Ingress).Append(d.hook("server"))
 		newStore(lc, d)
-		ok(t, lc.Start(t.Context()))
+		ok(t, lc.Start(t.Context(), bridge.StartOptions{}))
 		lc.Append(d.hook("late"))
 		ok(t, lc.Stop(t.Context()))
 		d.expect(t, "+a +b +server -server -b -a")
-		ok(t, lc.Start(t.Context()), lc.Stop(t.Context()))
+		ok(t, lc.Start(t.Context(), bridge.StartOptions{}), lc.Stop(t.Context()))
 		d.expect(t, "+a +b +late +server -server -late -b -a")
 
 		services := c.Status().Services
@@ -86,8 +86,8 @@ func TestHooksGetTheContextsThatFxWouldGiveThem(t *testing.T) {
 			OnStop: func(ctx context.Context) error { d <- fmt.Sprint(ctx.Value(key{})); return nil },
 		})
 		ctx, cancel := context.WithTimeout(context.WithValue(t.Context(), key{}, "start"), 15*time.Second)
-		ok(t, lc.Start(ctx))
-		cancel()
+		ok(t, lc.Start(ctx, bridge.StartOptions{}))
+		defer cancel()
 		d.expect(t, "start/15s")
 		time.Sleep(15 * time.Second)
 		d.expect(t, "context deadline exceeded")

@@ -31,28 +31,44 @@ type Lifecycle struct {
 
 // hooks is what the phases of one Lifecycle share.
 type hooks struct {
-	controller *lifecycle.Controller
+	controller   *lifecycle.Controller
+	beforeAppend func()
 
-	mu          sync.Mutex // guards the rest
-	callers     map[uintptr]string
-	uses        map[string]int // of each name
+	mu          sync.Mutex         // guards the rest
+	callers     map[uintptr]string // the names of functions, by program counter
+	uses        map[string]int     // how many hooks have each name
+	byName      map[string]*hook   // by the name of its service
+	appended    int
 	constructor string         // see Attribute
-	late        []func() error // registrations that the controller refused
-	start, stop context.Context
+	late        []func() error // registrations that the running controller refused
+	run         run
 }
 
 var _ fx.Lifecycle = (*Lifecycle)(nil)
 
 // New returns a Lifecycle whose hooks are in the Core phase of c.
 func New(c *lifecycle.Controller) *Lifecycle {
-	h := &hooks{controller: c, callers: map[uintptr]string{}, uses: map[string]int{}}
-	h.start, h.stop = context.Background(), context.Background()
+	h := &hooks{
+		controller: c, beforeAppend: func() {},
+		callers: map[uintptr]string{}, uses: map[string]int{}, byName: map[string]*hook{},
+		run: run{startContext: context.Background(), stopContext: context.Background()},
+	}
 	return (&Lifecycle{hooks: h}).InPhase(lifecycle.Core)
 }
 
 // InPhase returns a view of l whose hooks are in the given phase.
 func (l *Lifecycle) InPhase(phase lifecycle.Phase) *Lifecycle {
 	return &Lifecycle{l.hooks, []lifecycle.Option{lifecycle.InPhase(phase), lifecycle.AfterEarlier(), lifecycle.NoRestart()}}
+}
+
+// BeforeAppend has f called just before each hook is appended. Call it before the first.
+func (l *Lifecycle) BeforeAppend(f func()) { l.beforeAppend = f }
+
+// Appended returns how many hooks have been appended.
+func (l *Lifecycle) Appended() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.appended
 }
 
 // Attribute names the constructor that fx is about to run. Hooks from fx.OnStart
@@ -65,96 +81,52 @@ func (l *Lifecycle) Attribute(constructor string) {
 }
 
 // Append registers a hook.
-func (l *Lifecycle) Append(hook fx.Hook) {
+func (l *Lifecycle) Append(appended fx.Hook) {
 	var caller [1]uintptr
 	runtime.Callers(2, caller[:])
-	name, svc := l.name(caller[0]), lifecycle.Hooks(l.onStart(hook.OnStart), l.onStop(hook.OnStop))
+	l.beforeAppend()
+	h, name := l.newHook(appended, caller[0])
 	register := func() error {
 		for {
-			if err := l.controller.Register(l.unique(name), svc, l.options...); !errors.Is(err, lifecycle.ErrDuplicate) {
+			err := l.controller.Register(l.uniqueName(name, h), h.service(), l.options...)
+			if !errors.Is(err, lifecycle.ErrDuplicate) {
 				return err
 			}
 		}
 	}
-	if register() != nil {
+	if err := register(); err != nil {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		l.late = append(l.late, register)
 	}
 }
 
-// Start starts the controller. OnStart hooks get the deadline of ctx, as they do
-// from fx.
-func (l *Lifecycle) Start(ctx context.Context) error {
-	l.mu.Lock()
-	late := l.late
-	l.late, l.start, l.stop = nil, ctx, context.Background()
-	l.mu.Unlock()
-	for _, register := range late {
-		if err := register(); err != nil {
-			return err
-		}
-	}
-	return l.controller.Start(ctx)
-}
-
-// Stop stops the controller. OnStop hooks get the values of ctx, as they do from fx.
-func (l *Lifecycle) Stop(ctx context.Context) error {
-	l.mu.Lock()
-	l.stop = context.WithoutCancel(ctx)
-	l.mu.Unlock()
-	return l.controller.Stop(ctx)
-}
-
-func (h *hooks) name(caller uintptr) string {
+// newHook also returns the name for the hook's service, which may not be unique.
+func (h *hooks) newHook(appended fx.Hook, caller uintptr) (*hook, string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	name, known := h.callers[caller]
+	function, known := h.callers[caller]
 	if !known {
 		frame, _ := runtime.CallersFrames([]uintptr{caller}).Next()
-		if !strings.HasPrefix(frame.Function, "go.uber.org/fx.") {
-			name = path.Base(frame.Function)
-		}
-		h.callers[caller] = name
+		function = unescape(frame.Function)
+		h.callers[caller] = function
 	}
-	return cmp.Or(name, h.constructor, "fx.Annotate")
+	name := path.Base(function)
+	if strings.HasPrefix(function, "go.uber.org/fx.") {
+		name = cmp.Or(h.constructor, "fx.Annotate")
+	}
+	h.appended++
+	return &hook{Hook: appended, owner: h, caller: function, index: h.appended - 1}, name
 }
 
-func (h *hooks) unique(name string) string {
+// uniqueName numbers a name that other hooks have, and records whose it is.
+func (h *hooks) uniqueName(name string, of *hook) string {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.uses[name]++
 	if n := h.uses[name]; n > 1 {
-		return name + "#" + strconv.Itoa(n)
+		name += "#" + strconv.Itoa(n)
 	}
+	h.byName[name] = of
 	return name
-}
-
-type hookFunc = func(context.Context) error
-
-func (h *hooks) onStart(start hookFunc) hookFunc {
-	if start == nil {
-		return nil
-	}
-	return func(ctx context.Context) error {
-		h.mu.Lock()
-		deadline, limited := h.start.Deadline()
-		h.mu.Unlock()
-		if limited {
-			ctx = &withDeadline{Context: ctx, deadline: deadline}
-		}
-		return start(ctx)
-	}
-}
-
-func (h *hooks) onStop(stop hookFunc) hookFunc {
-	if stop == nil {
-		return nil
-	}
-	return func(ctx context.Context) error {
-		h.mu.Lock()
-		values := h.stop
-		h.mu.Unlock()
-		return stop(withValues{ctx, values})
-	}
 }

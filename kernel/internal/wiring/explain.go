@@ -1,4 +1,5 @@
-// Package wiring words fx's errors for the person who listed the options.
+// Package wiring examines a list of fx options, and words fx's errors for the person who
+// listed them.
 package wiring
 
 import (
@@ -19,6 +20,12 @@ var providers = map[string]string{
 	"natsserver": "natsserver.Module", "natsclient": "natsclient.Module",
 	"bus": "natsbus.Module or membus.Module", "natsbus": "natsbus.Module", "membus": "membus.Module",
 	"lifecycle.Supervisor": "kernel.Supervisor, and the same name in a name:\"…\" tag",
+}
+
+// opsModules names the form of ops.Module for a program that provides the type itself.
+var opsModules = map[string]string{
+	"*prometheus.Registry":  "ops.ModuleOnRegistry",
+	"prometheus.Registerer": "ops.ModuleOnRegisterer",
 }
 
 var (
@@ -46,8 +53,9 @@ func Explain(err error) error {
 		return fmt.Errorf("there are two services named %s", m[1])
 	}
 	if m := conflictPattern.FindStringSubmatch(text); m != nil {
-		if m[4] == "*zap.Logger" || m[4] == "*slog.Logger" {
-			return fmt.Errorf("kernel.Main provides the %s: use fx.Replace or fx.Decorate to change it", m[4])
+		isOps := func(pkg string) bool { return strings.HasSuffix(pkg, "/keelson/modules/ops") }
+		if instead := opsModules[m[4]]; instead != "" && isOps(m[1]) != isOps(m[5]) {
+			return fmt.Errorf("the program provides its own %s: list %s instead of ops.Module", m[4], instead)
 		}
 		if m[3] == m[7] {
 			return fmt.Errorf("%s is provided twice by %s: is its module listed twice?", m[4], function(m[1:4]))
