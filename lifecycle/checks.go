@@ -23,6 +23,7 @@ func (u *unit) addChecks(registry *probes.Registry) error {
 		} else {
 			c.Name = u.name + "/" + c.Name
 		}
+		c.Owner = u.name
 		if u.spec.checkLimit > 0 {
 			c.Kind = probes.Readiness
 		}

@@ -130,7 +130,7 @@ func (c *Controller) add(u *unit) error {
 
 // AddCheck adds a check that belongs to no service, to a controller that is not
 // running. It is polled from the end of the start until the stop begins.
-func (c *Controller) AddCheck(check probes.Check) error {
+func (c *Controller) AddCheck(check probes.Check, builtFrom ...string) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.state.running() {

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/keelson/keelson/probes"
 )
 
 var (
@@ -49,23 +51,7 @@ func (e *ServiceError) Error() string {
 func (e *ServiceError) Unwrap() error { return e.Err }
 
 // PanicError is a contained panic or runtime.Goexit.
-type PanicError struct {
-	Value any // nil for runtime.Goexit
-	Stack string
-}
-
-func (e *PanicError) Error() string {
-	if e.Value == nil {
-		return "called runtime.Goexit" + firstUserLine(e.Stack)
-	}
-	return fmt.Sprintf("panic: %v%s", e.Value, firstUserLine(e.Stack))
-}
-
-// Unwrap returns the panic's value, if that is an error.
-func (e *PanicError) Unwrap() error {
-	err, _ := e.Value.(error)
-	return err
-}
+type PanicError = probes.PanicError
 
 // AbandonedError is a generation that had not returned by its stop deadline.
 type AbandonedError struct {
@@ -84,8 +70,11 @@ func (e *AbandonedError) Stack() string {
 }
 
 func (e *AbandonedError) Error() string {
-	return fmt.Sprintf("abandoned: still running %v after being asked to stop%s",
-		e.Waited.Round(time.Millisecond), firstUserLine(e.Stack()))
+	text := fmt.Sprintf("abandoned: still running %v after being asked to stop", e.Waited.Round(time.Millisecond))
+	if line := probes.UserLine(e.Stack()); line != "" {
+		text += ", at " + line
+	}
+	return text
 }
 
 // Unwrap returns [context.DeadlineExceeded].

@@ -2,10 +2,7 @@ package lifecycle
 
 import (
 	"context"
-	"fmt"
-	"path"
 	"regexp"
-	"runtime"
 	"runtime/pprof"
 	"strconv"
 	"strings"
@@ -90,25 +87,4 @@ var framePattern = regexp.MustCompile(`(?m)^#\t0x[0-9a-f]+\t+(.+)\+0x[0-9a-f]+\t
 // asTraceback lays a profile's frames out as a panic does.
 func asTraceback(frames string) string {
 	return framePattern.ReplaceAllString(frames, "$1\n\t$2") + "\n"
-}
-
-var (
-	tracePattern    = regexp.MustCompile(`(?m)^(\S+).*\n\t(.+:\d+)`)
-	plumbingPattern = regexp.MustCompile(`^(panic\(|created$|internal/|` +
-		`(runtime(/\w+)?|sync|time|context|syscall|os|io|net|bufio|reflect|testing)\.)`)
-)
-
-// firstUserLine returns ", at file:line" for the innermost frame of a traceback
-// that is neither the runtime's nor ours, or nothing.
-func firstUserLine(stack string) string {
-	// Ours are told by their file, since inlining names a closure after its caller.
-	_, here, _, _ := runtime.Caller(0)
-	for _, frame := range tracePattern.FindAllStringSubmatch(stack, -1) {
-		ours := strings.HasPrefix(frame[2], path.Dir(here)+"/") && !strings.Contains(frame[2], "_test.go:")
-		if !ours && !plumbingPattern.MatchString(frame[1]) {
-			dir, file := path.Split(frame[2])
-			return fmt.Sprintf(", at %s/%s", path.Base(dir), file)
-		}
-	}
-	return ""
 }

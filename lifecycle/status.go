@@ -83,9 +83,10 @@ func (c *Controller) results() []probes.Result {
 	defer c.mu.Unlock()
 	results := make([]probes.Result, len(c.units))
 	for i, u := range c.units {
-		results[i] = probes.Result{Name: "service:" + u.name, Since: u.since}
+		results[i] = probes.Result{Name: "service:" + u.name, Owner: u.name, About: probes.AboutService, Since: u.since}
 		if !u.state.up() {
 			results[i].Status, results[i].Reason = probes.Down, u.trouble()
+			results[i].Waiting = u.state == Pending || u.state == Stopped || u.parked
 		}
 	}
 	return results

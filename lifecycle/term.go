@@ -43,10 +43,9 @@ func (s *Supervisor) open(ctx context.Context) (*term, error) {
 	s.scope, s.term, s.closed = sc, &term{ctx: ctx}, false
 	if sc.probes != nil {
 		// One service may run several supervisors.
-		name := "children:" + sc.host.scope.path(host.name)
-		for s.term.gate, _ = sc.probes.Gate(name, probes.Readiness); s.term.gate == nil; {
-			name += "+"
-			s.term.gate, _ = sc.probes.Gate(name, probes.Readiness)
+		owner := sc.host.scope.path(host.name)
+		for name := "children:" + owner; s.term.gate == nil; name += "+" {
+			s.term.gate, _ = sc.probes.Add(probes.Result{Name: name, Owner: owner, About: probes.AboutChildren})
 		}
 		s.report()
 	}

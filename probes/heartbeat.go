@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// Heartbeat is a liveness check that fails when a loop stops turning. It is
+// Heartbeat is a liveness check that fails when a loop stops making progress. It is
 // paused until its first beat, so a slow start cannot fail it.
 type Heartbeat struct {
 	gate  *Gate
@@ -25,7 +25,7 @@ func (r *Registry) Heartbeat(name string, limit time.Duration) (*Heartbeat, erro
 	if limit < 0 {
 		return nil, fmt.Errorf("probes: heartbeat %q has the negative limit %v", name, limit)
 	}
-	gate, err := r.add(Result{Name: name, Kind: Liveness})
+	gate, err := r.Add(Result{Name: name, Kind: Liveness})
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +35,10 @@ func (r *Registry) Heartbeat(name string, limit time.Duration) (*Heartbeat, erro
 	return h, nil
 }
 
-// Beat records a sign of life. It takes no lock and allocates nothing.
+// SetOwner names the service that the check belongs to. See [Result.Owner].
+func (h *Heartbeat) SetOwner(owner string) { h.gate.SetOwner(owner) }
+
+// Beat records progress. While the check is OK it takes no lock and allocates nothing.
 func (h *Heartbeat) Beat() {
 	if h.limit == 0 {
 		return
@@ -47,7 +50,7 @@ func (h *Heartbeat) Beat() {
 	}
 }
 
-// Pause excuses silence until the next beat. A service defers it in Run, and
+// Pause allows silence until the next beat. A service defers it in Run, and
 // calls it before waiting for something that may rightly take for ever.
 func (h *Heartbeat) Pause() {
 	h.last.Store(paused)
@@ -78,13 +81,15 @@ func (h *Heartbeat) expire() {
 			h.gate.Open()
 			return
 		}
-		if left := h.limit - (time.Since(h.epoch) - time.Duration(last)); left > 0 {
+		silence := time.Since(h.epoch) - time.Duration(last)
+		if silence < h.limit {
 			h.gate.Open()
-			h.arm(left)
+			h.arm(h.limit - silence)
 			return
 		}
 		h.gate.Close(fmt.Sprintf("silent for more than %v", h.limit))
-		if h.last.Load() == last { // else that may have undone a beat or a pause
+		// If a beat or a pause came meanwhile, closing the gate was wrong: look again.
+		if h.last.Load() == last {
 			return
 		}
 	}

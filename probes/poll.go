@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 )
 
@@ -22,6 +23,8 @@ type Check struct {
 	// Wake, if set, cuts the interval short each time it delivers, for a check whose
 	// owner knows when the answer has changed.
 	Wake <-chan struct{}
+	// Owner becomes [Result.Owner]. lifecycle.Checks sets it.
+	Owner string
 }
 
 // Poller runs one [Check] in the background. A run that hangs or panics turns
@@ -30,8 +33,13 @@ type Poller struct {
 	check Check
 	gate  *Gate
 
-	turn        chan struct{} // held by Run; guards outstanding
-	outstanding chan error
+	running     chan struct{} // holds a value while Run runs; guards outstanding
+	outstanding chan error    // delivers the answer of a run that has not been read
+	wake        chan struct{} // holds a value while recheck is set
+
+	mu      sync.Mutex // guards the rest
+	polling bool
+	recheck chan struct{} // what Recheck has returned since the latest run began
 }
 
 // Poll adds a polled check. Whenever [Poller.Run] is not running it has no
@@ -42,11 +50,11 @@ func (r *Registry) Poll(check Check) (*Poller, error) {
 	}
 	check.Interval = cmp.Or(check.Interval, 5*time.Second)
 	check.Timeout = cmp.Or(check.Timeout, 2*time.Second)
-	gate, err := r.add(Result{Name: check.Name, Kind: check.Kind, Status: idleStatus(check.Kind), Reason: noResult})
+	gate, err := r.Add(Result{Name: check.Name, Kind: check.Kind, Owner: check.Owner, Status: idleStatus(check.Kind), Reason: noResult, Waiting: true})
 	if err != nil {
 		return nil, err
 	}
-	return &Poller{check: check, gate: gate, turn: make(chan struct{}, 1)}, nil
+	return &Poller{check: check, gate: gate, running: make(chan struct{}, 1), wake: make(chan struct{}, 1)}, nil
 }
 
 func idleStatus(kind Kind) Status {
@@ -60,70 +68,125 @@ func idleStatus(kind Kind) Status {
 // each result to observe, which may be nil.
 func (p *Poller) Run(ctx context.Context, observe func(Result)) {
 	select {
-	case p.turn <- struct{}{}:
+	case p.running <- struct{}{}:
 	case <-ctx.Done():
 		return
 	}
-	defer func() {
-		p.gate.set(idleStatus(p.check.Kind), "paused")
-		<-p.turn
-	}()
+	p.setPolling(true)
+	defer p.pause()
 	for ctx.Err() == nil {
-		switch err := p.poll(ctx); {
-		case ctx.Err() != nil:
-			return
-		case err == nil:
-			p.gate.Open()
-		case errors.Is(err, ErrDegraded):
-			p.gate.Degrade(fmt.Sprint(err))
-		default:
-			p.gate.Close(fmt.Sprint(err))
-		}
-		if observe != nil {
-			observe(p.gate.result())
-		}
+		p.poll(ctx, observe)
 		select {
 		case <-time.After(p.check.Interval):
 		case <-p.check.Wake:
+		case <-p.wake:
 		case <-ctx.Done():
 		}
 	}
 }
 
+// Result returns what the check last said.
+func (p *Poller) Result() Result { return p.gate.result() }
+
+// Recheck asks for a run now, without waiting for the interval. The channel is closed
+// once [Poller.Result] is up to date: a run that began after this call has answered,
+// the check has been found down, or it is not being polled. Callers that ask together
+// share one run.
+func (p *Poller) Recheck() <-chan struct{} {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.polling {
+		answered := make(chan struct{})
+		close(answered)
+		return answered
+	}
+	if p.recheck == nil {
+		p.recheck = make(chan struct{})
+		p.wake <- struct{}{}
+	}
+	return p.recheck
+}
+
 // Remove takes the check out of the registry and frees its name.
 func (p *Poller) Remove() { p.gate.Remove() }
 
-func (p *Poller) poll(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, p.check.Timeout)
-	defer cancel()
-	if p.outstanding != nil && !p.await(ctx, new(error)) { // a late answer is stale
-		return p.timedOut()
+// takeRecheck returns a function that answers those who have called Recheck so far.
+func (p *Poller) takeRecheck() (answer func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	asked := p.recheck
+	if asked == nil {
+		return func() {}
 	}
-	done := make(chan error, 1)
-	p.outstanding = done
-	go func() {
-		err := errors.New("the check called runtime.Goexit")
-		defer func() {
-			if v := recover(); v != nil {
-				err = fmt.Errorf("panic: %v", v)
-			}
-			done <- err
-		}()
-		err = p.check.Run(ctx)
-	}()
-	err := p.timedOut()
-	p.await(ctx, &err)
-	return err
+	p.recheck = nil
+	select {
+	case <-p.wake:
+	default: // Run has read it
+	}
+	return func() { close(asked) }
 }
 
-// await stores the answer of the outstanding run, unless ctx ends first.
-func (p *Poller) await(ctx context.Context, answer *error) bool {
+func (p *Poller) pause() {
+	p.gate.set(gateState{status: idleStatus(p.check.Kind), reason: "paused", waiting: true})
+	p.setPolling(false)
+	p.answerRechecks()
+	<-p.running
+}
+
+func (p *Poller) setPolling(polling bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.polling = polling
+}
+
+func (p *Poller) answerRechecks() {
+	answer := p.takeRecheck()
+	answer()
+}
+
+// poll runs the check once, and records the result.
+func (p *Poller) poll(ctx context.Context, observe func(Result)) {
+	answer := p.takeRecheck()
+	defer answer()
+	err := p.call(ctx)
+	switch {
+	case ctx.Err() != nil:
+		return
+	case err == nil:
+		p.gate.Open()
+	case errors.Is(err, ErrDegraded):
+		p.gate.Degrade(err.Error())
+	default:
+		p.gate.Close(err.Error())
+		// Those who asked during this run need no other, and another at once would
+		// count as a second failure.
+		defer p.answerRechecks()
+	}
+	if observe != nil {
+		observe(p.gate.result())
+	}
+}
+
+// call returns the check's answer, or an error if there is none within the timeout.
+func (p *Poller) call(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, p.check.Timeout)
+	defer cancel()
+	if p.outstanding != nil {
+		select {
+		case <-p.outstanding: // the answer of an earlier run is out of date
+		case <-ctx.Done():
+			return p.timedOut()
+		}
+	}
+	answer := make(chan error, 1)
+	p.outstanding = answer
+	go Guard(func() error { return p.check.Run(ctx) }, func(err error) { answer <- err })
 	select {
-	case *answer = <-p.outstanding:
+	case err := <-answer:
 		p.outstanding = nil
-		return true
+		return err
 	case <-ctx.Done():
-		return false
+		return p.timedOut()
 	}
 }
 

@@ -3,7 +3,6 @@ package probes
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -14,8 +13,10 @@ import (
 
 // Registry holds the checks of one program. It is safe for concurrent use.
 type Registry struct {
-	hold atomic.Pointer[Result]
-	view atomic.Pointer[view] // nil from a change until the next read
+	hold      atomic.Pointer[Result]
+	view      atomic.Pointer[view] // nil from a change until the next read
+	history   history
+	keptReady atomic.Int32 // how many calls of KeepReady are in force
 
 	mu       sync.Mutex // guards the rest
 	sources  []func() []Result
@@ -46,7 +47,7 @@ func NewRegistry() *Registry {
 // Hold marks the program as starting or stopping until [Registry.Release]:
 // readiness is down for the given reason, and liveness cannot fail.
 func (r *Registry) Hold(reason string) {
-	r.hold.Store(&Result{Name: "program", Status: Down, Reason: reason, Since: time.Now()})
+	r.hold.Store(&Result{Name: "program", About: AboutProgram, Status: Down, Reason: reason, Since: time.Now()})
 	r.invalidate()
 }
 
@@ -56,6 +57,21 @@ func (r *Registry) Release() {
 	r.invalidate()
 }
 
+// KeepReady is for a short, planned restart, such as a reload that every replica makes
+// at the same moment. If the program is ready now, then until release is called the
+// readiness report shows what is Down as Degraded. A [Registry.Hold] still wins.
+func (r *Registry) KeepReady() (release func()) {
+	if !r.Report(Readiness).Passes() {
+		return func() {}
+	}
+	r.keptReady.Add(1)
+	r.invalidate()
+	return sync.OnceFunc(func() {
+		r.keptReady.Add(-1)
+		r.invalidate()
+	})
+}
+
 // Report answers the readiness or the liveness probe.
 func (r *Registry) Report(kind Kind) Report { return r.answer(kind).report }
 
@@ -63,7 +79,7 @@ func (r *Registry) Report(kind Kind) Report { return r.answer(kind).report }
 // reports without missing one, call Changed, then Report, then wait.
 func (r *Registry) Changed() <-chan struct{} { return r.current().outdated }
 
-// Results returns every check, worst first and then by name.
+// Results returns every check, worst first, the waiting after the others, and then by name.
 func (r *Registry) Results() []Result {
 	return r.collect(func(Result) bool { return true })
 }
@@ -100,44 +116,22 @@ func (r *Registry) Document() map[string]any {
 
 	doc := map[string]any{"readiness": r.Report(Readiness), "liveness": r.Report(Liveness), "checks": r.Results()}
 	for name, describe := range sections {
-		doc[name] = describeSafely(describe)
+		// One section's panic must not cost the whole document.
+		Guard(func() error {
+			doc[name] = describe()
+			return nil
+		}, func(err error) {
+			if err != nil {
+				doc[name] = map[string]string{"error": err.Error()}
+			}
+		})
 	}
 	return doc
 }
 
-// describeSafely keeps one section's panic from costing the whole document.
-func describeSafely(describe func() any) (section any) {
-	defer func() {
-		if value := recover(); value != nil {
-			section = map[string]string{"error": fmt.Sprint("panic: ", value)}
-		}
-	}()
-	return describe()
-}
-
-func (r *Registry) add(first Result) (*Gate, error) {
-	if first.Name == "" {
-		return nil, errors.New("probes: a check needs a name")
-	}
-	if first.Kind > Liveness {
-		return nil, fmt.Errorf("probes: check %q is neither Readiness nor Liveness", first.Name)
-	}
-	g := &Gate{registry: r, name: first.Name, kind: first.Kind, epoch: time.Now()}
-	g.says.Store(&verdict{first.Status, first.Reason})
-	g.said.Store(g.says.Load())
-
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if _, taken := r.gates[first.Name]; taken {
-		return nil, fmt.Errorf("probes: there are two checks named %q", first.Name)
-	}
-	r.gates[first.Name] = g
-	r.invalidate()
-	return g, nil
-}
-
 func (r *Registry) invalidate() {
-	if v := r.view.Swap(nil); v != nil {
+	v := r.view.Swap(nil)
+	if v != nil {
 		close(v.outdated)
 	}
 }
@@ -149,7 +143,8 @@ func (r *Registry) current() *view {
 		if v := r.view.Load(); v != nil {
 			return v
 		}
-		if v := (&view{outdated: make(chan struct{})}); r.view.CompareAndSwap(nil, v) {
+		v := &view{outdated: make(chan struct{})}
+		if r.view.CompareAndSwap(nil, v) {
 			return v
 		}
 	}
@@ -158,21 +153,21 @@ func (r *Registry) current() *view {
 func (r *Registry) answer(kind Kind) *answer {
 	a := &r.current().answers[kind]
 	a.once.Do(func() {
-		a.report = r.judge(kind)
+		a.report = r.buildReport(kind)
 		a.body, _ = json.Marshal(a.report) // nothing in a Report can fail to encode
 		a.body = append(a.body, '\n')
 	})
 	return a
 }
 
-func (r *Registry) judge(kind Kind) Report {
-	hold := r.hold.Load()
+func (r *Registry) buildReport(kind Kind) Report {
+	hold, keptReady := r.hold.Load(), r.keptReady.Load() > 0
 	problems := r.collect(func(res Result) bool { return res.Kind == kind && res.Status != OK })
-	hold = cmp.Or(hold, r.hold.Load()) // held at either end of the reading
+	hold = cmp.Or(hold, r.hold.Load()) // a hold counts if it was there before or after the results were read
 	switch {
 	case hold != nil && kind == Readiness:
 		problems = slices.Insert(problems, 0, *hold)
-	case hold != nil:
+	case hold != nil, kind == Readiness && (keptReady || r.keptReady.Load() > 0):
 		for i := range problems {
 			problems[i].Status = Degraded
 		}
@@ -187,7 +182,8 @@ func (r *Registry) collect(want func(Result) bool) []Result {
 	results := []Result{}
 	r.mu.Lock()
 	for _, g := range r.gates {
-		if res := g.result(); want(res) {
+		res := g.result()
+		if want(res) {
 			results = append(results, res)
 		}
 	}
@@ -196,8 +192,19 @@ func (r *Registry) collect(want func(Result) bool) []Result {
 	for _, source := range sources {
 		results = append(results, slices.DeleteFunc(source(), func(res Result) bool { return !want(res) })...)
 	}
-	slices.SortFunc(results, func(a, b Result) int {
-		return cmp.Or(cmp.Compare(b.Status, a.Status), cmp.Compare(a.Name, b.Name))
-	})
+	slices.SortFunc(results, worstFirst)
 	return results
+}
+
+// worstFirst puts the causes of a problem before the checks that only wait for them.
+func worstFirst(a, b Result) int {
+	switch {
+	case a.Status != b.Status:
+		return cmp.Compare(b.Status, a.Status)
+	case a.Status == OK || a.Waiting == b.Waiting:
+		return cmp.Compare(a.Name, b.Name)
+	case a.Waiting:
+		return 1
+	}
+	return -1
 }

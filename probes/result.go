@@ -53,6 +53,27 @@ func (k Kind) MarshalText() ([]byte, error) { return []byte(k.String()), nil }
 // UnmarshalText reads what MarshalText wrote.
 func (k *Kind) UnmarshalText(text []byte) error { return parseName(k, kindNames, text) }
 
+// About says what a result describes.
+type About uint8
+
+// What a result can describe. All but the first come from package lifecycle.
+const (
+	AboutCheck    About = iota // a check that the program or a module has added
+	AboutProgram               // the program is starting or stopping
+	AboutService               // the state of the service Owner
+	AboutChildren              // the children of a supervisor that Owner runs
+)
+
+var aboutNames = []string{"check", "program", "service", "children"}
+
+func (a About) String() string { return aboutNames[a] }
+
+// MarshalText gives the name of a.
+func (a About) MarshalText() ([]byte, error) { return []byte(a.String()), nil }
+
+// UnmarshalText reads what MarshalText wrote.
+func (a *About) UnmarshalText(text []byte) error { return parseName(a, aboutNames, text) }
+
 func parseName[T ~uint8](into *T, names []string, text []byte) error {
 	i := slices.Index(names, string(text))
 	if i < 0 {
@@ -69,14 +90,21 @@ type Result struct {
 	Status Status    `json:"status"`
 	Reason string    `json:"reason,omitempty"`
 	Since  time.Time `json:"since"` // when Status last changed
+	// Owner is the service that the check belongs to, if any. For a supervisor's
+	// child it is the path from the service down, joined by "/".
+	Owner string `json:"owner,omitzero"`
+	About About  `json:"about,omitzero"`
+	// Waiting means that nothing is wrong with the check itself: the start has not
+	// reached it, the stop has passed it, or it waits for another service.
+	Waiting bool `json:"waiting,omitzero"`
 }
 
 // Report is the answer to a probe.
 type Report struct {
 	// Status is the worst among Problems.
 	Status Status `json:"status"`
-	// Problems holds the checks that are not OK, worst first. Callers share it
-	// and must not change it.
+	// Problems holds the checks that are not OK, worst first, and within one status
+	// the waiting last. Callers share it and must not change it.
 	Problems []Result `json:"problems,omitempty"`
 }
 
