@@ -31,6 +31,13 @@ type Client struct {
 	recheck chan struct{} // wakes the readiness check
 }
 
+// embeddedServer is what package natsserver offers beyond a connection.
+type embeddedServer interface {
+	Credentials() nats.Option
+	NeedsCertificate() bool
+	StoreRoom() (free int64, known bool)
+}
+
 // Conn is one generation's connection. It reconnects by itself and keeps its
 // subscriptions when it does. Its users must not close or drain it, or replace its
 // handlers.
@@ -94,6 +101,15 @@ func (c *Client) LifecycleOptions() []lifecycle.Option {
 
 // Replicas is nats.replicas, for the streams and buckets that the program creates.
 func (c *Client) Replicas() int { return c.config.Replicas }
+
+// StoreRoom returns how many more bytes the embedded server's store may hold. known is
+// false for any other broker, and while the embedded server is down.
+func (c *Client) StoreRoom() (free int64, known bool) {
+	if server, ok := c.embedded.(embeddedServer); ok {
+		return server.StoreRoom()
+	}
+	return 0, false
+}
 
 // State returns the state of the link. It takes no lock and allocates nothing. To
 // follow disconnects, reconnects and rebuilds, wait on its Changed and call it again.

@@ -2,6 +2,7 @@ package natsclient
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -116,12 +117,12 @@ func (c *Client) options(ctx context.Context) ([]nats.Option, error) {
 		}
 		options = append(options, nkey)
 	default:
-		if server, ok := c.embedded.(interface{ Credentials() nats.Option }); ok {
+		if server, ok := c.embedded.(embeddedServer); ok {
 			options = append(options, server.Credentials())
 		}
 	}
 	if c.embedded != nil {
-		return append(options, nats.InProcessServer(c.embedded), nats.IgnoreDiscoveredServers()), nil
+		return append(options, nats.InProcessServer(c.embedded), nats.IgnoreDiscoveredServers(), c.embeddedTLS), nil
 	}
 	if cfg.TLS.CAFile != "" {
 		options = append(options, nats.RootCAs(cfg.TLS.CAFile))
@@ -134,6 +135,20 @@ func (c *Client) options(ctx context.Context) ([]nats.Option, error) {
 	}
 	// Leaving the look-up to the dialer puts it under the dialer's context and timeout.
 	return append(options, nats.SkipHostLookup(), nats.SetCustomDialer(dialer{lifecycle.StopContext(ctx)})), nil
+}
+
+// embeddedTLS gives the client's certificate to an embedded server that asks for one.
+func (c *Client) embeddedTLS(o *nats.Options) error {
+	server, ok := c.embedded.(embeddedServer)
+	if !ok || !server.NeedsCertificate() {
+		return nil
+	}
+	if c.config.TLS.CertFile == "" {
+		return errors.New("it knows its users by their certificates (set --nats.tls.cert-file and --nats.tls.key-file)")
+	}
+	// The other end is this process, so there is nobody to verify and no host name to do it by.
+	o.TLSConfig = &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS12} //nolint:gosec // as said above
+	return nats.ClientCert(c.config.TLS.CertFile, c.config.TLS.KeyFile)(o)
 }
 
 // dialer keeps an attempt to connect from outlasting its generation.

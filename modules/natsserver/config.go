@@ -21,6 +21,7 @@ type Config struct {
 
 	StoreDir     string        `help:"directory for the embedded server's JetStream data; empty turns JetStream off"`
 	SyncInterval time.Duration `help:"sync the store only this often, so that a power cut can lose acknowledged messages; 0 syncs before each acknowledgement"`
+	AcceptLoss   []string      `help:"losses of stored data to accept, by the ids that the check natsserver/data gives"`
 
 	ServerName   string `help:"the embedded server's name, which a cluster needs"`
 	ServerConfig string `help:"NATS configuration file for the rest: accounts, TLS, limits, cluster, leaf nodes"`

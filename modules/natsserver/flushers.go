@@ -14,8 +14,8 @@ import (
 // unsaved. This does the first step for all at once, so there is nothing to sleep for,
 // and leaves the writing to Shutdown.
 //
-// The server exports no way to its stores. If a release changes the fields that are
-// read here, the shutdown is as safe as ever, and slow again.
+// The server exports no way to its stores, so this closes a private channel. That could
+// mean something else in another release, so it is called only for [testedVersions].
 func endFlushers(ns *server.Server) {
 	info, err := ns.Jsz(&server.JSzOptions{Accounts: true, Limit: 1 << 30})
 	if err != nil {

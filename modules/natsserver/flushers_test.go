@@ -66,3 +66,10 @@ func TestEndingTheFlushersLosesNoAcknowledgement(t *testing.T) {
 		}
 	}
 }
+
+// Before a version is added to the list, read what docs/architecture.md says is used of it.
+func TestThePinnedServerIsATestedVersion(t *testing.T) {
+	if !versionIsTested() {
+		t.Errorf("nats-server %s is not one of %v", server.VERSION, testedVersions)
+	}
+}

@@ -22,31 +22,32 @@ func (s *Server) checks() []probes.Check {
 		{Name: "ready", Interval: time.Second, Timeout: 5 * time.Second, Run: s.check(server.HealthzOptions{JSMetaOnly: true})},
 		{Name: "live", Kind: probes.Liveness, Timeout: 10 * time.Second, Run: s.check(server.HealthzOptions{JSEnabledOnly: true})},
 		{Name: "store", Timeout: time.Minute, Run: s.checkRoom},
+		{Name: "data", Interval: 2 * time.Second, Timeout: time.Minute, Run: s.checkLosses},
 	}
 }
 
 // checkRoom warns of a store that is filling. A full one is still ready: it can be read,
 // and consumed from, which may be what makes room.
 func (s *Server) checkRoom(context.Context) error {
-	ns := s.running.Load()
-	if ns == nil {
+	g := s.running.Load()
+	if g == nil {
 		return nil
 	}
-	js, err := ns.Jsz(nil)
-	if err != nil || js.Config.MaxStore <= 0 || int64(js.Store) < js.Config.MaxStore/10*9 {
-		return err
+	used, quota, known := storeUsage(g.nats)
+	if !known || int64(used.Store) < quota/10*9 {
+		return nil
 	}
-	return fmt.Errorf("%w: the store holds %d of its %d bytes, and refuses messages when full: remove some, or restart with more free disk or a larger max_file_store",
-		probes.ErrDegraded, js.Store, js.Config.MaxStore)
+	return fmt.Errorf("%w: the store holds %d of its %d bytes, and refuses messages when full: remove some, free some disk, or restart with a larger max_file_store",
+		probes.ErrDegraded, used.Store, quota)
 }
 
 func (s *Server) check(opts server.HealthzOptions) func(context.Context) error {
 	return func(context.Context) error {
-		ns := s.running.Load()
-		if ns == nil { // between generations, where the service's own state tells
+		g := s.running.Load()
+		if g == nil { // between generations, where the service's own state tells
 			return nil
 		}
-		for _, problem := range healthz(ns, opts) {
+		for _, problem := range healthz(g.nats, opts) {
 			// The start has judged recovery. From then on, this is said of a stream that is
 			// being created or deleted.
 			if !strings.HasSuffix(problem.Error, "could not be recovered") {

@@ -2,10 +2,8 @@ package natsserver
 
 import (
 	"cmp"
-	"crypto/tls"
 	"errors"
 	"fmt"
-	"net"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -16,9 +14,18 @@ import (
 // urlCredentials finds them in an error of NATS, which quotes a URL that it cannot parse.
 var urlCredentials = regexp.MustCompile(`(\["|://).*@`)
 
-// options lays the keys over the configuration file. A server keeps and changes its
-// options, so each generation builds its own.
+// options returns the options of a server that is safe to start. A server keeps and
+// changes its options, so each generation builds its own.
 func (c Config) options() (*server.Options, error) {
+	o, err := c.readOptions()
+	if err != nil || c.AllowAnonymous {
+		return o, err
+	}
+	return o, c.refuseStrangers(o)
+}
+
+// readOptions lays the keys over the configuration file.
+func (c Config) readOptions() (*server.Options, error) {
 	o := &server.Options{}
 	if c.ServerConfig != "" {
 		var err error
@@ -31,10 +38,7 @@ func (c Config) options() (*server.Options, error) {
 	if err := errors.Join(c.setListener(o), c.setStore(o)); err != nil {
 		return nil, err
 	}
-	if c.AllowAnonymous {
-		return o, nil
-	}
-	return o, refuseAnonymous(o)
+	return o, nil
 }
 
 func (c Config) setListener(o *server.Options) error {
@@ -49,7 +53,8 @@ func (c Config) setListener(o *server.Options) error {
 		o.Host, o.Port = host, cmp.Or(port, server.RANDOM_PORT)
 	}
 	// Routing would wait for the client listener for ever, and Shutdown for routing.
-	if o.DontListen = o.Port == 0; err == nil && o.DontListen && o.Cluster.Port != 0 {
+	o.DontListen = o.Port == 0
+	if err == nil && o.DontListen && o.Cluster.Port != 0 {
 		return errors.New("a server in a cluster needs a client port: set --nats.listen")
 	}
 	return err
@@ -59,14 +64,16 @@ func (c Config) setStore(o *server.Options) error {
 	if c.StoreDir != "" && o.StoreDir != "" && filepath.Clean(c.StoreDir) != filepath.Clean(o.StoreDir) {
 		return fmt.Errorf("nats.store-dir is %s and the store_dir of nats.server-config is %s: set one, or make them agree", c.StoreDir, o.StoreDir)
 	}
-	if o.JetStream = o.JetStream || c.StoreDir != ""; !o.JetStream {
+	o.JetStream = o.JetStream || c.StoreDir != ""
+	if !o.JetStream {
 		return nil
 	}
 	if o.Cluster.Port != 0 && o.ServerName == "" {
 		return errors.New("a server with JetStream in a cluster needs a name of its own: set --nats.server-name")
 	}
 	// NATS would fall back on one temporary directory that all servers share.
-	if o.StoreDir = cmp.Or(c.StoreDir, o.StoreDir); o.StoreDir == "" {
+	o.StoreDir = cmp.Or(c.StoreDir, o.StoreDir)
+	if o.StoreDir == "" {
 		return errors.New("JetStream needs a directory: set --nats.store-dir")
 	}
 	if c.SyncInterval > 0 {
@@ -76,38 +83,3 @@ func (c Config) setStore(o *server.Options) error {
 	}
 	return nil
 }
-
-// namesClients reports whether the options hold credentials for clients.
-func namesClients(o *server.Options) bool {
-	return o.Username != "" || o.Authorization != "" || len(o.Users)+len(o.Nkeys)+len(o.TrustedOperators)+len(o.TrustedKeys) > 0
-}
-
-// refuseAnonymous fails if any listener would let in a stranger from another host.
-func refuseAnonymous(o *server.Options) error {
-	clients := namesClients(o) && o.NoAuthUser == ""
-	ws, mqtt, leaf := &o.Websocket, &o.MQTT, &o.LeafNode
-	for _, l := range []struct {
-		name    string
-		host    string
-		port    int
-		guarded bool
-	}{
-		{"nats.listen", o.Host, o.Port, clients || verifies(o.TLSConfig) && !o.AllowNonTLS},
-		// Routes and gateways always ask for a certificate when they have TLS.
-		{"the cluster listener", o.Cluster.Host, o.Cluster.Port, o.Cluster.Username != "" || verifies(o.Cluster.TLSConfig)},
-		{"the gateway listener", o.Gateway.Host, o.Gateway.Port, o.Gateway.Username != "" || verifies(o.Gateway.TLSConfig)},
-		{"the leaf node listener", leaf.Host, leaf.Port, clients || leaf.Username != "" || leaf.Nkey != "" || len(leaf.Users) > 0 || verifies(leaf.TLSConfig)},
-		{"the WebSocket listener", ws.Host, ws.Port, (clients || ws.Username != "" || ws.Token != "") && ws.NoAuthUser == "" || verifies(ws.TLSConfig)},
-		{"the MQTT listener", mqtt.Host, mqtt.Port, (clients || mqtt.Username != "" || mqtt.Token != "") && mqtt.NoAuthUser == "" || verifies(mqtt.TLSConfig)},
-		{"the monitoring listener", cmp.Or(o.HTTPHost, o.Host), cmp.Or(o.HTTPPort, o.HTTPSPort), false},
-		{"the profiling listener", o.Host, o.ProfPort, false},
-	} {
-		if l.port != 0 && !l.guarded && l.host != "localhost" && !net.ParseIP(l.host).IsLoopback() {
-			return fmt.Errorf("%s would let in anyone who can reach %s: bind it to loopback, require credentials (--nats.listen-token, or in nats.server-config), or set --nats.allow-anonymous",
-				l.name, cmp.Or(l.host, "this host"))
-		}
-	}
-	return nil
-}
-
-func verifies(c *tls.Config) bool { return c != nil && c.ClientAuth == tls.RequireAndVerifyClientCert }

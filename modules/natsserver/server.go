@@ -3,10 +3,10 @@ package natsserver
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
@@ -24,7 +24,7 @@ type Server struct {
 	log    *zap.Logger
 
 	handle  lifecycle.Handle[*server.Server]
-	running atomic.Pointer[server.Server] // for those who must neither wait nor hold a lease
+	running atomic.Pointer[generation] // for those who must neither wait nor hold a lease
 	bound   atomic.Pointer[net.TCPAddr]
 }
 
@@ -38,7 +38,12 @@ func New(cfg Config, log *zap.Logger) (*Server, error) {
 
 // LifecycleOptions makes the server a [lifecycle.Configured], with its checks.
 func (s *Server) LifecycleOptions() []lifecycle.Option {
-	return []lifecycle.Option{lifecycle.Provides(&s.handle), lifecycle.Checks(s.checks()...)}
+	return []lifecycle.Option{
+		lifecycle.Provides(&s.handle),
+		lifecycle.Checks(s.checks()...),
+		// Everything else waits for the server, so it is back soon after the disk is.
+		lifecycle.Restart(lifecycle.Policy{Max: 5 * time.Second}),
+	}
 }
 
 // Use calls f with the running server, under a lease. See [lifecycle.Handle.Acquire].
@@ -58,9 +63,9 @@ func (s *Server) Addr() string {
 // InProcessConn connects to whichever generation is running, which makes the server a
 // [nats.InProcessConnProvider] that outlives restarts.
 func (s *Server) InProcessConn() (net.Conn, error) {
-	if ns := s.running.Load(); ns != nil {
-		if conn, err := ns.InProcessConn(); err == nil {
-			return conn, nil
+	if g := s.running.Load(); g != nil {
+		if pipe, err := g.nats.InProcessConn(); err == nil {
+			return newInProcessConn(pipe, g.touchStore), nil
 		}
 	}
 	return nil, errDown
@@ -74,71 +79,9 @@ func (s *Server) Credentials() nats.Option {
 	return nats.UserInfo(s.config.ListenUser, string(s.config.ListenPassword))
 }
 
-// Run is the service "natsserver". It is up once the store is recovered and the ports
-// are open, which needs no quorum.
-func (s *Server) Run(ctx context.Context, ready func()) error {
-	opts, err := s.config.options()
-	if err != nil {
-		return err
-	}
-	if last := s.bound.Load(); last != nil && opts.Port == server.RANDOM_PORT {
-		opts.Port = last.Port
-	}
-	if opts.JetStream {
-		lock, err := lockStore(opts.StoreDir)
-		if err != nil {
-			return err
-		}
-		defer lock.Close()
-	}
-	ns, err := server.NewServer(opts)
-	if err != nil {
-		return err
-	}
-	log := newLogger(s.log)
-	ns.SetLoggerV2(log, opts.Debug, opts.Trace, opts.TraceVerbose)
-	defer ns.WaitForShutdown()
-	defer ns.Shutdown()
-	defer endFlushers(ns)
-	if err := start(ns, log); err != nil {
-		return err
-	}
-
-	if addr, listens := ns.Addr().(*net.TCPAddr); listens {
-		s.bound.Store(addr)
-		lifecycle.Announce(ctx, addr.String())
-	}
-	s.running.Store(ns)
-	defer s.running.Store(nil)
-	s.handle.Publish(ctx, ns)
-	ready()
-
-	select {
-	case <-ctx.Done():
-		return s.handle.Withdraw(lifecycle.StopContext(ctx))
-	case err := <-log.fatal:
-		return err
-	case err := <-lifecycle.Go(func() error { ns.WaitForShutdown(); return errors.New("the server shut itself down") }):
-		return err
-	}
-}
-
-// start returns what Start only logs.
-func start(ns *server.Server, log *logger) error {
-	ns.Start()
-	// Only the cluster's port opens after Start has returned.
-	for {
-		select {
-		case err := <-log.fatal:
-			return err
-		default:
-		}
-		if !ns.Running() {
-			return errors.New("the server shut itself down as it started")
-		}
-		if ns.ReadyForConnections(readyPoll) {
-			break
-		}
-	}
-	return checkRecovery(ns)
+// NeedsCertificate reports whether the running server knows its users by their
+// certificates (verify_and_map), so that even a client in process must use TLS.
+func (s *Server) NeedsCertificate() bool {
+	g := s.running.Load()
+	return g != nil && g.options.TLSMap
 }

@@ -1,0 +1,321 @@
+package natsserver_test
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keelson/keelson/modules/internal/natstest"
+	"github.com/keelson/keelson/modules/natsserver"
+	"github.com/keelson/keelson/probes"
+)
+
+// The stream S has 100 messages in records of 1,000 bytes, and 32 records in a block.
+const (
+	recordSize = 1000
+	stored     = 100
+)
+
+// sample is a store whose files a test damages.
+type sample struct {
+	t   *testing.T
+	dir string
+}
+
+func (s sample) config() natsserver.Config {
+	return natsserver.Config{StoreDir: s.dir, SyncInterval: time.Minute}
+}
+
+func (s sample) path(file string) string {
+	return filepath.Join(s.dir, "jetstream", "$G", "streams", "S", file)
+}
+
+func (s sample) edit(file string, change func([]byte) []byte) {
+	s.t.Helper()
+	data, err := os.ReadFile(s.path(file))
+	must(s.t, err)
+	must(s.t, os.WriteFile(s.path(file), change(data), 0o600))
+}
+
+func (s sample) flip(file string, offset int) {
+	s.edit(file, func(data []byte) []byte { data[offset] ^= 0x10; return data })
+}
+
+func (s sample) cut(file string, size int64) { must(s.t, os.Truncate(s.path(file), size)) }
+func (s sample) remove(file string)          { must(s.t, os.RemoveAll(s.path(file))) }
+
+// copy is also what a kill leaves, if the server is running and at rest.
+func (s sample) copy(t *testing.T) sample {
+	t.Helper()
+	c := sample{t, t.TempDir()}
+	must(t, os.CopyFS(c.dir, os.DirFS(s.dir)))
+	return c
+}
+
+// fill starts a server, and leaves S with its messages and a consumer that has handled ten.
+func fill(t *testing.T, cfg jetstream.StreamConfig) (sample, running, jetstream.Stream) {
+	t.Helper()
+	s, ctx := sample{t, t.TempDir()}, t.Context()
+	r := start(t, s.config())
+	_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+	cfg.Name, cfg.MaxBytes = "S", 120000 // for small blocks
+	stream, err := js.CreateStream(ctx, cfg)
+	must(t, err)
+	for range stored {
+		_, err = js.Publish(ctx, "S", bytes.Repeat([]byte("x"), recordSize-31))
+		must(t, err)
+	}
+	_, err = stream.CreateConsumer(ctx, jetstream.ConsumerConfig{Durable: "c"})
+	must(t, err)
+	handle(t, stream, 10)
+	natstest.Eventually(t, "the inventory and the consumer's state are written", func() bool {
+		inventory, _ := os.ReadFile(filepath.Join(s.dir, "keelson.inventory"))
+		state, _ := os.ReadFile(s.path("obs/c/o.dat"))
+		return bytes.Contains(inventory, []byte(`"Last":100`)) && bytes.HasPrefix(state, []byte{22, 2, 10, 10})
+	})
+	return s, r, stream
+}
+
+func handle(t *testing.T, stream jetstream.Stream, n int) {
+	t.Helper()
+	consumer, err := stream.Consumer(t.Context(), "c")
+	must(t, err)
+	for range n {
+		m, err := consumer.Next()
+		must(t, err)
+		must(t, m.DoubleAck(t.Context()))
+	}
+}
+
+// loss is what the check natsserver/data says, and empty while that passes.
+func (r running) loss() string {
+	for _, result := range r.Probes().Results() {
+		if result.Name == "natsserver/data" && result.Status != probes.OK {
+			return fmt.Sprint(result)
+		}
+	}
+	return ""
+}
+
+func (r running) state(t *testing.T) jetstream.StreamState {
+	t.Helper()
+	_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+	stream, err := js.Stream(t.Context(), "S")
+	must(t, err)
+	return stream.CachedInfo().State
+}
+
+func TestDamageIsNamedAndTheRestIsKept(t *testing.T) {
+	t.Parallel()
+	original, r, _ := fill(t, jetstream.StreamConfig{Discard: jetstream.DiscardNew})
+	killed := original.copy(t)
+	must(t, r.Stop(t.Context()))
+
+	for name, c := range map[string]struct {
+		damage func(sample)
+		says   string
+		left   uint64
+	}{
+		"none":         {func(sample) {}, "", stored},
+		"a torn write": {func(s sample) { s.edit("msgs/4.blk", func(b []byte) []byte { return append(b, b[:600]...) }) }, "", stored},
+		"zeros of a power cut": {func(s sample) {
+			s.edit("msgs/4.blk", func(b []byte) []byte { return append(b, make([]byte, 4096)...) })
+		}, "", stored},
+		"the index":                {func(s sample) { must(s.t, os.WriteFile(s.path("msgs/index.db"), []byte("x"), 0o600)) }, "", stored},
+		"a bit of data":            {func(s sample) { s.flip("msgs/1.blk", 10*recordSize+60) }, "lost message 11:", stored - 1},
+		"a bit of a length":        {func(s sample) { s.flip("msgs/2.blk", recordSize+2) }, "lost message 34:", stored - 1},
+		"a block's first record":   {func(s sample) { s.flip("msgs/2.blk", 5) }, "lost message 33:", stored - 1},
+		"a block's last record":    {func(s sample) { s.flip("msgs/2.blk", 32*recordSize-1) }, "lost message 64:", stored - 1},
+		"the last record":          {func(s sample) { s.flip("msgs/4.blk", 3*recordSize+60) }, "lost message 100:", stored - 1},
+		"the last record's length": {func(s sample) { s.flip("msgs/4.blk", 3*recordSize+2) }, "lost message 100:", stored - 1},
+		"two places":               {func(s sample) { s.flip("msgs/1.blk", 60); s.flip("msgs/3.blk", 60) }, "lost messages 1, 65:", stored - 2},
+		"the first block gone":     {func(s sample) { s.remove("msgs/1.blk") }, "lost messages 1 to 32:", stored - 32},
+		"a middle block gone":      {func(s sample) { s.remove("msgs/2.blk") }, "lost messages 33 to 64:", stored - 32},
+		"the last block gone":      {func(s sample) { s.remove("msgs/4.blk") }, "lost messages 97 to 100:", stored - 4},
+		"every block gone":         {func(s sample) { s.remove("msgs") }, "lost messages 1 to 100:", 0},
+		"a block emptied":          {func(s sample) { s.cut("msgs/2.blk", 0) }, "lost messages 33 to 64:", stored - 32},
+		"a cut between records":    {func(s sample) { s.cut("msgs/2.blk", 30*recordSize) }, "lost messages 63 to 64:", stored - 2},
+		"a cut in the last block":  {func(s sample) { s.cut("msgs/4.blk", recordSize+500) }, "lost messages 98 to 100:", stored - 3},
+		"a consumer's state cut":   {func(s sample) { s.cut("obs/c/o.dat", 4) }, "state of consumer c", stored},
+		"a consumer's settings":    {func(s sample) { s.cut("obs/c/meta.inf", 20) }, "settings of consumer c", stored},
+		"a consumer ahead":         {func(s sample) { s.edit("obs/c/o.dat", func(b []byte) []byte { b[5] = 120; return b }) }, "consumer c", stored},
+	} {
+		for how, from := range map[string]sample{"killed": killed, "stopped": original} {
+			t.Run(name+", "+how, func(t *testing.T) {
+				s := from.copy(t)
+				c.damage(s)
+				r := start(t, s.config())
+				for range 2 { // the second time, after a restart
+					loss, state := r.loss(), r.state(t)
+					if (loss == "") != (c.says == "") || !strings.Contains(loss, c.says) || strings.Count(loss, "stream S") > 1 {
+						t.Errorf("the check says %q, want %q", loss, c.says)
+					}
+					if state.Msgs != c.left || state.LastSeq != stored || !r.passes(probes.Readiness) {
+						t.Errorf("%d messages up to %d, want %d up to %d; checks %v", state.Msgs, state.LastSeq, c.left, stored, r.Probes().Results())
+					}
+					must(t, r.Restart(t.Context(), "natsserver"))
+				}
+			})
+		}
+	}
+
+	for name, c := range map[string]struct {
+		damage func(sample)
+		says   string
+	}{
+		"a bit of a consumer's state": {func(s sample) { s.edit("obs/c/o.dat", func(b []byte) []byte { b[5] = 42; return b }) }, "state of consumer c"},
+		"a consumer gone":             {func(s sample) { s.remove("obs/c") }, "consumer c is gone"},
+		"the stream gone":             {func(s sample) { s.remove("") }, "lost messages 1 to 100: its directory is gone"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := original.copy(t)
+			c.damage(s)
+			if loss := start(t, s.config()).loss(); !strings.Contains(loss, c.says) {
+				t.Errorf("the check says %q, want %q", loss, c.says)
+			}
+		})
+	}
+}
+
+func TestALossKeepsACopyUntilItIsAccepted(t *testing.T) {
+	t.Parallel()
+	original, _, _ := fill(t, jetstream.StreamConfig{})
+	for _, byKey := range []bool{false, true} {
+		s := original.copy(t)
+		s.flip("msgs/1.blk", 60)
+		damaged, err := os.ReadFile(s.path("msgs/1.blk"))
+		must(t, err)
+		r := start(t, s.config())
+		dirs, _ := filepath.Glob(filepath.Join(s.dir, "lost", "*"))
+		if len(dirs) != 1 || !strings.Contains(r.loss(), dirs[0]) {
+			t.Fatalf("the losses are %v, and the check says %q", dirs, r.loss())
+		}
+		if kept, _ := os.ReadFile(filepath.Join(dirs[0], "msgs", "1.blk")); !bytes.Equal(kept, damaged) {
+			t.Error("the copy is not the damaged block")
+		}
+		if byKey {
+			must(t, r.Stop(t.Context()))
+			cfg := s.config()
+			cfg.AcceptLoss = []string{filepath.Base(dirs[0])}
+			r = start(t, cfg)
+		} else {
+			must(t, os.RemoveAll(dirs[0]))
+		}
+		natstest.Eventually(t, "the loss is accepted", func() bool { return r.loss() == "" })
+		must(t, r.Stop(t.Context()))
+		if loss := start(t, s.config()).loss(); loss != "" {
+			t.Errorf("it came back: %s", loss)
+		}
+	}
+}
+
+// A kill can come after the server has removed messages and before the inventory says so.
+func TestWhatTheServerRemovedJustBeforeAKillIsNoLoss(t *testing.T) {
+	t.Parallel()
+	publishMore := func(t *testing.T, r running, _ jetstream.Stream) {
+		_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+		for range 2 * stored {
+			_, err := js.Publish(t.Context(), "S", make([]byte, recordSize))
+			must(t, err)
+		}
+	}
+	for name, c := range map[string]struct {
+		stream jetstream.StreamConfig
+		remove func(*testing.T, running, jetstream.Stream)
+	}{
+		"a limit":             {jetstream.StreamConfig{}, publishMore},
+		"a limit per subject": {jetstream.StreamConfig{MaxMsgsPerSubject: stored}, publishMore},
+		"compression":         {jetstream.StreamConfig{Compression: jetstream.S2Compression}, publishMore},
+		"acknowledgements":    {jetstream.StreamConfig{Retention: jetstream.WorkQueuePolicy}, func(t *testing.T, _ running, s jetstream.Stream) { handle(t, s, stored-10) }},
+		"a purge":             {jetstream.StreamConfig{}, func(t *testing.T, _ running, s jetstream.Stream) { must(t, s.Purge(t.Context())) }},
+		"deletes": {jetstream.StreamConfig{}, func(t *testing.T, _ running, s jetstream.Stream) {
+			for sequence := uint64(33); sequence <= 70; sequence++ {
+				must(t, s.DeleteMsg(t.Context(), sequence))
+			}
+			must(t, s.SecureDeleteMsg(t.Context(), 71))
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s, r, stream := fill(t, c.stream)
+			inventory := filepath.Join(s.dir, "keelson.inventory")
+			earlier, err := os.ReadFile(inventory)
+			must(t, err)
+			c.remove(t, r, stream)
+			must(t, r.Stop(t.Context()))
+			stopped := s.copy(t)
+			must(t, os.WriteFile(inventory, earlier, 0o600))
+			for _, store := range []sample{stopped, s.copy(t)} {
+				if loss := start(t, store.config()).loss(); loss != "" {
+					t.Error(loss)
+				}
+			}
+		})
+	}
+}
+
+func TestDamageThatAppearsWhileTheServerRunsIsRepaired(t *testing.T) {
+	t.Parallel()
+	for name, offset := range map[string]int{"data": 10*recordSize + 60, "length": 10*recordSize + 2} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s, r, _ := fill(t, jetstream.StreamConfig{})
+			must(t, r.Restart(t.Context(), "natsserver")) // empties the server's cache
+			s.flip("msgs/2.blk", offset)
+			_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+			consumer, err := js.Consumer(t.Context(), "S", "c")
+			must(t, err)
+			_, err = consumer.Fetch(stored)
+			must(t, err)
+			natstest.Eventually(t, "the loss is named", func() bool { return strings.Contains(r.loss(), " 43") })
+			copies, _ := filepath.Glob(filepath.Join(s.dir, "lost", "*", "msgs", "2.blk"))
+			if !slices.ContainsFunc(copies, func(path string) bool { info, err := os.Stat(path); return err == nil && info.Size() == 32*recordSize }) {
+				t.Errorf("none of %v is the whole block", copies)
+			}
+		})
+	}
+}
+
+func TestAnUpdateOfSettingsThatAKillInterruptedIsFinished(t *testing.T) {
+	t.Parallel()
+	s, r, stream := fill(t, jetstream.StreamConfig{})
+	earlier, err := os.ReadFile(s.path("meta.sum"))
+	must(t, err)
+	_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+	cfg := stream.CachedInfo().Config
+	cfg.Description = "changed"
+	_, err = js.UpdateStream(t.Context(), cfg)
+	must(t, err)
+	must(t, r.Stop(t.Context()))
+	must(t, os.Rename(s.path("meta.sum"), s.path("meta.sum.tmp")))
+	must(t, os.WriteFile(s.path("meta.sum"), earlier, 0o600))
+	if r = start(t, s.config()); r.loss() != "" || r.state(t).Msgs != stored {
+		t.Errorf("%d messages, and the check says %q", r.state(t).Msgs, r.loss())
+	}
+}
+
+func TestAnEncryptedStoreOpensWholeAndItsLossesAreNamed(t *testing.T) {
+	t.Parallel()
+	s := sample{t, t.TempDir()}
+	cfg := s.config()
+	cfg.ServerConfig = file(t, "jetstream {key: secret}")
+	r := start(t, cfg)
+	storeOne(t, r)
+	must(t, r.Restart(t.Context(), "natsserver"))
+	if r.loss() != "" || r.state(t).Msgs != 1 {
+		t.Fatalf("%d messages, and the check says %q", r.state(t).Msgs, r.loss())
+	}
+	must(t, r.Stop(t.Context()))
+	s.flip("msgs/1.blk", 24)
+	s.remove("msgs/index.db")
+	if loss := start(t, cfg).loss(); !strings.Contains(loss, "stream S") {
+		t.Errorf("the check says %q", loss)
+	}
+}

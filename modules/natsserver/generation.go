@@ -1,0 +1,131 @@
+package natsserver
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+
+	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/natsserver/internal/store"
+)
+
+// generation is the server of one call of Run.
+type generation struct {
+	nats    *server.Server
+	options *server.Options
+	store   *store.Store // nil without JetStream
+	log     *logger
+}
+
+// Run is the service "natsserver". It is up once the store is recovered and the ports
+// are open, which needs no quorum.
+func (s *Server) Run(ctx context.Context, ready func()) error {
+	return markShortage(s.run(ctx, ready))
+}
+
+func (s *Server) run(ctx context.Context, ready func()) error {
+	opts, err := s.config.options()
+	if err != nil {
+		return err
+	}
+	if last := s.bound.Load(); last != nil && opts.Port == server.RANDOM_PORT {
+		opts.Port = last.Port
+	}
+	g := &generation{options: opts}
+	if opts.JetStream {
+		if g.store, err = store.Open(opts.StoreDir, versionIsTested()); err != nil {
+			return err
+		}
+		defer g.store.Close()
+	}
+	if g.nats, err = server.NewServer(opts); err != nil {
+		return err
+	}
+	g.log = newLogger(s.log, g.store, opts.Cluster.Port != 0)
+	g.nats.SetLoggerV2(g.log, opts.Debug, opts.Trace, opts.TraceVerbose)
+	defer g.shutDown()
+	if err := g.start(); err != nil {
+		return err
+	}
+	if err := s.reviewLosses(g); err != nil {
+		return err
+	}
+
+	if addr, listens := g.nats.Addr().(*net.TCPAddr); listens {
+		s.bound.Store(addr)
+		lifecycle.Announce(ctx, addr.String())
+	}
+	s.running.Store(g)
+	defer s.running.Store(nil)
+	s.handle.Publish(ctx, g.nats)
+	// The inventory must stay current while the leases end, and so outlives ctx.
+	storeFailed, stopWatching := g.watchStore(context.WithoutCancel(ctx))
+	defer stopWatching()
+	ready()
+
+	select {
+	case <-ctx.Done():
+		return s.handle.Withdraw(lifecycle.StopContext(ctx))
+	case err := <-g.log.fatal:
+		return err
+	case err := <-storeFailed:
+		return err
+	case err := <-lifecycle.Go(func() error { g.nats.WaitForShutdown(); return errors.New("the server shut itself down") }):
+		return err
+	}
+}
+
+// start returns what the server's Start only logs.
+func (g *generation) start() error {
+	g.nats.Start()
+	// Only the cluster's port opens after Start has returned.
+	for {
+		select {
+		case err := <-g.log.fatal:
+			return err
+		default:
+		}
+		if !g.nats.Running() {
+			return errors.New("the server shut itself down as it started")
+		}
+		if g.nats.ReadyForConnections(readyPoll) {
+			break
+		}
+	}
+	g.log.started.Store(true)
+	return checkRecovery(g.nats)
+}
+
+// watchStore runs what looks after the store. failed gets the reasons for a restart.
+func (g *generation) watchStore(ctx context.Context) (failed <-chan error, stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	results := make(chan error, 2)
+	var watchers sync.WaitGroup
+	if g.store != nil {
+		watchers.Go(func() { results <- g.store.Watch(ctx) })
+	}
+	if g.store != nil && g.options.JetStreamMaxStore < 0 { // NATS chose the quota
+		watchers.Go(func() { results <- awaitRoom(ctx, g.nats, g.options.StoreDir) })
+	}
+	return results, func() {
+		cancel()
+		watchers.Wait()
+	}
+}
+
+func (g *generation) touchStore() {
+	if g.store != nil {
+		g.store.Touch()
+	}
+}
+
+func (g *generation) shutDown() {
+	if versionIsTested() {
+		endFlushers(g.nats)
+	}
+	g.nats.Shutdown()
+	g.nats.WaitForShutdown()
+}

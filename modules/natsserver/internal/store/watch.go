@@ -1,0 +1,208 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+)
+
+const (
+	// The inventory is taken busyInterval after any activity, and else every idleInterval.
+	// A large store waits longer, by perFile for each stream and block, to keep the cost
+	// near a hundredth of one core.
+	busyInterval = 20 * time.Millisecond
+	idleInterval = time.Second
+	perFile      = 200 * time.Microsecond
+
+	syncInterval = 5 * time.Second
+
+	// A modification time this recent may stay the same through one more change.
+	clockTick = 50 * time.Millisecond
+)
+
+// Touch says that the files may be about to change. It is cheap enough for each write.
+func (s *Store) Touch() { signal(s.active) }
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// Watch keeps the inventory current while the server runs, and reads the blocks that
+// Open did not. It returns nil when ctx ends, and an error when it finds damage, which
+// the next Open reports and repairs.
+func (s *Store) Watch(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	verified := make(chan struct{})
+	go func() {
+		defer close(verified)
+		s.verifyBlocks(ctx)
+	}()
+	defer func() {
+		cancel()
+		<-verified
+	}()
+
+	synced, unsynced := time.Now(), false
+	for {
+		changed, pause := s.update()
+		unsynced = unsynced || changed
+		if unsynced && time.Since(synced) > syncInterval {
+			s.sync()
+			synced, unsynced = time.Now(), false
+		}
+		if changed {
+			s.Touch()
+		}
+		select {
+		case <-s.active:
+		case <-time.After(idleInterval):
+		case err := <-s.damaged:
+			return err
+		case <-ctx.Done():
+			return nil
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// update takes the inventory, and says how long to wait before the next.
+func (s *Store) update() (changed bool, pause time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// After a failure, such as for lack of descriptors, the next turn tries again.
+	changed, _ = s.refresh(false)
+	if _, dirTime := s.times(); changed || dirTime != s.inventory.DirTime {
+		s.save()
+	}
+	pause = busyInterval
+	for _, st := range s.inventory.Streams {
+		pause += time.Duration(1+len(st.Blocks)) * perFile
+	}
+	return changed, min(pause, idleInterval)
+}
+
+// refresh brings the inventory in memory up to date. final says that the server has stopped.
+func (s *Store) refresh(final bool) (changed bool, err error) {
+	names, err := s.streamNames()
+	if err != nil {
+		return false, err
+	}
+	old := s.inventory.byName()
+	changed = len(names) != len(old)
+	streams := make([]*stream, len(names))
+	for i, name := range names {
+		st := old[name]
+		if st == nil {
+			st, changed = &stream{streamName: name}, true
+		}
+		streamChanged, streamErr := s.refreshStream(st, final)
+		streams[i], changed, err = st, changed || streamChanged, errors.Join(err, streamErr)
+	}
+	s.inventory.Streams = streams
+	return changed, err
+}
+
+func (s *Store) refreshStream(st *stream, final bool) (changed bool, err error) {
+	// Adding, removing or replacing a block changes its directory. Otherwise only the
+	// last block can have changed.
+	dirTime := modTime(filepath.Join(s.streamDir(st.streamName), "msgs"))
+	if !final && dirTime == st.dirTime {
+		return s.refreshLastBlock(st)
+	}
+	if st.unloadable && len(st.Blocks) > 0 && !s.sumMatches(st.streamName) {
+		return false, nil
+	}
+	settled := time.Since(time.Unix(0, dirTime)) > clockTick
+	m, err := s.readMeta(st.streamName)
+	if err != nil || !m.readable && !m.encrypted {
+		return false, err
+	}
+	if !m.Created.Equal(st.Created) || m.Replicas > 1 {
+		changed = len(st.Blocks) > 0
+		*st = stream{streamName: st.streamName, Created: m.Created}
+	}
+	st.meta, st.Consumers = m, nil
+	if m.Replicas <= 1 {
+		blocksChanged, err := s.refreshBlocks(st)
+		if err != nil {
+			return changed, err
+		}
+		changed = changed || blocksChanged
+	}
+	if settled {
+		st.dirTime = dirTime
+	}
+	if final && m.Replicas <= 1 {
+		st.Consumers, err = s.consumerSums(st.streamName)
+	}
+	return changed, err
+}
+
+func (s *Store) refreshLastBlock(st *stream) (changed bool, err error) {
+	if len(st.Blocks) == 0 {
+		return false, nil
+	}
+	last := &st.Blocks[len(st.Blocks)-1]
+	info, err := os.Stat(s.blockPath(blockName{st.streamName, last.Index}))
+	if err != nil {
+		return false, err
+	}
+	old := *last
+	if info.Size() < old.End && info.Size() < old.Size && os.SameFile(old.info, info) {
+		s.markSuspect(blockName{st.streamName, last.Index}, last) // it was cut in place
+	}
+	*last, err = s.refreshBlock(st, old, newBlock(last.Index, info))
+	return !last.unchangedFrom(old), err
+}
+
+func (s *Store) refreshBlocks(st *stream) (changed bool, err error) {
+	listed, err := s.listBlocks(st.streamName)
+	if err != nil {
+		return false, err
+	}
+	blocks := make([]block, 0, len(listed))
+	for _, now := range listed {
+		var old block
+		if i, found := findBlock(st.Blocks, now.Index); found {
+			old = st.Blocks[i]
+		}
+		b, err := s.refreshBlock(st, old, now)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue // the server has just removed it
+		} else if err != nil {
+			return false, err
+		}
+		blocks, changed = append(blocks, b), changed || !b.unchangedFrom(old)
+	}
+	changed = changed || len(blocks) != len(st.Blocks)
+	st.Blocks = blocks
+	return changed, nil
+}
+
+// refreshBlock returns the entry for a file that was old and is now. It reads no more
+// than it must.
+func (s *Store) refreshBlock(st *stream, old, now block) (block, error) {
+	switch {
+	case st.meta.encrypted:
+		return now, nil
+	case old.Suspect, now.unchangedFrom(old):
+		return old, nil
+	case now.Size > old.Size && old.End <= old.Size && os.SameFile(old.info, now.info):
+		return s.readAppended(st.streamName, old, now)
+	}
+	c, err := s.readBlock(st.streamName, now, true)
+	if err != nil {
+		return old, err
+	}
+	return c.block, nil
+}
