@@ -13,6 +13,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/kernel/internal/settings"
 )
 
 // ErrUsage is what a [Command] returns or wraps when its arguments or the
@@ -68,7 +69,7 @@ func (all commands) choose(args []string) (*command, error) {
 		}
 		return &c, nil
 	}
-	return nil, fmt.Errorf("unknown command %q (the nearest is %s)", args[0], config.Nearest(args[0], names))
+	return nil, fmt.Errorf("unknown command %q (the nearest is %s)", args[0], settings.Nearest(args[0], names))
 }
 
 // synopsis is the top of --help.
@@ -88,7 +89,7 @@ func (all commands) synopsis(program string) string {
 
 // execute runs the command and returns the exit code.
 func (c *command) execute(p *program, args []string) int {
-	err := c.run(context.Background(), p.store, args)
+	err := c.run(context.Background(), p.store.public(), args)
 	if err == nil {
 		return 0
 	}

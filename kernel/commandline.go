@@ -5,18 +5,20 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
 
-	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/kernel/internal/settings"
 )
 
 // commandLine is what the program was asked to do.
 type commandLine struct {
-	file                                     string
+	files                                    []string
 	help, version, printConfig, check, graph bool
 
 	command *command // if set, it runs instead of the application
@@ -28,7 +30,7 @@ func (line *commandLine) flags(program string) *pflag.FlagSet {
 	flags := pflag.NewFlagSet(program, pflag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.SortFlags = false
-	flags.StringVar(&line.file, "config", "", "read the YAML `file` [$"+config.Variable(program, "config")+"]")
+	flags.StringArrayVar(&line.files, "config", nil, "read the YAML `file`; of several, each overrides those before it [$"+settings.Variable(program, "config")+"]")
 	flags.BoolVar(&line.check, "check", false, "validate the configuration and the wiring, open nothing, and exit")
 	flags.BoolVar(&line.printConfig, "print-config", false, "print the values in force, with secrets masked, and exit")
 	flags.BoolVar(&line.graph, "graph", false, "print the start order and the dependency graph, as DOT, and exit")
@@ -60,8 +62,7 @@ func (p *program) configure(args []string) (*commandLine, error) {
 		}
 		usage += fmt.Sprintf("  --%-14s %s\n", f.Name+" "+argument, help)
 	})
-	line.file = os.Getenv(config.Variable(p.name, "config"))
-	p.store.AddFlags(flags)
+	p.store.reader.AddFlags(flags)
 	if err := line.parse(flags, known, args); err != nil {
 		return nil, fmt.Errorf("%w; see --help", err)
 	}
@@ -72,10 +73,11 @@ func (p *program) configure(args []string) (*commandLine, error) {
 	case line.help:
 		err = found.Core.edit(p.store)
 		line.answer = fmt.Sprintf("%s\nFlags:\n%s\nEach key below is read from its flag, or else its variable, or else the file.\n%s",
-			known.synopsis(p.name), usage, p.store.Help(p.name))
+			known.synopsis(p.name), usage, p.store.reader.Help(p.name))
 	default:
-		if err = p.load(line.file, flags, found.Core); line.printConfig {
-			line.answer = p.store.YAML()
+		err = p.load(line.files, found.Core)
+		if err == nil && line.printConfig {
+			line.answer = p.store.initial.YAML()
 		}
 	}
 	return line, err
@@ -90,7 +92,7 @@ func (line *commandLine) parse(flags *pflag.FlagSet, known commands, args []stri
 		if short := unknown.GetSpecifiedShortnames(); short != "" {
 			name, dashes = strings.Split(short, "=")[0], "-"
 		}
-		return fmt.Errorf("unknown flag %s%s (the nearest is --%s)", dashes, name, config.Nearest(name, names))
+		return fmt.Errorf("unknown flag %s%s (the nearest is --%s)", dashes, name, settings.Nearest(name, names))
 	}
 	if err != nil || flags.NArg() == 0 {
 		return err
@@ -102,12 +104,19 @@ func (line *commandLine) parse(flags *pflag.FlagSet, known commands, args []stri
 	return err
 }
 
-func (p *program) load(file string, flags *pflag.FlagSet, k *core) error {
-	var fileErr error
-	if file != "" {
-		fileErr = p.store.LoadFile(file)
+// load reads the configuration. The files are those of --config, or else of its variable.
+func (p *program) load(files []string, k *core) error {
+	if len(files) == 0 {
+		files = filepath.SplitList(os.Getenv(settings.Variable(p.name, "config")))
 	}
-	if err := errors.Join(fileErr, p.store.LoadEnvironment(p.name, os.LookupEnv), p.store.LoadFlags(flags), k.edit(p.store)); err != nil {
+	directory, _ := os.Getwd() // without it, relative paths still work until the program changes directory
+	p.store.reader.UseProcess(settings.Process{
+		Name:        p.name,
+		Files:       slices.DeleteFunc(files, func(path string) bool { return path == "" }),
+		Directory:   directory,
+		Environment: settings.Environment(os.Environ()),
+	})
+	if err := k.edit(p.store); err != nil {
 		return err
 	}
 	return new(ownConfig).read(p.store)

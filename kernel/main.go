@@ -10,7 +10,6 @@ import (
 	"go.uber.org/fx"
 	"go.uber.org/zap"
 
-	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/kernel/internal/logsink"
 	"github.com/keelson/keelson/kernel/internal/wiring"
 	"github.com/keelson/keelson/lifecycle"
@@ -48,7 +47,7 @@ type program struct {
 	name      string
 	options   fx.Option
 	ownLogger bool // the options provide a *zap.Logger
-	store     *config.Store
+	store     *configuration
 
 	shutdowner shutdowner
 	startOver  chan struct{} // closed when the start has succeeded or been rolled back

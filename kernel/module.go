@@ -11,6 +11,7 @@ import (
 
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/kernel/internal/fxprivate"
+	"github.com/keelson/keelson/kernel/internal/settings"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/lifecycle/bridge"
 	"github.com/keelson/keelson/probes"
@@ -55,8 +56,8 @@ type core struct {
 	replacements replacements
 	logs         logs
 
-	edits  []func(*config.Store) error // in the order written
-	store  *config.Store
+	edits  []settings.Edit // in the order written
+	store  *configuration
 	config ownConfig
 }
 
@@ -79,15 +80,17 @@ type basics struct {
 	Controller *lifecycle.Controller
 	Probes     *probes.Registry
 	Store      *config.Store
+	Reader     *settings.Reader // for kerneltest
 	Level      LogLevel
 }
 
 type basicsParams struct {
 	fx.In
 	Core     *core
-	Main     *program  `optional:"true"`
-	Sections []section `group:"kernel.sections"`
-	Edits    []edit    `group:"kernel.edits"`
+	Main     *program      `optional:"true"`
+	Sections []section     `group:"kernel.sections"`
+	Edits    []edit        `group:"kernel.edits"`
+	LastEdit settings.Edit `optional:"true"` // from kerneltest
 }
 
 func newBasics(p basicsParams) (basics, error) {
@@ -99,6 +102,9 @@ func newBasics(p basicsParams) (basics, error) {
 		if k.store, err = defineAll(p.Sections); err != nil {
 			return basics{}, err
 		}
+		if p.LastEdit != nil {
+			k.edits = append(k.edits, p.LastEdit)
+		}
 		if err := k.edit(k.store); err != nil {
 			return basics{}, err
 		}
@@ -109,7 +115,7 @@ func newBasics(p basicsParams) (basics, error) {
 	if err := k.logs.configure(k.config.log); err != nil {
 		return basics{}, err
 	}
-	return basics{Controller: k.controller, Probes: k.controller.Probes(), Store: k.store, Level: k.logs.level}, nil
+	return basics{Controller: k.controller, Probes: k.controller.Probes(), Store: k.store.public(), Reader: k.store.reader, Level: k.logs.level}, nil
 }
 
 // takeOver decorates fx.Lifecycle. The program's hooks go to the controller, and fx is

@@ -19,7 +19,7 @@ import (
 	"go.uber.org/fx/fxtest"
 
 	"github.com/keelson/keelson/kernel"
-	"github.com/keelson/keelson/kernel/config"
+	configsettings "github.com/keelson/keelson/kernel/internal/settings"
 	"github.com/keelson/keelson/kernel/internal/wiring"
 	"github.com/keelson/keelson/lifecycle"
 )
@@ -64,7 +64,7 @@ func New(t testing.TB, opts ...fx.Option) *App {
 	own := fx.Options(opts...)
 	pprof.Do(context.Background(), pprof.Labels(labelBuilder, a.builder()), func(context.Context) {
 		a.Fx = fxtest.New(explaining{t}, fx.NopLogger, kernel.Module, logging(t, own), unlessIn[kernel.Name](own, func() kernel.Name { return "test" }),
-			fx.Supply(&a.settings), fx.Populate(&a.Controller), own, kernel.EditConfig(a.isolate))
+			fx.Supply(&a.settings), fx.Populate(&a.Controller), own, fx.Supply(configsettings.Edit(a.isolate)))
 	})
 	a.events = record(a.Controller)
 	t.Cleanup(a.cleanUp)
@@ -87,15 +87,16 @@ func (t explaining) Errorf(format string, args ...any) {
 // builder labels the goroutines that constructors begin, which are no service's.
 func (a *App) builder() string { return fmt.Sprintf("%p", a) }
 
-func (a *App) isolate(store *config.Store) error {
+func (a *App) isolate(reader *configsettings.Reader) error {
+	store := reader.Declared()
 	for _, key := range store.Keys() {
 		var err error
 		switch {
 		case store.IsSet(key):
 		case strings.HasSuffix(key, ".listen") && store.Text(key) != "":
-			err = store.SetDefault(key, "127.0.0.1:0")
+			err = reader.SetDefault(key, "127.0.0.1:0")
 		case strings.HasSuffix(key, ".store-dir"):
-			err = store.SetDefault(key, a.t.TempDir())
+			err = reader.SetDefault(key, a.t.TempDir())
 		}
 		if err != nil {
 			return err

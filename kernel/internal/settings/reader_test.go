@@ -1,4 +1,4 @@
-package config_test
+package settings_test
 
 import (
 	"encoding/json"
@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 	"unicode/utf16"
@@ -16,6 +17,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/kernel/internal/settings"
 )
 
 type common struct{ Debug bool }
@@ -54,12 +56,13 @@ func (c db) Validate() error {
 var defaults = db{Mode: "safe", MaxConns: 4, IdleTimeout: time.Minute, Hosts: []string{"a"}}
 
 type sources struct {
-	file string
-	env  map[string]string
-	args []string
+	file, laterFile string
+	ignored         []string
+	env             map[string]string
+	args            []string
 }
 
-func write(t *testing.T, name, text string) string {
+func write(t testing.TB, name, text string) string {
 	path := filepath.Join(t.TempDir(), name)
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
@@ -67,40 +70,65 @@ func write(t *testing.T, name, text string) string {
 	return path
 }
 
-func (src sources) load(t *testing.T) (*config.Store, db, error) {
-	s, flags := config.New(), pflag.NewFlagSet("", pflag.ContinueOnError)
-	if err := s.Define("db", defaults); err != nil {
+// reader returns a reader of the sources, for the program "my-app" with one section.
+func (src sources) reader(t testing.TB, section string, defaults any) *settings.Reader {
+	t.Helper()
+	r, flags := settings.NewReader(), pflag.NewFlagSet("", pflag.ContinueOnError)
+	if err := r.Define(section, defaults); err != nil {
 		t.Fatal(err)
 	}
-	s.AddFlags(flags)
-	lookup := func(name string) (string, bool) { v, ok := src.env[name]; return v, ok }
-	err := errors.Join(s.LoadFile(write(t, "app.yaml", src.file)), s.LoadEnvironment("my-app", lookup), flags.Parse(src.args), s.LoadFlags(flags))
-	value, invalid := config.Decode[db](s, "db")
-	return s, value, errors.Join(err, invalid)
+	r.AddFlags(flags)
+	if err := errors.Join(flags.Parse(src.args), r.Ignore(src.ignored...)); err != nil {
+		t.Fatal(err)
+	}
+	files := []string{write(t, "app.yaml", src.file)}
+	if src.laterFile != "" {
+		files = append(files, write(t, "later.yaml", src.laterFile))
+	}
+	r.UseProcess(settings.Process{Name: "my-app", Files: files, Environment: src.env})
+	return r
 }
 
-func (src sources) expect(t *testing.T, change func(*db)) *config.Store {
+func read[T any](r *settings.Reader, section string) (*settings.Values, T, error) {
+	var value any
+	values, err := r.Read()
+	if err == nil {
+		value, err = values.Section(settings.SectionID{Name: section, Type: reflect.TypeFor[T]()})
+	}
+	decoded, _ := value.(T)
+	return values, decoded, err
+}
+
+func (src sources) load(t *testing.T) (*settings.Values, db, error) {
+	return read[db](src.reader(t, "db", defaults), "db")
+}
+
+func (src sources) expect(t *testing.T, change func(*db)) *settings.Values {
 	t.Helper()
 	want := defaults
 	change(&want)
 	s, got, err := src.load(t)
 	if err != nil || !reflect.DeepEqual(got, want) {
-		t.Errorf("%q\ngot  %+v, %v\nwant %+v", src, got, err, want)
+		t.Errorf("%v\ngot  %+v, %v\nwant %+v", src, got, err, want)
 	}
 	return s
 }
 
 func TestFlagsOverrideVariablesOverrideTheFile(t *testing.T) {
-	s := sources{
+	src := sources{
 		file: "db: {mode: fast, max-conns: 5, idle-timeout: 5s, labels: {a: b}, hosts: [x]}",
 		env:  map[string]string{"MY_APP_DB_MAX_CONNS": "6", "MY_APP_DB_IDLE_TIMEOUT": "6s", "MY_APP_DB_LABELS": "c=d", "MY_APP_DB_CACHE": "", "MY_APP_PORT": "tcp://x"},
 		args: []string{"--db.idle-timeout=1s", "--db.idle-timeout", "7s", "--db.debug", "--db.hosts=p, q", "--db.hosts=r", "--db.tls.ca-file=ca"},
-	}.expect(t, func(c *db) {
+	}
+	src.expect(t, func(c *db) {
 		c.Mode, c.MaxConns, c.IdleTimeout, c.Debug = "fast", 6, 7*time.Second, true
 		c.Labels, c.Hosts, c.TLS.CAFile = map[string]string{"c": "d"}, []string{"p", "q", "r"}, "ca"
 	})
-	err := errors.Join(s.Set("db.idle-timeout", 8*time.Second), s.SetDefault("db.mode", "safe"), s.SetDefault("db.cache", "1KiB"))
-	if c, _ := config.Decode[db](s, "db"); err != nil || c.IdleTimeout != 8*time.Second || c.Mode != "fast" || c.Cache != 1024 || s.IsSet("db.cache") {
+	r := src.reader(t, "db", defaults)
+	if err := errors.Join(r.Set("db.idle-timeout", 8*time.Second), r.SetDefault("db.mode", "safe"), r.SetDefault("db.cache", "1KiB")); err != nil {
+		t.Fatal(err)
+	}
+	if s, c, err := read[db](r, "db"); err != nil || c.IdleTimeout != 8*time.Second || c.Mode != "fast" || c.Cache != 1024 || s.IsSet("db.cache") {
 		t.Errorf("got %+v, %v", c, err)
 	}
 }
@@ -163,11 +191,12 @@ func TestBadDefinitionsAreRefused(t *testing.T) {
 	for want, second := range map[string]any{
 		"needs a struct":       5,
 		"cannot be configured": struct{ C chan int }{},
-		"time.Location cannot": struct{ Zone *time.Location }{},
+		"time.Location cannot": struct{ Zone time.Location }{},
+		"sync.Mutex cannot":    struct{ Lock *sync.Mutex }{},
 		"defined twice":        struct{ Mode string }{},
 		"cannot be told apart": struct{ Max struct{ Conns int } }{},
 	} {
-		s := config.New()
+		s := settings.NewReader()
 		if err := errors.Join(s.Define("db", defaults), s.Define("db", second)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
@@ -182,9 +211,10 @@ func TestSecretsComeFromFilesAndAreNeverShown(t *testing.T) {
 		c.Password, c.URL, c.Peers = "hunter2 ", "nats://me:hun,t@er2@a:1,tls://hunter2@b?token=hunter2", []peer{{Name: "p", Token: "hunter2"}}
 		c.Peers[0].Retry.Wait = time.Second
 	})
-	c, _ := config.Decode[db](s, "db")
+	section, _ := s.Section(settings.SectionID{Name: "db", Type: reflect.TypeFor[db]()})
+	c := section.(db)
 	encoded, _ := json.Marshal([]any{c.Password, c.URL, c.Peers})
-	if shown := fmt.Sprintf("%s %s %v %+v %#v %s", s.YAML(), s.Help("app"), c, c, c, encoded); strings.Contains(shown, "hun") {
+	if shown := fmt.Sprintf("%s %s %v %+v %#v %s", s.YAML(), sources{}.reader(t, "db", c).Help("app"), c, c, c, encoded); strings.Contains(shown, "hun") {
 		t.Errorf("a secret is shown: %s", shown)
 	}
 	if got, want := c.URL.String(), "nats://****@a:1,tls://****@b?token=****"; got != want {
@@ -202,7 +232,7 @@ func TestThePrintedConfigurationReadsBackTheSame(t *testing.T) {
 	}
 	sources{file: s.YAML()}.expect(t, func(c *db) { *c = first })
 
-	help := s.Help("app")
+	help := sources{}.reader(t, "db", defaults).Help("app")
 	for _, want := range []string{"db:\n", "--db.mode fast|safe (default safe)\n      how to write [$APP_DB_MODE]", "--db.idle-timeout duration (default 1m0s)"} {
 		if !strings.Contains(help, want) {
 			t.Errorf("the help lacks %q: %s", want, help)
@@ -222,17 +252,16 @@ func TestWhatASourceDoesNotMentionKeepsItsDefault(t *testing.T) {
 		Names []string
 	}
 	base := files{TLS: &security{Verify: true}}
-	s, flags := config.New(), pflag.NewFlagSet("", pflag.ContinueOnError)
-	err := s.Define("f", base)
-	s.AddFlags(flags)
-	err = errors.Join(err, s.LoadFile(write(t, "f.yaml", "f: {tls: {cert: c}, mode: 0640, kinds: 'a,B'}")),
-		flags.Parse([]string{`--f.names=["x,y"]`, "--f.names=z"}), s.LoadFlags(flags))
-	got, invalid := config.Decode[files](s, "f")
+	r := sources{file: "f: {tls: {cert: c}, mode: 0640, kinds: 'a,B'}", args: []string{`--f.names=["x,y"]`, "--f.names=z"}}.reader(t, "f", base)
+	s, got, err := read[files](r, "f")
+	if err != nil {
+		t.Fatal(err)
+	}
 	want := files{&security{"c", true}, 0o640, []string{"a", "b"}, []string{"x,y", "z"}}
-	if err := errors.Join(err, invalid); err != nil || !reflect.DeepEqual(got, want) || base.TLS.Cert != "" || !strings.Contains(s.YAML(), "mode: 0640") {
+	if !reflect.DeepEqual(got, want) || base.TLS.Cert != "" || !strings.Contains(s.YAML(), "mode: 0640") {
 		t.Errorf("got %+v, %v, and\n%s", got, err, s.YAML())
 	}
-	if err := s.Set("f.kinds", []string{"c"}); err == nil {
+	if err := r.Set("f.kinds", []string{"c"}); err == nil {
 		t.Error("an item that is not one of the choices was taken")
 	}
 }

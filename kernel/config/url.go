@@ -1,0 +1,96 @@
+package config
+
+import (
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// URL is one or more comma-separated URLs, or a connection string such as
+// "host=db password=x", whose credentials are masked as a [Secret] is. Its key has a
+// "-file" twin too.
+type URL string
+
+const scheme = `[A-Za-z][A-Za-z0-9+.:-]*://`
+
+var (
+	schemePattern = regexp.MustCompile(`^\s*` + scheme)
+	nextURL       = regexp.MustCompile(`,\s*` + scheme)
+	// notAPort matches what follows a colon after the scheme, if it is not a port. That is a
+	// password whose "@" is missing.
+	notAPort = regexp.MustCompile(`^\s*` + scheme + `[^/:@\[?;]*:(\d*[^\d/?;,#\s].*)`)
+	// secretParameter matches the name of a secret, up to where its value begins.
+	secretParameter = regexp.MustCompile(`(?i)(?:pass|pwd|secret|token|key|sig|credential|auth|jwt)[\w.-]*\s*(?:=|%3D)\s*` +
+		`|(?:^|[\s{,;"'])[\w-]*(?:password|passwd|pwd|secret|token)["']?\s*:\s*`)
+	// plainParameter matches the beginning of a parameter that is known not to be a secret.
+	plainParameter = regexp.MustCompile(`(?i)[&;,\s](?:host|hostaddr|server|port|user|username|user id|uid|db|dbname|database|` +
+		`ssl|sslmode|tls|encrypt|timeout|connect_timeout|application_name)=`)
+)
+
+// String masks by text, without parsing, since it is most needed when a password has made
+// the URL invalid. Where it cannot tell how far a secret goes, it masks too much.
+func (u URL) String() string {
+	text := string(u)
+	hidden := make([]bool, len(text))
+	begin := 0
+	for _, next := range nextURL.FindAllStringIndex(text, -1) {
+		// A comma and a scheme can also be part of a password.
+		one := text[begin:next[0]]
+		if !strings.Contains(one, "@") && notAPort.MatchString(one) {
+			break
+		}
+		hideCredentials(one, hidden[begin:next[0]])
+		begin = next[0] + 1
+	}
+	hideCredentials(text[begin:], hidden[begin:])
+
+	var shown strings.Builder
+	for i := range len(text) {
+		if !hidden[i] {
+			shown.WriteByte(text[i])
+		} else if i == 0 || !hidden[i-1] {
+			shown.WriteString(mask)
+		}
+	}
+	return shown.String()
+}
+
+// hideCredentials marks the bytes of one URL or connection string that must not be shown.
+func hideCredentials(text string, hidden []bool) {
+	hide := func(from, to int) {
+		for i := from; i < to; i++ {
+			hidden[i] = true
+		}
+	}
+	if at := strings.LastIndex(text, "@"); at >= 0 {
+		hide(len(schemePattern.FindString(text)), at)
+	} else if match := notAPort.FindStringSubmatchIndex(text); match != nil {
+		hide(match[2], len(text))
+	}
+	for from := 0; from < len(text); {
+		name := secretParameter.FindStringIndex(text[from:])
+		if name == nil {
+			return
+		}
+		from += name[1]
+		length := secretLength(text[from:])
+		hide(from, from+length)
+		from += length
+	}
+}
+
+// secretLength returns how much of rest may belong to the secret that begins it. Each kind
+// of connection string quotes in its own way, so a secret with quotes takes all the rest.
+func secretLength(rest string) int {
+	next := plainParameter.FindStringIndex(rest)
+	if next == nil || strings.ContainsAny(rest[:next[0]], `'"{\`) {
+		return len(rest)
+	}
+	return next[0]
+}
+
+// GoString masks the credentials from %#v.
+func (u URL) GoString() string { return strconv.Quote(u.String()) }
+
+// MarshalText masks the credentials from encoders.
+func (u URL) MarshalText() ([]byte, error) { return []byte(u.String()), nil }
