@@ -39,10 +39,11 @@ func (u URL) String() string {
 		if !strings.Contains(one, "@") && notAPort.MatchString(one) {
 			break
 		}
-		hideCredentials(one, hidden[begin:next[0]])
+		hideUserInfo(one, hidden[begin:])
 		begin = next[0] + 1
 	}
-	hideCredentials(text[begin:], hidden[begin:])
+	hideUserInfo(text[begin:], hidden[begin:])
+	hideParameters(text, hidden)
 
 	var shown strings.Builder
 	for i := range len(text) {
@@ -55,18 +56,23 @@ func (u URL) String() string {
 	return shown.String()
 }
 
-// hideCredentials marks the bytes of one URL or connection string that must not be shown.
-func hideCredentials(text string, hidden []bool) {
-	hide := func(from, to int) {
-		for i := from; i < to; i++ {
-			hidden[i] = true
-		}
+func hide(hidden []bool) {
+	for i := range hidden {
+		hidden[i] = true
 	}
+}
+
+// hideUserInfo marks the user and the password of one URL as hidden.
+func hideUserInfo(text string, hidden []bool) {
 	if at := strings.LastIndex(text, "@"); at >= 0 {
-		hide(len(schemePattern.FindString(text)), at)
+		hide(hidden[len(schemePattern.FindString(text)):at])
 	} else if match := notAPort.FindStringSubmatchIndex(text); match != nil {
-		hide(match[2], len(text))
+		hide(hidden[match[2]:len(text)])
 	}
+}
+
+// hideParameters marks the values of parameters such as password= as hidden.
+func hideParameters(text string, hidden []bool) {
 	for from := 0; from < len(text); {
 		name := secretParameter.FindStringIndex(text[from:])
 		if name == nil {
@@ -74,7 +80,7 @@ func hideCredentials(text string, hidden []bool) {
 		}
 		from += name[1]
 		length := secretLength(text[from:])
-		hide(from, from+length)
+		hide(hidden[from : from+length])
 		from += length
 	}
 }

@@ -24,7 +24,7 @@ type encoder struct {
 func newEncoder(masks bool) encoder { return encoder{keys: keyCache{}, masks: masks} }
 
 func (e encoder) encodeKey(k *key, v reflect.Value) any {
-	if !v.IsValid() {
+	if !v.IsValid() || len(k.oneOf) > 0 && v.Kind() == reflect.String && v.IsZero() { // "" is not one of them
 		return nil
 	}
 	if e.masks && k.secret && !k.optionalSection && !v.IsZero() {

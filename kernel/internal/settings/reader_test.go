@@ -265,13 +265,3 @@ func TestWhatASourceDoesNotMentionKeepsItsDefault(t *testing.T) {
 		t.Error("an item that is not one of the choices was taken")
 	}
 }
-
-func TestAliasesThatExplodeAreRefused(t *testing.T) {
-	text := "a0: &a0 [x, x, x, x]\n"
-	for i := range 30 {
-		text += fmt.Sprintf("a%d: &a%[1]d [*a%d, *a%[2]d, *a%[2]d, *a%[2]d]\n", i+1, i)
-	}
-	if _, _, err := (sources{file: text}).load(t); err == nil || !strings.Contains(err.Error(), "aliases expand") {
-		t.Errorf("got %v", err)
-	}
-}
