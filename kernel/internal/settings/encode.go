@@ -6,6 +6,7 @@ import (
 	"reflect"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/keelson/keelson/kernel/config"
@@ -51,6 +52,8 @@ func (e encoder) encode(v reflect.Value) any {
 		return config.URL(text).String()
 	case isScalar(t):
 		return encodeScalar(v)
+	case kind == reflect.Interface && v.Elem().CanFloat():
+		return floatLiteral(v.Elem())
 	case kind == reflect.Pointer, kind == reflect.Interface:
 		return e.encode(v.Elem())
 	case (kind == reflect.Slice || kind == reflect.Map) && v.IsNil():
@@ -67,6 +70,15 @@ func (e encoder) encode(v reflect.Value) any {
 		return e.encodeStruct(v)
 	}
 	return fmt.Sprint(v)
+}
+
+// floatLiteral always has a point, so that a field of type any reads it back as a float.
+func floatLiteral(v reflect.Value) literal {
+	text := strconv.FormatFloat(v.Float(), 'f', -1, v.Type().Bits())
+	if !strings.Contains(text, ".") {
+		text += ".0"
+	}
+	return literal(text)
 }
 
 func (e encoder) encodeMap(v reflect.Value) mapping {

@@ -175,6 +175,8 @@ func TestAMistakeNamesItsSourceItsKeyAndTheNearestValidOne(t *testing.T) {
 		"db.mode is also set by":                                                  {file: "db.mode: fast\ndb: {mode: safe}"},
 		"a second YAML document":                                                  {file: "db: {}\n---\ndb: {}"},
 		"line 2: found character that cannot start any token (indent with spaces": {file: "db:\n\tmode: fast"},
+		"line 2 has a no-break space":                                             {file: "db:\n  mode:\u00a0fast\n  schema: a"},
+		"remove the lines of ```":                                                 {file: "```yaml\ndb: {}\n```"},
 		"contains itself":                                                         {file: "db: &x {labels: *x}"},
 		"expected sections of keys":                                               {file: "db.mode=fast"},
 		"app.yaml is larger than the limit of 1MiB":                               {file: strings.Repeat("#", 1<<20+1)},

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"unicode"
 
 	"go.yaml.in/yaml/v3"
 )
@@ -122,7 +123,7 @@ func nodeOf(tree any, escape bool) *yaml.Node {
 
 func textNode(text string) *yaml.Node {
 	node := &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: strings.ToValidUTF8(text, "\uFFFD")}
-	if text == "<<" || strings.ContainsFunc(text, func(c rune) bool { return c < ' ' || c > '~' }) {
+	if text == "<<" || strings.ContainsFunc(text, func(c rune) bool { return !unicode.IsPrint(c) }) {
 		node.Style = yaml.DoubleQuotedStyle
 	}
 	return node

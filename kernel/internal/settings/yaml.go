@@ -63,6 +63,12 @@ func explainYAML(err error, text string) error {
 		before, _, _ := strings.Cut(text, "*"+match[1])
 		return fmt.Errorf("line %d: an alias has no anchor (quote a value that begins with *)", len(lineBreak.Split(before, -1)))
 	}
+	if strings.HasPrefix(text, "```") {
+		return fmt.Errorf("%w (remove the lines of ``` around the YAML)", err)
+	}
+	if before, _, found := strings.Cut(text, ":\u00a0"); found {
+		return fmt.Errorf("%w (line %d has a no-break space after its colon; use a plain one)", err, len(lineBreak.Split(before, -1)))
+	}
 	if strings.HasSuffix(message, "cannot start any token") {
 		return fmt.Errorf("%w (indent with spaces, not tabs, and quote a value that begins with @, %% or `)", err)
 	}
@@ -156,17 +162,17 @@ func (b *treeBuilder) mapping(node *yaml.Node, inAlias bool) (any, error) {
 	lines := map[string]int{}
 	for pair := range slices.Chunk(node.Content, 2) {
 		key, line := pair[0], pair[0].Line
-		if _, err := b.build(key, inAlias); err != nil {
-			return nil, err
-		}
-		if node.Style&yaml.FlowStyle != 0 && b.lacksColon(key) {
-			return nil, fmt.Errorf("line %d: a key between braces has no value (put a space after each colon, and quote a value that holds a comma)", line)
-		}
 		if key.Kind == yaml.AliasNode {
 			key = key.Alias
 		}
 		if key.Kind != yaml.ScalarNode {
 			return nil, fmt.Errorf("line %d: a key is a list or a mapping (is this a template that was not filled in?)", line)
+		}
+		if _, err := b.build(pair[0], inAlias); err != nil { // for its tag, and its cost if it is an alias
+			return nil, err
+		}
+		if node.Style&yaml.FlowStyle != 0 && b.lacksColon(pair[0]) {
+			return nil, fmt.Errorf("line %d: a key between braces has no value (put a space after each colon, and quote a value that holds a comma)", line)
 		}
 		if earlier, repeated := lines[key.Value]; repeated {
 			return nil, fmt.Errorf(`line %d: the key "%s" is already defined at line %d`, line, showName(key.Value), earlier)
