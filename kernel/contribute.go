@@ -29,7 +29,7 @@ func Contribute[D, T any](label string, given any, use func(D, T) error, funcTyp
 // contribute passes use a value of the type target, the T, and the constructor's arguments.
 func contribute[T any](label string, given any, accepted accepted[T], target reflect.Type, use func(reflect.Value, T, []reflect.Value) error) fx.Option {
 	c, err := accepted.constructor(given)
-	if err == nil && (len(c.results) != 1 || accepted.conversion(c.results[0]) == nil) {
+	if err == nil && (len(c.results) != 1 || c.results[0] != reflect.TypeFor[any]() && accepted.conversion(c.results[0]) == nil) {
 		err = fmt.Errorf("the constructor must return a %v, and may add an error; it is a %v", reflect.TypeFor[T](), c.fn.Type())
 	}
 	if err != nil {
@@ -43,7 +43,11 @@ func contribute[T any](label string, given any, accepted accepted[T], target ref
 		if isNil(results[0]) {
 			return errors.New("the constructor returned nil")
 		}
-		return use(to, accepted.convert(results[0]), args)
+		built := reflect.ValueOf(results[0].Interface()) // its dynamic type, if it is declared as any
+		if accepted.conversion(built.Type()) == nil {
+			return fmt.Errorf("the constructor must return a %v, and returned a %v", reflect.TypeFor[T](), built.Type())
+		}
+		return use(to, accepted.convert(built), args)
 	}
 	type made struct{}
 	build := c.wrap(target, []reflect.Type{reflect.TypeFor[made]()}, func(to reflect.Value, args []reflect.Value) ([]reflect.Value, error) {
@@ -125,8 +129,6 @@ func Check(name string, given any) fx.Option {
 			check = v
 		case interface{ Check(context.Context) error }:
 			check.Run = v.Check
-		case func(context.Context) error: // from a constructor that is declared to return any
-			check.Run = v
 		default:
 			return fmt.Errorf("%T is not a probes.Check or a func(context.Context) error, and has no Check method", v)
 		}

@@ -3,7 +3,6 @@ package bus
 import (
 	"context"
 	"fmt"
-	"reflect"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
@@ -43,19 +42,13 @@ func provide(p params) (*Bus, error) {
 	return b, b.join(p.Controller)
 }
 
-// Subscription subscribes, for the life of the program, the handler that constructor
-// builds: a [Handler], or a func(context.Context, Message) error. See [Bus.Subscribe].
-func Subscription(name, subject string, constructor any, opts ...Option) fx.Option {
-	return kernel.Contribute(fmt.Sprintf("bus.Subscription(%q)", name), constructor, func(b *Bus, built any) error {
-		h, ok := built.(Handler)
-		if v, want := reflect.ValueOf(built), reflect.TypeFor[HandlerFunc](); !ok && v.CanConvert(want) {
-			h, ok = v.Convert(want).Interface().(Handler)
-		}
-		if !ok {
-			return fmt.Errorf("%T is not a func(context.Context, bus.Message) error, and has no such Handle method", built)
-		}
+// Subscription subscribes a handler for the life of the program. It is a [Handler] or a
+// func(context.Context, Message) error, or a constructor that returns either. See
+// [Bus.Subscribe].
+func Subscription(name, subject string, handler any, opts ...Option) fx.Option {
+	return kernel.Contribute(fmt.Sprintf("bus.Subscription(%q)", name), handler, func(b *Bus, h Handler) error {
 		return b.Subscribe(context.Background(), name, subject, h, opts...)
-	})
+	}, Handler(HandlerFunc(nil)))
 }
 
 // Stream declares a stream, which the bus creates or updates as it starts.
@@ -69,10 +62,10 @@ func StreamFrom(constructor any) fx.Option {
 	return fx.Provide(fx.Annotate(constructor, fx.ResultTags(`group:"bus.streams"`)))
 }
 
-// Use wraps every handler in the [Middleware] that constructor builds. The first one
-// written is the outermost.
-func Use(constructor any) fx.Option {
-	return kernel.Contribute("bus.Use", constructor, func(b *Bus, m Middleware) error {
+// Use wraps every handler in a [Middleware], given as itself or as a constructor that
+// returns it. The first one written is the outermost.
+func Use(middleware any) fx.Option {
+	return kernel.Contribute("bus.Use", middleware, func(b *Bus, m Middleware) error {
 		b.Use(m)
 		return nil
 	})

@@ -50,9 +50,6 @@ type parts[T any] struct {
 
 // part contributes a P, given as itself or as its constructor.
 func part[T, P any](label string, given any, add func(*parts[T], P)) fx.Option {
-	if built, ok := given.(P); ok {
-		given = func() P { return built }
-	}
 	return kernel.Contribute(label, given, func(p *parts[T], built P) error {
 		add(p, built)
 		return nil

@@ -20,7 +20,7 @@ import (
 // metricsHandler serves the application's registry and Prometheus's default one. A
 // collector that fails costs only its own series, and one that hangs is run once.
 func metricsHandler(own *prometheus.Registry, log *zap.Logger) http.Handler {
-	return promhttp.HandlerFor(prometheus.Gatherers{own, prometheus.DefaultGatherer}, promhttp.HandlerOpts{
+	return promhttp.HandlerFor(withDefaultRegistry{own}, promhttp.HandlerOpts{
 		ErrorHandling:  promhttp.ContinueOnError,
 		ErrorLog:       scrapeLog{log},
 		Registry:       own,

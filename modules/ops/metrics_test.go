@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/fx"
 
@@ -44,7 +43,9 @@ func TestTheDefaultRegistryIsServedWithNoWiring(t *testing.T) {
 }
 
 func TestAClashWithTheDefaultRegistryDoesNotFailTheScrape(t *testing.T) {
-	a := start(t, fx.Invoke(func(r prometheus.Registerer) error { return r.Register(collectors.NewGoCollector()) }))
+	global := promauto.NewCounter(prometheus.CounterOpts{Name: "twice_total", Help: "In both registries."})
+	defer prometheus.Unregister(global)
+	a := start(t, fx.Invoke(func(r prometheus.Registerer) error { return r.Register(global) }))
 	a.expect("/metrics", http.StatusOK, "keelson_ready 1", "go_goroutines")
 	if a.logs.FilterMessage("the scrape is incomplete").Len() != 1 {
 		t.Errorf("the clash is not in the log: %v", a.logs.All())

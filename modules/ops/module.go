@@ -17,10 +17,20 @@ import (
 // Module runs a [*Server] as the service "ops", from the section "ops". It provides the
 // application's own [*prometheus.Registry], also as a [prometheus.Registerer], and adds
 // the commands "status" and "probe" to kernel.Main.
-var Module = fx.Module("ops",
+var Module = fx.Options(ModuleOnRegistry, fx.Provide(orListModuleOnRegistry))
+
+// ModuleOnRegistry takes the place of [Module] in a program that provides its own
+// [*prometheus.Registry].
+var ModuleOnRegistry = fx.Options(ModuleOnRegisterer, fx.Provide(orListModuleOnRegisterer))
+
+// ModuleOnRegisterer takes the place of [Module] in a program that provides its own
+// [prometheus.Registerer]. Unless that is a [*prometheus.Registry], the program must also
+// provide the registry behind it, as itself or as a [prometheus.Gatherer].
+var ModuleOnRegisterer = fx.Module("ops",
 	kernel.Once("ops.Module"),
 	kernel.Config("ops", DefaultConfig()),
-	fx.Provide(prometheus.NewRegistry, func(r *prometheus.Registry) prometheus.Registerer { return r }),
+	kernel.OrdersNothing[prometheus.Registerer](),
+	kernel.OrdersNothing[*prometheus.Registry](),
 	kernel.Service("ops", newServer),
 	kernel.Command("status [FILTER]", "print the status of the instance at ops.listen", statusCommand),
 	kernel.Command("probe ready|health", "exit 0 if the instance at ops.listen passes the probe, and 1 if not", probeCommand),
@@ -28,30 +38,34 @@ var Module = fx.Module("ops",
 )
 
 // Route adds a route to the ops server, which anyone who can reach that may use. The
-// constructor returns an [http.Handler], and has its dependencies injected.
-func Route(pattern string, constructor any) fx.Option {
-	return kernel.Contribute(fmt.Sprintf("ops.Route(%q)", pattern), constructor, func(s *Server, h http.Handler) error {
+// handler is an [http.Handler] or such a function, or a constructor that returns one.
+func Route(pattern string, handler any) fx.Option {
+	return kernel.Contribute(fmt.Sprintf("ops.Route(%q)", pattern), handler, func(s *Server, h http.Handler) error {
 		return s.Handle(pattern, h)
-	})
+	}, http.Handler(http.HandlerFunc(nil)))
 }
 
 // AdminRoute is [Route] for a route that needs the admin token.
-func AdminRoute(pattern string, constructor any) fx.Option {
-	return kernel.Contribute(fmt.Sprintf("ops.AdminRoute(%q)", pattern), constructor, func(s *Server, h http.Handler) error {
+func AdminRoute(pattern string, handler any) fx.Option {
+	return kernel.Contribute(fmt.Sprintf("ops.AdminRoute(%q)", pattern), handler, func(s *Server, h http.Handler) error {
 		return s.HandleAdmin(pattern, h)
-	})
+	}, http.Handler(http.HandlerFunc(nil)))
 }
 
 type params struct {
 	fx.In
 	Config     Config
 	Controller *lifecycle.Controller
-	Registry   *prometheus.Registry
+	Metrics    metricsParams
 	Logger     kernel.Logger
 	Level      kernel.LogLevel
 	Program    kernel.Name `optional:"true"`
 }
 
 func newServer(p params) (*Server, error) {
-	return New(p.Config, p.Controller, Options{Program: string(p.Program), Registry: p.Registry, Logger: p.Logger.Logger, Level: &p.Level.AtomicLevel})
+	registry, err := p.Metrics.registry()
+	if err != nil {
+		return nil, err
+	}
+	return New(p.Config, p.Controller, Options{Program: string(p.Program), Registry: registry, Logger: p.Logger.Logger, Level: &p.Level.AtomicLevel})
 }
