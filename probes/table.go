@@ -115,7 +115,14 @@ func (r *Registry) Tables(filter Filter) []Table {
 	tables := make([]Table, len(sources))
 	for i, source := range sources {
 		tables[i] = Table{Name: source.name, Columns: source.columns, Rows: []Row{}}
-		source.readInto(&tables[i], filter)
+		Guard(func() error {
+			source.readInto(&tables[i], filter)
+			return nil
+		}, func(err error) {
+			if err != nil {
+				tables[i].Findings = append(tables[i].Findings, Finding{Severity: SeverityWarn, Name: source.name, What: "cannot be listed", Why: err.Error()})
+			}
+		})
 	}
 	return tables
 }
@@ -127,11 +134,6 @@ type tableSource struct {
 }
 
 func (s tableSource) readInto(t *Table, filter Filter) {
-	defer func() {
-		if value := recover(); value != nil {
-			t.Findings = append(t.Findings, Finding{Severity: SeverityWarn, Name: s.name, What: "cannot be listed", Why: fmt.Sprint("panic: ", value)})
-		}
-	}()
 	for row := range s.rows {
 		t.Total++
 		for _, finding := range row.Findings {

@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"sync/atomic"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
 )
 
 // Link is a plugin's place in one generation of its chain, and all that the plugin
@@ -64,22 +64,22 @@ func (l *Link[T]) receive(e Event[T]) {
 }
 
 func (l *Link[T]) handle(e Event[T]) {
-	returned := false
 	l.passed = false
 	l.busy.Store(true)
-	defer func() {
-		l.busy.Store(false)
-		if !returned {
-			l.fail(&lifecycle.PanicError{Value: recover(), Stack: string(debug.Stack())})
+	probes.Guard(func() error {
+		if !l.abandoned.Load() {
+			l.plugin.Handle(e, l)
 		}
-		if !l.passed && (!returned || l.plugin.Drain == nil) {
+		return nil
+	}, func(panicked error) {
+		l.busy.Store(false)
+		if panicked != nil {
+			l.fail(panicked)
+		}
+		if !l.passed && (panicked != nil || l.plugin.Drain == nil) {
 			l.Drop(e)
 		}
-	}()
-	if !l.abandoned.Load() {
-		l.plugin.Handle(e, l)
-	}
-	returned = true
+	})
 }
 
 // bypass hands an event to the next plugin without showing it to this one.

@@ -1,6 +1,7 @@
 package chain
 
 import (
+	"errors"
 	"time"
 
 	"github.com/keelson/keelson/probes"
@@ -19,15 +20,19 @@ type probe[T any] struct {
 
 func newProbe[T any](registry *probes.Registry, chain string, limit time.Duration) (*probe[T], error) {
 	p := &probe[T]{silence: silence{limit: limit, epoch: time.Now()}}
-	var err error
-	if p.silence.gate, err = registry.Gate(chain+"/silence", probes.Liveness); err != nil {
-		return nil, err
+	var errs []error
+	gate := func(name string, kind probes.Kind) *probes.Gate {
+		g, err := registry.Gate(chain+"/"+name, kind)
+		if err != nil {
+			errs = append(errs, err)
+			return nil
+		}
+		g.SetOwner(chain)
+		return g
 	}
-	if p.connected, err = registry.Gate(chain+"/connected", probes.Readiness); err != nil {
-		return nil, err
-	}
-	if p.warm, err = registry.Gate(chain+"/warm", probes.Readiness); err != nil {
-		return nil, err
+	p.silence.gate, p.connected, p.warm = gate("silence", probes.Liveness), gate("connected", probes.Readiness), gate("warm", probes.Readiness)
+	if errs != nil {
+		return nil, errors.Join(errs...)
 	}
 	// A gate that returns to its previous state allocates nothing. Opening each once now
 	// keeps the allocations out of the events' path.

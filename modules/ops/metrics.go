@@ -13,7 +13,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/ops/internal/status"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -101,7 +100,7 @@ func (c *collector) Collect(to chan<- prometheus.Metric) {
 	out.flag(c.ready, registry.Report(probes.Readiness).Passes())
 	out.flag(c.live, registry.Report(probes.Liveness).Passes())
 	for _, check := range registry.Results() {
-		if status.IsControllers(check) {
+		if check.About != probes.AboutCheck {
 			continue
 		}
 		for result := probes.OK; result <= probes.Down; result++ {

@@ -92,7 +92,7 @@ func toStatus(w http.ResponseWriter, _ *http.Request) {
 // or taken is an error.
 func (s *Server) Handle(pattern string, handler http.Handler) (err error) {
 	defer func() {
-		if refusal := recover(); refusal != nil {
+		if refusal := recover(); refusal != nil { // the only way in which a ServeMux refuses a pattern
 			err = fmt.Errorf("%v", refusal)
 		}
 	}()

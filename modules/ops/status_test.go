@@ -318,3 +318,22 @@ func TestARestartThatHangsIsFirstInTheTree(t *testing.T) {
 	eventually(t, "it starts again", func() bool { return a.service("db").Generation == 2 })
 	contains(t, a.page(""), "db is starting", "Detail core 1 starting db ✕ starting")
 }
+
+func TestASlashInAServicesNameHidesNoFailingCheck(t *testing.T) {
+	ping := probes.Check{Name: "ping", Run: func(context.Context) error { return errors.New("refused") }}
+	a := start(t, service("db", idle()), service("db/primary", idle(), lifecycle.Checks(ping)))
+	contains(t, a.page(""), "db/primary ✕ up, failing", "db ✓ up")
+}
+
+func TestAnOutageThatHasPassedIsAmongTheEvents(t *testing.T) {
+	a := start(t)
+	gate, err := a.controller.Probes().Gate("broker", probes.Readiness)
+	must(t, err)
+	gate.Open()
+	gate.Close("connection refused")
+	gate.Open()
+	_, events, _ := strings.Cut(a.page(""), "Recent events")
+	if !regexp.MustCompile("broker check turned ok.*broker check turned down.*connection refused").MatchString(events) {
+		t.Errorf("the outage left no trace:\n%s", events)
+	}
+}

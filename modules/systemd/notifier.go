@@ -14,16 +14,15 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/blame"
 	"github.com/keelson/keelson/probes"
 )
 
 const (
-	// pace spaces the attempts to reach systemd, and the status lines of a check that flaps.
-	pace = 250 * time.Millisecond
-	// longestStatus, in runes, keeps a message under the 4,096 bytes that systemd reads.
-	longestStatus = 900
-	mostProblems  = 3
+	// minInterval spaces the attempts to reach systemd, and the status lines of a check that flaps.
+	minInterval = 250 * time.Millisecond
+	// maxStatusLength, in runes, keeps a message under the 4,096 bytes that systemd reads.
+	maxStatusLength = 900
+	maxProblems     = 3
 )
 
 // Notifier is a [lifecycle.Service] that sends READY=1 when readiness first passes,
@@ -62,19 +61,20 @@ func (n *Notifier) Run(ctx context.Context, ready func()) error {
 		defer ticker.Stop()
 		watchdog = ticker.C
 	}
-	c := conversation{Notifier: n, stop: lifecycle.ProgramStopping(ctx), pingDue: watchdog != nil}
+	c := generation{Notifier: n, stop: lifecycle.ProgramStopping(ctx), pingDue: watchdog != nil}
 	c.update()
 	ready()
 
 	for stopBegan := c.stop; ctx.Err() == nil; {
 		changed := n.health.Changed()
-		var paced <-chan time.Time
-		if spoke := c.update(); c.failing || spoke && c.told.ready {
-			changed, paced = nil, time.After(pace)
+		var retry <-chan time.Time
+		sent := c.update()
+		if c.failing || sent && c.told.ready {
+			changed, retry = nil, time.After(minInterval)
 		}
 		select {
 		case <-changed:
-		case <-paced:
+		case <-retry:
 		case <-watchdog:
 			c.pingDue = true
 		case <-stopBegan:
@@ -86,24 +86,24 @@ func (n *Notifier) Run(ctx context.Context, ready func()) error {
 	return nil
 }
 
-// conversation is one generation's memory of what systemd knows.
-type conversation struct {
+// generation is what one call of Run remembers of what it has told systemd.
+type generation struct {
 	*Notifier
 	stop    <-chan struct{}
-	told    standing
+	told    unitState
 	pingDue bool
 	failing bool
 }
 
-type standing struct {
+type unitState struct {
 	ready, stopping bool
 	status          string
 }
 
 // update tells systemd what it does not know yet, and reports whether there was any.
-func (c *conversation) update() bool {
+func (c *generation) update() bool {
 	readiness, liveness := c.health.Report(probes.Readiness), c.health.Report(probes.Liveness)
-	now := standing{ready: c.told.ready || readiness.Passes(), status: describe(readiness, liveness)}
+	now := unitState{ready: c.told.ready || readiness.Passes(), status: describe(readiness, liveness)}
 	select {
 	case <-c.stop:
 		now.stopping = true
@@ -146,7 +146,7 @@ func (n *Notifier) send(message string) error {
 		return err
 	}
 	defer conn.Close()
-	if err := conn.SetWriteDeadline(time.Now().Add(pace)); err != nil {
+	if err := conn.SetWriteDeadline(time.Now().Add(minInterval)); err != nil {
 		return err
 	}
 	_, err = conn.Write([]byte(message))
@@ -165,10 +165,10 @@ func describe(readiness, liveness probes.Report) string {
 		verdict, problems = "degraded", slices.Concat(problems, liveness.Problems)
 	}
 	var reasons []string
-	for _, p := range blame.CausesFirst(problems)[:min(len(problems), mostProblems)] {
+	for _, p := range problems[:min(len(problems), maxProblems)] {
 		reasons = append(reasons, fmt.Sprintf("%s (%s)", p.Name, p.Reason))
 	}
-	if more := len(problems) - mostProblems; more > 0 {
+	if more := len(problems) - maxProblems; more > 0 {
 		reasons = append(reasons, fmt.Sprintf("and %d more", more))
 	}
 	// Map also replaces what is not UTF-8, for which systemd would drop the line.
@@ -177,5 +177,5 @@ func describe(readiness, liveness probes.Report) string {
 			return ' '
 		}
 		return r
-	}, fmt.Sprintf("%s: %.*s", verdict, longestStatus, strings.Join(reasons, ", ")))
+	}, fmt.Sprintf("%s: %.*s", verdict, maxStatusLength, strings.Join(reasons, ", ")))
 }

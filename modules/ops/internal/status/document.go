@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/keelson/keelson/lifecycle"
@@ -19,17 +18,6 @@ const (
 	maxText     = 2000 // bytes of an error or a reason
 	maxStack    = 8000
 )
-
-// The controller's own checks, which repeat what the tree of services says.
-const (
-	serviceCheck  = "service:"
-	childrenCheck = "children:"
-)
-
-// IsControllers reports whether check only repeats the state of a service or a supervisor.
-func IsControllers(check probes.Result) bool {
-	return strings.HasPrefix(check.Name, serviceCheck) || strings.HasPrefix(check.Name, childrenCheck)
-}
 
 // Program names the binary that reports.
 type Program struct {
@@ -69,7 +57,7 @@ func encode(c *lifecycle.Controller, program Program, controls []probes.Control,
 			}
 		}
 	}
-	for _, ours := range []string{"program", "events", "tables", "controls"} {
+	for _, ours := range []string{"program", "events", "checkChanges", "tables", "controls"} {
 		if section, clash := doc[ours]; clash {
 			doc["section:"+ours] = section
 		}
@@ -77,6 +65,9 @@ func encode(c *lifecycle.Controller, program Program, controls []probes.Control,
 	doc["tables"] = boundTables(c.Probes().Tables(filter))
 	host, _ := os.Hostname() // left out if unknown
 	doc["program"] = identity{Program: program, Host: host, PID: os.Getpid(), Time: time.Now()}
+	changes := boundChecks(c.Probes().History())
+	slices.Reverse(changes)
+	doc["checkChanges"] = changes
 	doc["controls"] = controls
 	doc["events"] = newestFirst(c.History())
 	return json.Marshal(doc)
@@ -128,7 +119,7 @@ func sortFirst[T any](all []T, match func(T) bool) {
 func boundChecks(worstFirst []probes.Result) []probes.Result {
 	kept, supervisors := []probes.Result{}, 0
 	for _, check := range worstFirst {
-		if strings.HasPrefix(check.Name, childrenCheck) {
+		if check.About == probes.AboutChildren {
 			supervisors++
 			if supervisors > maxChildren {
 				continue
@@ -159,15 +150,16 @@ func boundTables(tables []probes.Table) []probes.Table {
 
 // document is the status document, decoded.
 type document struct {
-	Program   identity
-	Readiness probes.Report
-	Liveness  probes.Report
-	Checks    []probes.Result
-	Lifecycle lifecycle.Status
-	Events    []event
-	Tables    []probes.Table
-	Controls  []probes.Control
-	others    map[string]json.RawMessage // the sections that only their modules understand
+	Program      identity
+	Readiness    probes.Report
+	Liveness     probes.Report
+	Checks       []probes.Result
+	Lifecycle    lifecycle.Status
+	Events       []event
+	CheckChanges []probes.Result
+	Tables       []probes.Table
+	Controls     []probes.Control
+	others       map[string]json.RawMessage // the sections that only their modules understand
 }
 
 func decode(body []byte) (*document, error) {
@@ -178,10 +170,11 @@ func decode(body []byte) (*document, error) {
 	// By exact name: decoding the struct would also take a section named "Checks".
 	for name, into := range map[string]any{
 		"program": &doc.Program, "readiness": &doc.Readiness, "liveness": &doc.Liveness,
-		"checks": &doc.Checks, "lifecycle": &doc.Lifecycle, "events": &doc.Events, "tables": &doc.Tables, "controls": &doc.Controls,
+		"checks": &doc.Checks, "lifecycle": &doc.Lifecycle, "events": &doc.Events,
+		"checkChanges": &doc.CheckChanges, "tables": &doc.Tables, "controls": &doc.Controls,
 	} {
 		member, present := doc.others[name]
-		if !present && (name == "tables" || name == "controls") {
+		if !present && slices.Contains([]string{"checkChanges", "tables", "controls"}, name) {
 			continue // the command may be newer than the instance that it asks
 		}
 		if err := json.Unmarshal(member, into); err != nil {

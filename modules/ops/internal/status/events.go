@@ -109,6 +109,15 @@ func (v *view) arrangeEvents() {
 			Error: e.Error, Stack: e.Stack, Times: 1,
 		})
 	}
+	for _, c := range v.CheckChanges {
+		if c.About == probes.AboutCheck {
+			all = append(all, eventRow{
+				Time: c.Since, Severity: severityOf(c.Status), Subject: c.Name, Kind: c.Status.String(), Text: "check turned " + c.Status.String(),
+				Error: c.Reason, Times: 1,
+			})
+		}
+	}
+	slices.SortStableFunc(all, func(a, b eventRow) int { return b.Time.Compare(a.Time) })
 
 	type repeatKey struct{ subject, kind, err string }
 	var rows []eventRow

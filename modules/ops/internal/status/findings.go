@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/blame"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -50,14 +49,15 @@ func (a place) compare(b place) int {
 // finder collects findings, and says each thing once.
 type finder struct {
 	*document
-	found    []finding
-	reported map[string]bool // by path in the tree
-	index    map[string]int  // of each service in the start order
+	found         []finding
+	reported      map[string]bool // by path in the tree
+	reportedBelow map[string]bool // supervisors whose children's trouble has a finding
+	index         map[string]int  // of each service in the start order
 }
 
 // find returns the findings in order.
 func (d *document) find(checks []probes.Result) []finding {
-	f := &finder{document: d, reported: map[string]bool{}, index: map[string]int{}}
+	f := &finder{document: d, reported: map[string]bool{}, reportedBelow: map[string]bool{}, index: map[string]int{}}
 	f.stop()
 	for i, s := range d.Lifecycle.Services {
 		f.index[s.Name] = i
@@ -156,7 +156,7 @@ func (f *finder) children(r row) {
 	if r.Children == nil {
 		return
 	}
-	f.reported[childrenCheck+r.Path] = r.Children.Troubled > 0
+	f.reportedBelow[r.Path] = r.Children.Troubled > 0
 	named := 0
 	for _, child := range r.childRows() {
 		if child.Problem != "" {
@@ -177,13 +177,13 @@ func (f *finder) children(r row) {
 // check leaves out a check that is only waiting because its service, or the program, is not up.
 func (f *finder) check(c probes.Result) {
 	polled := f.Lifecycle.State == lifecycle.Up
-	if i, owned := f.index[owner(c)]; owned {
+	if i, owned := f.index[c.Owner]; owned {
 		polled = isUp(f.Lifecycle.Services[i])
 	}
-	if c.Status == probes.OK || !polled && blame.Idle(c) {
+	if c.Status == probes.OK || !polled && c.Waiting {
 		return
 	}
-	f.add(f.placeOf(owner(c), ""), finding{
+	f.add(f.placeOf(c.Owner, ""), finding{
 		Severity: severityOf(c.Status), Name: c.Name, What: fmt.Sprintf("%v check is %v", c.Kind, c.Status), When: "for " + f.Age(c.Since), Why: c.Reason,
 	})
 }
@@ -191,10 +191,8 @@ func (f *finder) check(c probes.Result) {
 // nestedSupervisors finds trouble below children that are too many to be listed.
 func (f *finder) nestedSupervisors() {
 	for _, c := range f.Checks {
-		name := strings.TrimRight(c.Name, "+") // a service's second supervisor has one
-		if path, ok := strings.CutPrefix(name, childrenCheck); ok && c.Status != probes.OK && !f.reported[name] {
-			f.reported[path] = true
-			f.add(place{service: len(f.index)}, finding{Severity: warn, Name: path, What: "has children in trouble", When: "for " + f.Age(c.Since), Why: c.Reason})
+		if c.About == probes.AboutChildren && c.Status != probes.OK && !f.reportedBelow[c.Owner] {
+			f.add(place{service: len(f.index)}, finding{Severity: warn, Name: c.Owner, What: "has children in trouble", When: "for " + f.Age(c.Since), Why: c.Reason})
 		}
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"text/tabwriter"
 	"unicode"
 
-	"github.com/keelson/keelson/modules/internal/blame"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -29,7 +28,7 @@ func Text(encoded []byte, query string, colour bool) (string, error) {
 // ProbeText returns the answer to the probe of that name as text for a terminal.
 func ProbeText(name string, report probes.Report) string {
 	text := name + ": " + report.Status.String()
-	problems := shorten(blame.CausesFirst(report.Problems), 10, false)
+	problems := shorten(report.Problems, 10, false)
 	for _, p := range problems.Shown {
 		text += "\n  " + Printable(p.Name+": "+clip(p.Reason, maxText))
 	}

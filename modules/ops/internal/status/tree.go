@@ -40,12 +40,6 @@ func (r row) Label() string {
 	return r.State.String()
 }
 
-// owner is the name of the service that a check belongs to, if it belongs to one.
-func owner(check probes.Result) string {
-	name, _, _ := strings.Cut(check.Name, "/")
-	return name
-}
-
 func newRow(s lifecycle.ServiceStatus, parent *row) row {
 	r := row{ServiceStatus: s, Path: s.Name, service: s.Name, Severity: s.State.Severity()}
 	if parent != nil {
@@ -70,7 +64,7 @@ func newRow(s lifecycle.ServiceStatus, parent *row) row {
 func (v *view) arrangeServices(worstFirst []probes.Result) {
 	worst := map[string]probes.Result{}
 	for _, check := range slices.Backward(worstFirst) {
-		worst[owner(check)] = check
+		worst[check.Owner] = check
 	}
 	for phase := lifecycle.Ops; phase <= lifecycle.Ingress; phase++ {
 		p, states := phaseView{Phase: phase}, map[lifecycle.State]int{}

@@ -57,7 +57,7 @@ type checkRow struct {
 
 func newView(doc *document, sel selection) *view {
 	v := &view{document: doc, selection: sel, Others: map[string]string{}}
-	checks := slices.DeleteFunc(slices.Clone(doc.Checks), IsControllers)
+	checks := slices.DeleteFunc(slices.Clone(doc.Checks), func(c probes.Result) bool { return c.About != probes.AboutCheck })
 	v.arrangeServices(checks)
 	v.arrangeChecks(checks)
 	v.arrangeTables()
