@@ -1,113 +1,46 @@
 package lifecycle
 
-import "container/list"
+// This file keeps a supervisor's lists of its children.
 
-// child is what a unit needs only under a supervisor.
-type child struct {
-	prev, next *unit
-	trouble    *list.Element
-	rare       *rareChild
-}
-
-type rareChild struct {
-	// A child is attached at once even if its name's last owner is still running,
-	// but is not started until that has returned.
-	predecessor, successor *unit
-	counted                tally // its part of the supervisor's totals
-}
-
-type tally struct{ restarts, panics, abandonments int }
-
-func (c *child) extras() *rareChild {
-	if c.rare == nil {
-		c.rare = &rareChild{}
-	}
-	return c.rare
-}
-
-func (s *Supervisor) active() bool { return s.term != nil && !s.term.stopping }
-
-func (s *Supervisor) startIfFree(u *unit) {
-	if s.active() && u.gen == nil && (u.child.rare == nil || u.child.rare.predecessor == nil) {
-		u.launch()
-	}
-}
-
-func (s *Supervisor) detach(u *unit) {
-	if u.final.Swap(true) {
-		return
-	}
-	if u.state.running() {
-		u.halt(ErrStopped, u.stopTimeout())
-		return
-	}
-	if u.state != Abandoned || u.gen == nil {
-		u.stopErr = nil // from an earlier restart
-	}
-	u.clearAlarm()
-	u.watched.notify()
-	if u.gen == nil {
-		s.remove(u)
-	}
-}
-
-func (s *Supervisor) insert(u *unit) {
-	s.children[u.name] = u
-	s.states[u.state]++
-	if u.child.prev = s.last; s.last == nil {
-		s.first = u
+func (s *Supervisor) insert(c *child) {
+	s.children[c.name] = c
+	s.states[c.state.public()]++
+	c.prev = s.last
+	if s.last == nil {
+		s.first = c
 	} else {
-		s.last.child.next = u
+		s.last.next = c
 	}
-	s.last = u
+	s.last = c
 }
 
-// remove forgets a detached child whose Run is over.
-func (s *Supervisor) remove(u *unit) {
-	c := &u.child
-	s.states[u.state]--
-	s.setTroubled(u, false)
+func (s *Supervisor) remove(c *child) {
+	s.states[c.state.public()]--
+	s.setTroubled(c, false)
 	if c.prev == nil {
 		s.first = c.next
 	} else {
-		c.prev.child.next = c.next
+		c.prev.next = c.next
 	}
 	if c.next == nil {
 		s.last = c.prev
 	} else {
-		c.next.child.prev = c.prev
+		c.next.prev = c.prev
 	}
 	c.prev, c.next = nil, nil
 
-	switch r := c.rare; {
-	case r != nil && r.successor != nil:
-		r.successor.child.rare.predecessor = nil
-		s.startIfFree(r.successor)
-	case r != nil && r.predecessor != nil:
-		r.predecessor.child.rare.successor = nil
-		s.children[u.name] = r.predecessor
+	switch {
+	case c.extras != nil && c.extras.successor != nil:
+		successor := c.extras.successor
+		successor.extras.predecessor = nil
+		successor.startIfFree()
+	case c.extras != nil && c.extras.predecessor != nil:
+		// c never started, so the name is still that of its predecessor.
+		predecessor := c.extras.predecessor
+		predecessor.extras.successor = nil
+		s.children[c.name] = predecessor
 	default:
-		delete(s.children, u.name)
-	}
-}
-
-func (s *Supervisor) changed(u *unit, from State) {
-	s.states[from]--
-	s.states[u.state]++
-	if u.past != nil {
-		s.account(u)
-	}
-	if u.state.running() {
-		return
-	}
-	if from == Stopping && s.term != nil && s.term.stopping && u.stopErr != nil {
-		s.term.errs = append(s.term.errs, u.stopErr)
-	}
-	if u.gen == nil && u.final.Load() {
-		s.remove(u)
-	}
-	if s.runningChildren() == 0 {
-		s.quiet.notify()
+		delete(s.children, c.name)
 	}
 }
 
@@ -115,45 +48,50 @@ func (s *Supervisor) runningChildren() int {
 	return s.states[Starting] + s.states[Up] + s.states[Stopping]
 }
 
-// account brings the totals and the degraded report up to date with u.
-func (s *Supervisor) account(u *unit) {
-	now, counted := tally{u.past.restarts, u.past.panics, u.past.abandonments}, &u.child.extras().counted
-	s.totals.restarts += now.restarts - counted.restarts
-	s.totals.panics += now.panics - counted.panics
-	s.totals.abandonments += now.abandonments - counted.abandonments
-	*counted = now
-	s.setTroubled(u, u.problem() != "")
+// troubledFirst yields the children that have a problem, and then the rest.
+func (s *Supervisor) troubledFirst(yield func(*child) bool) {
+	for e := s.troubled.Front(); e != nil; e = e.Next() {
+		c, _ := e.Value.(*child)
+		if !yield(c) {
+			return
+		}
+	}
+	for c := s.first; c != nil; c = c.next {
+		if c.trouble == nil && !yield(c) {
+			return
+		}
+	}
 }
 
-func (s *Supervisor) setTroubled(u *unit, troubled bool) {
-	switch was := u.child.trouble != nil; {
-	case troubled && !was:
-		u.child.trouble = s.troubled.PushBack(u)
-	case !troubled && was:
-		s.troubled.Remove(u.child.trouble)
-		u.child.trouble = nil
-	case !troubled:
+func (s *Supervisor) setTroubled(c *child, troubled bool) {
+	wasTroubled := c.trouble != nil
+	if troubled && !wasTroubled {
+		c.trouble = s.troubled.PushBack(c)
+	}
+	if !troubled && wasTroubled {
+		s.troubled.Remove(c.trouble)
+		c.trouble = nil
+	}
+	if troubled || wasTroubled {
+		s.updateGate()
+	}
+}
+
+// updateGate names the troubled children in the supervisor's check.
+func (s *Supervisor) updateGate() {
+	if s.gate == nil {
 		return
 	}
-	s.report()
-}
-
-func (s *Supervisor) blocker(*unit) *unit { return nil }
-
-func (s *Supervisor) released(u *unit) {
-	if u.final.Load() {
-		s.remove(u)
-	} else if u.again {
-		s.revive(u)
+	var reasons []string
+	for c := range s.troubledFirst {
+		if c.trouble == nil || len(reasons) == maxNamed {
+			break
+		}
+		reasons = append(reasons, c.name+": "+c.problem())
 	}
-}
-
-func (s *Supervisor) whyNever(u *unit) string {
-	switch {
-	case u.final.Load():
-		return "it has been detached"
-	case s.refusing():
-		return "its supervisor has stopped for good"
+	if len(reasons) == 0 {
+		s.gate.Open()
+	} else {
+		s.gate.Degrade(listNames(reasons, s.troubled.Len(), "; "))
 	}
-	return ""
 }

@@ -17,43 +17,51 @@ import (
 // reverse. It is safe for concurrent use.
 type Controller struct {
 	group
-	probes   *probes.Registry
-	report   func() // tells probes that a service has changed
-	stream   stream
-	history  [2]*reader // of the controller and its services, and of children
-	profiler profiler
+	probes        *probes.Registry
+	probesChanged func() // tells probes that a service has changed
+	stream        eventStream
+	ownHistory    *eventReader
+	childHistory  *eventReader
+	profiler      profiler
 
-	settings settings
-	state    State
-	since    time.Time
-	units    []*unit // in order of registration
-	byName   map[string]*unit
-	checks   []*probes.Poller
-	run      *run  // the current one, the latest one, or the first before it begins
-	signal   error // a signal that came before the start
+	settings    settings
+	state       State
+	since       time.Time
+	members     []*member // in order of registration
+	byName      map[string]*member
+	checks      []*check // those of no service
+	cycle       *cycle   // the current one, the latest one, or the first before it begins
+	earlySignal error    // a signal that came before the start
 }
 
-// node is what a unit needs only under a controller.
-type node struct {
-	needs      []*unit // what it is directly after
-	stated     int     // how many of needs, from the first, were named; AfterEarlier gave the rest
-	neededBy   []*unit
-	waitingFor int  // how many of needs have yet to come up in this run
-	passed     bool // it has been up in this run
-	held       bool // a restart is waiting for its parts to stop
+// cycle is one start of a controller and the stop that follows. The controller's lock
+// guards it.
+type cycle struct {
+	began   time.Time
+	order   []*member // the start order
+	log     *eventLog
+	changes notifier // of the progress of the start or the stop
 
-	launchedAt          time.Time // of its first generation in this run
-	startTook, stopTook time.Duration
+	// The start.
+	opened     int   // how much of order is in the phases that have begun
+	notUp      int   // how many of those have yet to come up
+	workDone   error // the cause of the stop, once a service with EndsProgram is done
+	stopChecks context.CancelFunc
+
+	// Restarts: see advanceRestarts.
+	queued    []*member
+	blocked   int // how many services are in stateBlocked
+	advancing bool
+
+	// The stop.
+	stopBegan  time.Time
+	stopEnd    time.Time // when it must be over
+	lastToStop int       // the position of the last service that needs time to stop
+	outcome    Outcome
+	ended      chan struct{} // closed once outcome is final
 }
 
-func (n *node) time(kind EventKind, d time.Duration) {
-	switch {
-	case kind == EventReady && !n.passed:
-		n.startTook = d
-	case kind == EventStopped, kind == EventAbandoned:
-		n.stopTook = d
-	}
-}
+func newCycle() *cycle { return &cycle{ended: make(chan struct{}), stopChecks: func() {}} }
 
 // NewController returns a controller with no services.
 func NewController(opts ...ControllerOption) *Controller {
@@ -61,13 +69,12 @@ func NewController(opts ...ControllerOption) *Controller {
 		probes:   probes.NewRegistry(),
 		settings: settings{logger: slog.Default(), startLimit: DefaultStartLimit, stopLimit: DefaultStopLimit},
 		since:    time.Now(),
-		byName:   map[string]*unit{},
-		run:      newRun(),
+		byName:   map[string]*member{},
+		cycle:    newCycle(),
 	}
-	c.layer = c
-	c.history = c.stream.remember()
+	c.keepHistory()
 	c.probes.Hold("not started")
-	c.report = c.probes.Source(c.results)
+	c.probesChanged = c.probes.Source(c.results)
 	// Neither can fail on a new controller.
 	_ = c.probes.Section("lifecycle", func() any { return c.Status() })
 	_ = c.Configure(opts...)
@@ -99,108 +106,114 @@ func (c *Controller) Configure(opts ...ControllerOption) error {
 // Register adds a required service to a controller that is not running. The
 // names given to [After] are checked by Start and [Controller.Validate].
 func (c *Controller) Register(name string, svc Service, opts ...Option) error {
-	u, err := newUnit(&c.group, name, svc, opts)
-	if err != nil {
-		return err
-	}
-	if err := c.add(u); err != nil {
-		return err
-	}
-	u.bind()
-	return nil
+	return c.register(name, svc, opts, false)
 }
 
-func (c *Controller) add(u *unit) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.state.running() {
-		return u.errorf("cannot register", errors.New("the controller is running (attach it to a Supervisor instead)"))
-	}
-	if c.byName[u.name] != nil {
-		return u.errorf("cannot register", ErrDuplicate)
-	}
-	if err := u.addChecks(c.probes); err != nil {
+// Replace is Register for a name that is in use. The new service takes the place of the
+// old one in the order of registration.
+func (c *Controller) Replace(name string, svc Service, opts ...Option) error {
+	return c.register(name, svc, opts, true)
+}
+
+func (c *Controller) register(name string, svc Service, opts []Option, replacing bool) error {
+	m := &member{controller: c}
+	if err := m.init(&c.group, m, name, svc, opts); err != nil {
 		return err
 	}
-	u.node, u.since = &node{}, c.since
-	c.report()
-	c.units, c.byName[u.name] = append(c.units, u), u
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	old := c.byName[name]
+	switch {
+	case c.state.running():
+		return m.errorf("cannot register", errors.New("the controller is running (attach it to a Supervisor instead)"))
+	case old != nil && !replacing:
+		return m.errorf("cannot register", ErrDuplicate)
+	case old == nil && replacing:
+		return m.errorf("cannot replace", ErrNotFound)
+	case replacing:
+		old.removeChecks()
+	}
+	if err := m.addChecks(c.probes); err != nil {
+		if replacing {
+			return errors.Join(err, old.addChecks(c.probes))
+		}
+		return err
+	}
+	if replacing {
+		c.members[slices.Index(c.members, old)] = m
+	} else {
+		c.members = append(c.members, m)
+	}
+	c.byName[name], m.since = m, c.since
+	m.bind()
+	c.probesChanged()
 	return nil
 }
 
 // AddCheck adds a check that belongs to no service, to a controller that is not
 // running. It is polled from the end of the start until the stop begins.
+//
+// While a readiness check is down, the failures of services are [Excused]. builtFrom
+// names the services that the check uses, if any: it excuses neither them nor the
+// services that start before them.
 func (c *Controller) AddCheck(check probes.Check, builtFrom ...string) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.state.running() {
 		return fmt.Errorf("lifecycle: cannot add check %q while the controller is running", check.Name)
 	}
-	poller, err := c.probes.Poll(check)
-	if err == nil {
-		c.checks = append(c.checks, poller)
+	added, err := newCheck(c.probes, check)
+	if err != nil {
+		return err
 	}
-	return err
+	added.builtFrom = builtFrom
+	c.checks = append(c.checks, added)
+	return nil
 }
 
 // Restart replaces the generation of a service, and of those that are [PartOf]
 // it, and returns when the next ones are up. If ctx ends first, the restart goes
 // on. A service that restarts itself, with its own context, does not wait.
+//
+// name may also be the path of a child, such as "tenants/acme".
 func (c *Controller) Restart(ctx context.Context, name string) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	u, err := c.find(name)
-	if err != nil {
-		return err
+	u := c.findPath(name)
+	if u == nil {
+		return &ServiceError{Service: name, Err: ErrNotFound}
 	}
-	all := c.withParts(u)
-	before := make([]uint32, len(all))
-	for i, u := range all {
-		if err := u.restartable(); err != nil {
-			return err
-		}
-		before[i] = u.number
-	}
-	for _, u := range all {
-		u.node.held = true
-	}
-	c.run.held = append(c.run.held, all...)
-	c.settle()
-	if slices.ContainsFunc(all, generationOf(ctx).within) {
-		return nil
-	}
-	for i, u := range all {
-		if err := u.awaitUp(ctx, before[i]); err != nil {
-			return err
-		}
-	}
-	return nil
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return u.layer.restartAndWait(ctx, true)
 }
 
 // Fail stops the current generation of a service as if it had failed with err,
 // and does not wait. It is for tests and drills.
 func (c *Controller) Fail(name string, err error) error {
-	err = fmt.Errorf("made to fail: %w", err)
+	f := &failure{err: fmt.Errorf("made to fail: %w", err), began: time.Now()}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	u, refusal := c.find(name)
-	if refusal != nil {
-		return refusal
+	m := c.byName[name]
+	if m == nil {
+		return &ServiceError{Service: name, Err: ErrNotFound}
 	}
-	if !u.fail(err) {
-		return u.errorf("", fmt.Errorf("it is %v, so it cannot fail", u.state))
+	if err := m.checkProgramUp(); err != nil {
+		return err
+	}
+	taken := m.fail(f)
+	if !taken {
+		return m.errorf("", fmt.Errorf("it is %v, so it cannot fail", m.state.public()))
 	}
 	return nil
 }
 
-// find returns a service of a controller that is up.
-func (c *Controller) find(name string) (*unit, error) {
-	u := c.byName[name]
-	if u == nil {
-		return nil, &ServiceError{Service: name, Err: ErrNotFound}
+// enter moves the controller as a whole.
+func (c *Controller) enter(state State, kind EventKind, err error, took time.Duration) {
+	c.state, c.since = state, time.Now()
+	if state == Up {
+		c.probes.Release()
+	} else {
+		c.probes.Hold(state.String())
 	}
-	if c.state != Up {
-		return nil, u.errorf(fmt.Sprintf("the program is %v", c.state), ErrStopped)
-	}
-	return u, nil
+	c.stream.publish(Event{Kind: kind, Err: err, Duration: took}, notable)
+	c.cycle.changes.notify()
 }

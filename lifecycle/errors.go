@@ -30,8 +30,8 @@ var (
 	// ErrNotFound refuses a name that is not in use.
 	ErrNotFound = errors.New("no such service")
 
-	errNoReturn = errors.New("did not return")
-	errReturned = errors.New("returned without being asked to stop (a service that is meant to finish needs lifecycle.Task)")
+	errStillRunning = errors.New("its abandoned generation is still running")
+	errReturned     = errors.New("returned without being asked to stop (a service that is meant to finish needs lifecycle.Task)")
 )
 
 // ServiceError names the service that an error is about.
@@ -71,7 +71,8 @@ func (e *AbandonedError) Stack() string {
 
 func (e *AbandonedError) Error() string {
 	text := fmt.Sprintf("abandoned: still running %v after being asked to stop", e.Waited.Round(time.Millisecond))
-	if line := probes.UserLine(e.Stack()); line != "" {
+	line := probes.UserLine(e.Stack())
+	if line != "" {
 		text += ", at " + line
 	}
 	return text
@@ -92,7 +93,7 @@ func onlyCancellation(err, cause error) bool {
 	if errors.Is(cause, err) && errors.Is(err, cause) {
 		return true
 	}
-	switch e := err.(type) { //nolint:errorlint // walks the tree itself
+	switch e := err.(type) { //nolint:errorlint // this function visits each wrapped error itself
 	case nil:
 		return true
 	case stopFailure, *PanicError:
@@ -100,32 +101,33 @@ func onlyCancellation(err, cause error) bool {
 	case interface{ Unwrap() []error }:
 		return !slices.ContainsFunc(e.Unwrap(), func(e error) bool { return !onlyCancellation(e, cause) })
 	}
-	if inner := errors.Unwrap(err); inner != nil {
+	inner := errors.Unwrap(err)
+	if inner != nil {
 		return onlyCancellation(inner, cause)
 	}
 	return errors.Is(err, context.Canceled)
 }
 
-// frozen returns err with its text worked out, so that the text can be read
+// withFixedText returns err with its text worked out, so that the text can be read
 // under a lock without running user code.
-func frozen(err error) error { return fmt.Errorf("%w", err) }
+func withFixedText(err error) error { return fmt.Errorf("%w", err) }
 
-// mostNamed bounds the names in one message.
-const mostNamed = 10
+// maxNamed bounds the names in one message.
+const maxNamed = 10
 
 // listNames joins the first names of total, and counts the rest.
 func listNames(names []string, total int, sep string) string {
-	names = names[:min(len(names), mostNamed)]
-	if more := total - len(names); more > 0 {
-		return fmt.Sprintf("%s%sand %d more", strings.Join(names, sep), sep, more)
+	names = names[:min(len(names), maxNamed)]
+	if total > len(names) {
+		return fmt.Sprintf("%s%sand %d more", strings.Join(names, sep), sep, total-len(names))
 	}
 	return strings.Join(names, sep)
 }
 
 // joinSome joins the first errors, and counts the rest.
 func joinSome(errs []error) error {
-	if more := len(errs) - mostNamed; more > 0 {
-		errs = append(errs[:mostNamed], fmt.Errorf("and %d more", more))
+	if len(errs) > maxNamed {
+		errs = append(errs[:maxNamed], fmt.Errorf("and %d more", len(errs)-maxNamed))
 	}
 	return errors.Join(errs...)
 }

@@ -4,8 +4,6 @@ import (
 	"context"
 	"iter"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 )
 
@@ -52,7 +50,7 @@ type Event struct {
 // from this call until ctx ends. A reader that falls more than 4,096 events behind
 // loses the oldest and is told in [Event.Lost]; it never delays a service.
 func (c *Controller) Events(ctx context.Context) iter.Seq[Event] {
-	r := c.stream.subscribe(childRoutine, readerCapacity)
+	r := c.stream.subscribe(childRoutine, readerCapacity, nil)
 	context.AfterFunc(ctx, r.close)
 	return r.all
 }
@@ -62,18 +60,17 @@ func (c *Controller) Events(ctx context.Context) iter.Seq[Event] {
 // of children.
 func (c *Controller) History() []Event {
 	c.stream.mu.Lock()
-	all := slices.Concat(c.history[0].held(), c.history[1].held())
+	all := slices.Concat(c.ownHistory.buffered(), c.childHistory.buffered())
 	c.stream.mu.Unlock()
 	slices.SortStableFunc(all, func(a, b Event) int { return a.Time.Compare(b.Time) })
 	return all
 }
 
-// remember keeps children's events apart, since the failure of one service can bring
-// on thousands of them, and must not be crowded out. Nothing may be publishing yet.
-func (s *stream) remember() [2]*reader {
-	own, children := s.subscribe(routine, historyCapacity), s.subscribe(notable, historyCapacity)
-	own.skipsChildren, children.skipsOwn = true, true
-	return [2]*reader{own, children}
+// keepHistory keeps the children's events apart, since the failure of one service can
+// cause thousands of them, which would push that failure out of the history.
+func (c *Controller) keepHistory() {
+	c.ownHistory = c.stream.subscribe(routine, historyCapacity, func(e Event) bool { return e.Child == "" })
+	c.childHistory = c.stream.subscribe(notable, historyCapacity, func(e Event) bool { return e.Child != "" })
 }
 
 const (
@@ -82,149 +79,31 @@ const (
 	slowStop        = time.Second
 )
 
-// weight lets a reader pass over routine events, so that they cost nothing to
-// publish and cannot crowd a failure out of its buffer.
-type weight uint8
-
-const (
-	childRoutine weight = iota
-	routine
-	notable
-)
-
+// emit publishes an event about the unit, if anyone reads events of its importance.
 func (u *unit) emit(kind EventKind, err error, d time.Duration) {
-	w := notable
-	switch {
-	case kind == EventReady && u.past != nil && u.past.restarts > 0:
-	case kind == EventStarted, kind == EventReady, kind == EventStopped && err == nil && d < slowStop:
-		w = routine
-		if u.node == nil {
-			w = childRoutine
-		}
+	u.layer.beforeEvent()
+	recovered := kind == EventReady && u.record != nil && u.record.restarts > 0
+	cleanStop := kind == EventStopped && err == nil && d < slowStop
+	level := notable
+	if kind == EventStarted || kind == EventReady && !recovered || cleanStop {
+		level = u.scope.routineImportance()
 	}
-	if u.node != nil {
-		u.node.time(kind, d)
-		u.scope.controller.report() // or a reader could find the probes behind the event
-	}
-	if u.scope.stream.wanted[w].Load() > 0 {
-		u.publish(kind, err, d, w)
+	if u.scope.stream.wanted[level].Load() > 0 {
+		u.publish(kind, err, d, level)
 	}
 }
 
 //go:noinline
-func (u *unit) publish(kind EventKind, err error, d time.Duration, w weight) {
+func (u *unit) publish(kind EventKind, err error, d time.Duration, level importance) {
 	// Inlined, the Event would enlarge the stack of every child that calls ready.
-	u.scope.stream.publish(u.event(kind, err, d), w)
+	u.scope.stream.publish(u.event(kind, err, d), level)
 }
 
 func (u *unit) event(kind EventKind, err error, d time.Duration) Event {
 	e := Event{Kind: kind, Generation: int(u.number), Duration: d, Err: err}
 	e.Service, e.Child = u.scope.names(u.name)
-	if u.past != nil {
-		e.Failures = u.past.streak
+	if u.record != nil {
+		e.Failures = u.record.inARow
 	}
 	return e
-}
-
-// stream hands events to readers.
-type stream struct {
-	wanted [notable + 1]atomic.Int32 // how many readers take each weight
-
-	mu      sync.Mutex // guards readers and their buffers, and orders events
-	readers []*reader
-}
-
-// reader buffers events for one consumer, dropping the oldest when full.
-type reader struct {
-	stream   *stream
-	least    weight
-	capacity int
-
-	skipsOwn, skipsChildren bool
-
-	ring    []Event
-	first   int
-	lost    int
-	closed  bool
-	arrived signal
-	waiting bool   // the consumer has dealt with all that it has taken
-	idle    signal // of waiting
-}
-
-func (s *stream) subscribe(least weight, capacity int) *reader {
-	r := &reader{stream: s, least: least, capacity: capacity}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.readers = append(s.readers, r)
-	s.count(least, 1)
-	return r
-}
-
-func (s *stream) count(least weight, by int32) {
-	for w := least; w <= notable; w++ {
-		s.wanted[w].Add(by)
-	}
-}
-
-func (s *stream) publish(e Event, w weight) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	e.Time = time.Now()
-	for _, r := range s.readers {
-		switch {
-		case w < r.least, r.skipsOwn && e.Child == "", r.skipsChildren && e.Child != "":
-			continue
-		case len(r.ring) < r.capacity:
-			r.ring = append(r.ring, e)
-		default:
-			r.ring[r.first] = e
-			r.first = (r.first + 1) % r.capacity
-			r.lost++
-		}
-		r.arrived.notify()
-	}
-}
-
-// close ends the subscription; what is buffered can still be read.
-func (r *reader) close() {
-	s := r.stream
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !r.closed {
-		r.closed = true
-		s.readers = slices.DeleteFunc(s.readers, func(other *reader) bool { return other == r })
-		s.count(r.least, -1)
-		r.arrived.notify()
-	}
-}
-
-func (r *reader) held() []Event { return slices.Concat(r.ring[r.first:], r.ring[:r.first]) }
-
-// take waits for events and empties the buffer. It gives none once closed.
-func (r *reader) take() []Event {
-	mu := &r.stream.mu
-	mu.Lock()
-	defer mu.Unlock()
-	r.waiting = true
-	r.idle.notify()
-	_ = r.arrived.await(context.Background(), mu, func() bool { return len(r.ring) > 0 || r.closed })
-	r.waiting = false
-	events := r.held()
-	if len(events) > 0 {
-		events[0].Lost = r.lost
-	}
-	clear(r.ring)
-	r.ring, r.first, r.lost = r.ring[:0], 0, 0
-	return events
-}
-
-func (r *reader) all(yield func(Event) bool) {
-	defer r.close()
-	for events := r.take(); len(events) > 0; events = r.take() {
-		for _, e := range events {
-			if !yield(e) {
-				return
-			}
-		}
-	}
 }

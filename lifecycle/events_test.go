@@ -133,6 +133,6 @@ func TestABlockedLogCannotHoldTheProgram(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.ok(w.c.Configure(lifecycle.WithLogger(slog.New(slog.NewTextHandler(blockedWriter(w.release), nil)))))
 		w.register("a", idle)
-		equal(w, "the start and stop", w.timed(func() { w.start(); w.stop() }), 500*time.Millisecond)
+		equal(w, "the start and stop", w.timed(func() { w.start(); w.stop() }), 250*time.Millisecond)
 	})
 }

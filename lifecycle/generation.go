@@ -1,34 +1,31 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"runtime/pprof"
 	"sync/atomic"
 	"time"
+
+	"github.com/keelson/keelson/probes"
 )
 
-// generation is one call of a service's Run. It is also a link in the chain of
-// its own context, which is how a context tells whose work it is.
+// generation is one call of a service's Run. It is also the parent of the context that
+// Run is given, which is how any context derived from that tells whose work it is.
 type generation struct {
-	context.Context // the scope's values; never ends
+	context.Context // has the values of the scope, and never ends
 
 	labels context.Context
 	unit   *unit
 	scope  *scope
 	ctx    context.Context // what Run is given
 	cancel context.CancelCauseFunc
-	ended  atomic.Bool
-	waits  atomic.Int32 // how many of its goroutines are waiting on a handle
-	crowd  crowd
-	grace  grace
+	clock  stopClock
 
-	// The unit's lock guards the rest.
-	excused     bool // its failure came while it waited on a handle
-	wasUp       bool
-	hookStarted bool      // see runsAsHooks
-	resting     bool      // between its two hooks, with no goroutine
-	failure     error     // why it is being stopped, if that counts as its failure
-	stopBy      time.Time // when it is abandoned; zero until it is asked to stop
+	ended       atomic.Bool  // it has returned or been abandoned
+	handleWaits atomic.Int32 // how many of its goroutines are waiting on a handle
+	failure     *failure     // set, under the unit's lock, if it failed before Run returned
 }
 
 type generationKey struct{}
@@ -37,51 +34,95 @@ func (g *generation) Value(key any) any {
 	if key == (generationKey{}) {
 		return g
 	}
-	if labels := g.labels.Value(key); labels != nil {
+	labels := g.labels.Value(key)
+	if labels != nil {
 		return labels
 	}
 	return g.Context.Value(key)
 }
 
+// generationOf returns nil for a context that belongs to no service.
 func generationOf(ctx context.Context) *generation {
 	g, _ := ctx.Value(generationKey{}).(*generation)
 	return g
 }
 
-// run keeps its frame small: an idle child should fit in a minimal stack.
+// run is the generation's goroutine. It and ready keep their frames small, so that an
+// idle child fits in the smallest stack.
 func (g *generation) run() {
-	err := errNoReturn
-	defer func() { g.finish(ending(err, recover())) }()
 	pprof.SetGoroutineLabels(g.labels)
-	err = g.unit.svc.Run(g.ctx, g.ready)
-}
-
-func (g *generation) finish(err error) {
-	x := g.exit(err)
-	if g.depart(x) {
-		return
-	}
-	g.unit.mu.Lock()
-	defer g.unit.mu.Unlock()
-	g.unit.returned(g, x)
+	probes.Guard(func() error { return g.unit.svc.Run(g.ctx, g.ready) }, g.finish)
 }
 
 func (g *generation) ready() {
 	u := g.unit
 	u.mu.Lock()
-	if u.gen == g && u.state == Starting && !u.spec.task {
-		u.becomeUp(g, Up)
+	if u.gen == g && u.state == stateStarting && !u.spec.task {
+		u.becomeUp(g, stateUp)
 	}
 	u.mu.Unlock()
 }
 
-// end withdraws the generation's access to handles and ends its contexts.
-func (g *generation) end(cause error) {
-	if g.ended.Swap(true) {
-		return
+func (g *generation) finish(err error) {
+	result := g.classify(err)
+	g.end(cmp.Or(result.err, ErrStopped))
+	g.unit.mu.Lock()
+	defer g.unit.mu.Unlock()
+	g.unit.returned(g, result)
+}
+
+// runResult is how a Run ended. It is worked out before the lock is taken, since that
+// runs the error's own methods.
+type runResult struct {
+	err         error
+	clean       bool // err is nil, or says only that Run was cancelled
+	informative bool // err says more than the cause of the cancellation does
+	panicked    bool
+	unavailable bool // err wraps ErrUnavailable
+	refused     bool // err wraps ErrStopped
+}
+
+func (g *generation) classify(err error) runResult {
+	if err == nil {
+		return runResult{clean: true}
 	}
+	cause := context.Cause(g.ctx)
+	result := runResult{
+		err: err, clean: onlyCancellation(err, cause),
+		unavailable: errors.Is(err, ErrUnavailable), refused: errors.Is(err, ErrStopped),
+	}
+	result.informative = !result.clean && !errors.Is(cause, err)
+	_, result.panicked = errors.AsType[*PanicError](err)
+	// The text of an AbandonedError waits for a profile, which must not delay a stop.
+	_, namesAbandoned := errors.AsType[*AbandonedError](err)
+	if !namesAbandoned || cause == nil {
+		result.err = withFixedText(err)
+	}
+	return result
+}
+
+func (r runResult) asFailure() *failure {
+	return &failure{err: cmp.Or(r.err, errReturned), panicked: r.panicked, unavailable: r.unavailable, began: time.Now()}
+}
+
+// end takes away the generation's access to handles, and ends its contexts.
+func (g *generation) end(cause error) {
+	g.ended.Store(true)
 	g.cancel(cause)
-	g.grace.end(context.Canceled)
+	g.clock.end(context.Canceled)
+}
+
+// hasEnded is false for nil, which is a caller outside any service.
+func (g *generation) hasEnded() bool { return g != nil && g.ended.Load() }
+
+func (g *generation) path() string { return g.scope.path(g.unit.name) }
+
+// root returns the generation that g runs under at the top of the tree, or g itself.
+func (g *generation) root() *generation {
+	for g.scope.host != nil {
+		g = g.scope.host
+	}
+	return g
 }
 
 // within reports whether g is a live generation of u, or runs under one. Such a
@@ -89,7 +130,7 @@ func (g *generation) end(cause error) {
 func (g *generation) within(u *unit) bool {
 	for ; g != nil; g = g.scope.host {
 		if g.unit == u {
-			return !g.ended.Load()
+			return !g.hasEnded()
 		}
 	}
 	return false
@@ -98,7 +139,8 @@ func (g *generation) within(u *unit) bool {
 // RequestStop asks the controller that runs the service of ctx to stop, and does
 // not wait. Outside a controller it does nothing.
 func RequestStop(ctx context.Context, cause error) {
-	if g := generationOf(ctx); g != nil && g.scope.controller != nil {
+	g := generationOf(ctx)
+	if g != nil && g.scope.controller != nil {
 		g.scope.controller.RequestStop(cause)
 	}
 }
@@ -112,41 +154,45 @@ func Fail(ctx context.Context, err error) bool {
 	if g == nil {
 		return false
 	}
-	x := g.exit(inspectable(err))
-	g.unit.mu.Lock()
-	defer g.unit.mu.Unlock()
-	if g.unit.gen != g || !g.unit.fail(x.err) {
+	var f *failure
+	// The guard replaces an error that cannot be read.
+	probes.Guard(func() error { return err }, func(err error) { f = g.classify(err).asFailure() })
+	u := g.unit
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if g.hasEnded() {
 		return false
 	}
-	if g.excused = g.excused || x.excused; x.panicked {
-		g.unit.history().panics++
+	taken := u.fail(f)
+	if taken && f.panicked {
+		u.ensureRecord().panics++
 	}
-	return true
+	return taken
 }
 
 // ProgramStopping returns a channel that is closed when the controller that runs
 // the service of ctx begins to stop, which is before the drain delay and before
 // ctx ends. Outside a controller it is nil.
 func ProgramStopping(ctx context.Context) <-chan struct{} {
-	if g := generationOf(ctx); g != nil {
-		return g.scope.stopping
+	g := generationOf(ctx)
+	if g == nil {
+		return nil
 	}
-	return nil
+	return g.scope.stopping
 }
 
 // Announce records the address at which the service of ctx listens, for the
 // start's log line and [ServiceStatus].
 func Announce(ctx context.Context, address string) {
-	if g := generationOf(ctx); g != nil {
-		g.unit.mu.Lock()
-		defer g.unit.mu.Unlock()
-		g.unit.history().address = address
+	g := generationOf(ctx)
+	if g == nil {
+		return
 	}
+	g.unit.mu.Lock()
+	defer g.unit.mu.Unlock()
+	g.unit.ensureRecord().address = address
 }
 
 // Ended reports whether ctx belongs to a generation that has returned or been
 // abandoned. One that has only been asked to stop has not ended.
-func Ended(ctx context.Context) bool {
-	g := generationOf(ctx)
-	return g != nil && g.ended.Load()
-}
+func Ended(ctx context.Context) bool { return generationOf(ctx).hasEnded() }

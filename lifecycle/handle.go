@@ -3,13 +3,14 @@ package lifecycle
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
 
 // Handle is a stable reference to a value that each generation of a service builds
 // anew, such as a connection. Constructors can be given it before the service has
-// run, and its users ride out a restart by waiting.
+// run, and its users wait while the service restarts.
 //
 // The service is registered with [Provides], calls Publish before ready, and calls
 // Withdraw before it tears the value down. The zero Handle is ready to use.
@@ -17,8 +18,9 @@ type Handle[T any] struct {
 	provider atomic.Pointer[unit]
 	current  atomic.Pointer[slot[T]]
 
-	mu        sync.Mutex // guards published
-	published signal
+	mu        sync.Mutex // guards the rest, and the changes of current
+	leased    []*slot[T] // earlier values that may still have leases
+	published notifier
 }
 
 // AnyHandle is a *[Handle] of any type.
@@ -28,19 +30,27 @@ func (h *Handle[T]) bind(u *unit) { h.provider.Store(u) }
 
 // slot is one published value.
 type slot[T any] struct {
-	value  T
-	gen    *generation  // nil if published outside any service
-	leases atomic.Int64 // plus withdrawn, once it is
-	idle   chan struct{}
-	once   sync.Once
+	value     T
+	publisher *generation   // nil if published outside any service
+	leases    atomic.Int64  // plus withdrawn, once it is
+	idle      chan struct{} // closed once it is withdrawn and has no leases
+	closeIdle sync.Once
 }
 
+// withdrawn is added to a slot's count of leases, so that taking a lease and finding
+// out whether that is still allowed are one atomic step.
 const withdrawn = 1 << 62
 
 func (s *slot[T]) release() {
 	if s.leases.Add(-1) == withdrawn {
-		s.once.Do(func() { close(s.idle) })
+		s.closeIdle.Do(func() { close(s.idle) })
 	}
+}
+
+// belongsTo reports whether caller may withdraw the slot. A generation that has ended
+// may touch only its own values, and a live one does not wait for those of the ended.
+func (s *slot[T]) belongsTo(caller *generation) bool {
+	return caller == nil || caller == s.publisher || !caller.hasEnded() && !s.publisher.hasEnded()
 }
 
 // Lease is the use of a handle's value. Until it is released, the provider's
@@ -53,42 +63,58 @@ func (l Lease[T]) Value() T { return l.slot.value }
 // Release ends the lease. It must be called exactly once.
 func (l Lease[T]) Release() { l.slot.release() }
 
-// Publish makes v the handle's value until Withdraw, or until the generation of
-// ctx ends.
+// Publish makes v the handle's value until Withdraw, the next Publish, or the end of
+// the generation of ctx. Withdraw also waits for the leases of a value that v replaces.
 func (h *Handle[T]) Publish(ctx context.Context, v T) {
 	g := generationOf(ctx)
-	if g != nil {
-		if g.ended.Load() {
-			return
-		}
-		h.bind(g.unit)
-	}
-	h.current.Store(&slot[T]{value: v, gen: g, idle: make(chan struct{})})
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if g.hasEnded() {
+		return
+	}
+	if g != nil {
+		h.bind(g.unit)
+	}
+	h.replace(&slot[T]{value: v, publisher: g, idle: make(chan struct{})})
 	h.published.notify()
 }
 
+// replace makes next, which may be nil, the current slot. It needs h.mu.
+func (h *Handle[T]) replace(next *slot[T]) {
+	old := h.current.Swap(next)
+	if old != nil {
+		old.leases.Add(withdrawn + 1)
+		old.release()
+		h.leased = append(h.leased, old)
+	}
+	h.leased = slices.DeleteFunc(h.leased, func(s *slot[T]) bool { return isClosed(s.idle) })
+}
+
 // Withdraw makes new users wait for the next Publish, and returns when every lease
-// has been released, or with an error when ctx, usually a [StopContext], ends.
+// has been released, or with an error when ctx, usually a [StopContext], ends. It never
+// removes what a later generation than that of ctx has published.
 func (h *Handle[T]) Withdraw(ctx context.Context) error {
-	s := h.current.Load()
-	if s == nil || !h.current.CompareAndSwap(s, nil) {
-		return nil
+	caller := generationOf(ctx)
+	h.mu.Lock()
+	current := h.current.Load()
+	if current != nil && current.belongsTo(caller) {
+		h.replace(nil)
 	}
-	s.leases.Add(withdrawn + 1)
-	s.release()
-	if u := h.provider.Load(); u != nil {
-		u.mu.Lock()
-		u.watched.notify()
-		u.mu.Unlock()
+	own := slices.DeleteFunc(slices.Clone(h.leased), func(s *slot[T]) bool { return !s.belongsTo(caller) })
+	h.mu.Unlock()
+
+	var held int64
+	for _, s := range own {
+		select {
+		case <-s.idle:
+		case <-ctx.Done():
+		}
+		if !isClosed(s.idle) {
+			held += s.leases.Load() - withdrawn
+		}
 	}
-	select {
-	case <-s.idle:
-	case <-ctx.Done():
-	}
-	if !closed(s.idle) {
-		return fmt.Errorf("%d leases are still held: %w", s.leases.Load()-withdrawn, ctx.Err())
+	if held > 0 {
+		return fmt.Errorf("%d leases are still held: %w", held, ctx.Err())
 	}
 	return nil
 }
@@ -113,7 +139,7 @@ func (h *Handle[T]) Use(ctx context.Context, f func(T) error) error {
 func (h *Handle[T]) Acquire(ctx context.Context) (Lease[T], error) {
 	caller := generationOf(ctx)
 	for {
-		if caller != nil && caller.ended.Load() {
+		if caller.hasEnded() {
 			return Lease[T]{}, h.refusal(caller, ErrGenerationEnded)
 		}
 		s := h.live()
@@ -131,34 +157,35 @@ func (h *Handle[T]) Acquire(ctx context.Context) (Lease[T], error) {
 }
 
 func (h *Handle[T]) live() *slot[T] {
-	if s := h.current.Load(); s != nil && (s.gen == nil || !s.gen.ended.Load()) {
-		return s
+	s := h.current.Load()
+	if s == nil || s.publisher.hasEnded() {
+		return nil
 	}
-	return nil
+	return s
 }
 
-// wait returns nil when it is worth looking again.
+// wait returns nil when something has changed, so that there may be a value now.
 func (h *Handle[T]) wait(ctx context.Context, caller *generation) error {
 	h.mu.Lock()
 	published := h.published.next()
 	h.mu.Unlock()
-	changes, never := prospects(h.provider.Load(), caller)
+	providerChanged, serviceChanged, never := watchProvider(h.provider.Load(), caller)
 	if h.live() != nil {
 		return nil
 	}
 	if never != "" {
-		return hopeless(never)
+		return neverPublished(never)
 	}
 	if caller != nil {
-		caller.waits.Add(1)
-		defer caller.waits.Add(-1)
+		caller.handleWaits.Add(1)
+		defer caller.handleWaits.Add(-1)
 	}
 	select {
 	case <-published:
-	case <-changes[0]:
-	case <-changes[1]:
+	case <-providerChanged:
+	case <-serviceChanged:
 	case <-ctx.Done():
-		if caller != nil && caller.ctx.Err() != nil { // the caller is being stopped: nobody's fault
+		if caller != nil && caller.ctx.Err() != nil { // the caller is being stopped, which is not the provider's fault
 			return ctx.Err()
 		}
 		return fmt.Errorf("%w: %w", ErrUnavailable, ctx.Err())
@@ -166,56 +193,43 @@ func (h *Handle[T]) wait(ctx context.Context, caller *generation) error {
 	return nil
 }
 
-// prospects returns channels for the next change of the provider and of the
-// controller's service above it, and why it will never publish for this caller.
-func prospects(provider *unit, caller *generation) (changes [2]<-chan struct{}, never string) {
-	if provider == nil {
-		if caller == nil {
-			never = "it has not been registered or started"
-		}
-		return changes, never
+// watchProvider returns channels for the next change of the provider and, if that is a
+// child, of the controller's service above it. It also says why the provider will never
+// publish for this caller, if that is so.
+func watchProvider(provider *unit, caller *generation) (providerChanged, serviceChanged <-chan struct{}, never string) {
+	if provider == nil && caller == nil {
+		return nil, nil, "it has not been registered or started"
 	}
-	for u, i := provider, 0; u != nil && never == ""; i = 1 {
+	for u := provider; u != nil && never == ""; u = u.layer.host() {
 		u.mu.Lock()
-		changes[i], never = u.watched.next(), u.whyNeverFor(caller)
+		serviceChanged = u.changes.next()
+		if u.state.lost() || u.state == stateDone {
+			never = "it is " + u.state.public().String()
+		} else {
+			never = u.layer.whyNeverUp(caller)
+		}
 		u.mu.Unlock()
-		above, nested := u.layer.(*Supervisor)
-		if !nested {
-			break
-		}
-		u = above.host.Load()
-	}
-	return changes, never
-}
-
-func (u *unit) whyNeverFor(caller *generation) string {
-	switch {
-	case u.state.lost(), u.state == Done:
-		return "it is " + u.state.String()
-	case u.state == Pending && caller != nil && caller.unit.group == u.group && u.node != nil && !caller.unit.node.passed:
-		if phase := caller.unit.spec.phase; u.spec.phase > phase {
-			return fmt.Sprintf("it starts in phase %v, which waits for phase %v", u.spec.phase, phase)
-		}
-		if u.findNeed(false, func(need *unit) bool { return need == caller.unit }) != nil {
-			return "it does not start until " + caller.unit.name + " is up"
+		if u == provider {
+			providerChanged = serviceChanged
 		}
 	}
-	return u.layer.whyNever(u)
+	return providerChanged, serviceChanged, never
 }
 
 func (h *Handle[T]) refusal(caller *generation, err error) error {
-	who, whom := "the caller", fmt.Sprintf("the provider of %T", h)
+	user, provider := "the caller", fmt.Sprintf("the provider of %T", h)
 	if caller != nil {
-		who = caller.scope.path(caller.unit.name)
+		user = caller.path()
 	}
-	if u := h.provider.Load(); u != nil {
-		whom = u.name
+	u := h.provider.Load()
+	if u != nil {
+		provider = u.name
 	}
-	return fmt.Errorf("%s cannot use %s: %w", who, whom, err)
+	return fmt.Errorf("%s cannot use %s: %w", user, provider, err)
 }
 
-// hopeless is a wait that could never end.
-type hopeless string
+// neverPublished is the reason why a wait for a handle's value could never end.
+type neverPublished string
 
-func (h hopeless) Error() string      { return string(h) }
-func (hopeless) Is(target error) bool { return target == ErrStopped }
+func (e neverPublished) Error() string      { return string(e) }
+func (neverPublished) Is(target error) bool { return target == ErrStopped }

@@ -5,61 +5,98 @@ import (
 	"errors"
 	"log/slog"
 	"math/bits"
+	"sync"
 	"time"
 )
 
-// logPatience bounds how long Start and Stop wait for their lines to be written,
-// so that a blocked log cannot hold the program. The lines of a bad stop get
-// longer: they may be waiting for a stack, and are all that the operator will have.
+// How long Start and Stop wait for their lines to be written. The lines of a stop with
+// errors get longer, since they may be waiting for a stack and are all that the
+// operator will have. Nothing waits for a log that is blocked, which is one whose
+// current write has lasted for logWait.
 const (
-	logPatience    = 250 * time.Millisecond
-	badLogPatience = 3 * time.Second
+	logWait      = 250 * time.Millisecond
+	errorLogWait = 3 * time.Second
 )
 
-// journal is the reader that logs one run's events.
-type journal struct {
+// eventLog writes the events of one cycle to the logger, on a goroutine of its own, so
+// that a slow logger delays no service.
+type eventLog struct {
 	controller *Controller
+	ctx        context.Context
 	logger     *slog.Logger
-	events     *reader
-	started    chan struct{} // closed once the start's line is written
-	done       chan struct{} // closed once every line is
+	events     *eventReader
+
+	mu           sync.Mutex // guards the rest
+	handled      int        // how many events have been written, skipped or lost
+	writingSince time.Time  // zero unless it is inside the logger
+	progress     notifier
 }
 
-func (c *Controller) openJournal(ctx context.Context) *journal {
-	logger, least := c.settings.logger, notable
-	if logger.Enabled(ctx, slog.LevelDebug) {
+func (c *Controller) openLog(ctx context.Context) *eventLog {
+	l := &eventLog{controller: c, ctx: ctx, logger: c.settings.logger}
+	least := notable
+	if l.logger.Enabled(ctx, slog.LevelDebug) {
 		least = childRoutine
 	}
-	j := &journal{c, logger, c.stream.subscribe(least, readerCapacity), make(chan struct{}), make(chan struct{})}
+	l.events = c.stream.subscribe(least, readerCapacity, nil)
 	go func() {
-		defer close(j.done)
-		for e := range j.events.all {
-			j.write(ctx, e)
+		for e := range l.events.all {
+			l.logEvent(e)
+			l.update(func() { l.handled += 1 + e.Lost })
 		}
 	}()
-	return j
+	return l
 }
 
-// awaitLine waits for written, but not beyond most.
-func awaitLine(written <-chan struct{}, most time.Duration) {
-	timer := time.NewTimer(most)
-	defer timer.Stop()
-	select {
-	case <-written:
-	case <-timer.C:
+// FlushLog returns once the lines of all events so far have been written. It waits for
+// at most 3 s, and not at all for a log that has been blocked for 250 ms.
+func (c *Controller) FlushLog() {
+	c.mu.Lock()
+	log := c.cycle.log
+	c.mu.Unlock()
+	if log != nil {
+		log.flush(errorLogWait)
 	}
 }
 
-func (j *journal) write(ctx context.Context, e Event) {
+func (l *eventLog) flush(limit time.Duration) {
+	target, giveUpAt := l.events.total(), time.Now().Add(limit)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for l.handled < target {
+		until, blockedAt := giveUpAt, l.writingSince.Add(logWait)
+		if !l.writingSince.IsZero() && blockedAt.Before(until) {
+			until = blockedAt
+		}
+		if !l.progress.waitUntil(until, &l.mu) {
+			return
+		}
+	}
+}
+
+func (l *eventLog) update(change func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	change()
+	l.progress.notify()
+}
+
+func (l *eventLog) write(level slog.Level, message string, attrs ...any) {
+	l.update(func() { l.writingSince = time.Now() })
+	l.logger.Log(l.ctx, level, message, attrs...)
+	l.update(func() { l.writingSince = time.Time{} })
+}
+
+func (l *eventLog) logEvent(e Event) {
 	if e.Lost > 0 {
-		j.logger.WarnContext(ctx, "the log fell behind and lost lifecycle events", "lost", e.Lost)
+		l.write(slog.LevelWarn, "the log fell behind and lost lifecycle events", "lost", e.Lost)
 	}
 	if e.Service == "" && e.Child == "" {
-		j.writeProgram(ctx, e)
+		l.logProgramEvent(e)
 		return
 	}
 	level, message, duration := describe(e)
-	if !j.logger.Enabled(ctx, level) {
+	if !l.logger.Enabled(l.ctx, level) {
 		return
 	}
 	attrs := []any{"service", e.Service}
@@ -76,26 +113,24 @@ func (j *journal) write(ctx context.Context, e Event) {
 	if e.Err != nil {
 		attrs = append(attrs, "error", e.Err.Error())
 	}
-	if stack := stackIn(e); stack != "" {
+	stack := stackIn(e)
+	if stack != "" {
 		attrs = append(attrs, "stack", stack)
 	}
-	j.logger.Log(ctx, level, message, attrs...)
+	l.write(level, message, attrs...)
 }
 
-func (j *journal) writeProgram(ctx context.Context, e Event) {
+func (l *eventLog) logProgramEvent(e Event) {
 	took := e.Duration.Round(time.Microsecond)
 	switch {
 	case e.Kind == EventReady:
-		defer close(j.started)
-		if j.logger.Enabled(ctx, slog.LevelInfo) {
-			j.logger.InfoContext(ctx, "started", append(j.controller.addresses(), "took", took)...)
-		}
+		l.write(slog.LevelInfo, "started", append(l.controller.addresses(), "took", took)...)
 	case e.Kind == EventStopping:
-		j.logger.InfoContext(ctx, "stopping", "reason", e.Err.Error())
+		l.write(slog.LevelInfo, "stopping", "reason", e.Err.Error())
 	case e.Kind == EventStopped && e.Err != nil:
-		j.logger.ErrorContext(ctx, "stopped", "took", took, "error", e.Err.Error())
+		l.write(slog.LevelError, "stopped", "took", took, "error", e.Err.Error())
 	case e.Kind == EventStopped:
-		j.logger.InfoContext(ctx, "stopped", "took", took)
+		l.write(slog.LevelInfo, "stopped", "took", took)
 	}
 }
 
@@ -103,7 +138,7 @@ func (j *journal) writeProgram(ctx context.Context, e Event) {
 func describe(e Event) (level slog.Level, message, duration string) {
 	level, message, duration = slog.LevelDebug, "service "+e.Kind.String(), "took"
 	// In a crash loop, only failures 1, 2, 4, 8 and so on are worth a line.
-	fresh := bits.OnesCount(uint(e.Failures)) <= 1
+	worthALine := bits.OnesCount(uint(e.Failures)) <= 1
 	switch {
 	case e.Kind == EventGaveUp, e.Kind == EventAbandoned:
 		level = slog.LevelError
@@ -111,18 +146,20 @@ func describe(e Event) (level slog.Level, message, duration string) {
 		level, message = slog.LevelError, "service failed to stop"
 	case e.Kind == EventStopped && e.Duration >= slowStop:
 		level, message = slog.LevelWarn, "service was slow to stop"
-	case e.Kind == EventFailed && fresh:
+	case e.Kind == EventFailed && worthALine:
 		level = slog.LevelWarn
 	case e.Kind == EventRestarting:
-		if duration = "in"; fresh || e.Duration == 0 {
+		duration = "in"
+		if worthALine || e.Duration == 0 {
 			level = slog.LevelInfo
 		}
-	case e.Kind == EventReady && e.Generation > 1 && fresh && (e.Child == "" || e.Failures > 0):
+	case e.Kind == EventReady && e.Generation > 1 && worthALine && (e.Child == "" || e.Failures > 0):
 		level = slog.LevelInfo
 	}
 	return level, message, duration
 }
 
+// stackIn returns the stack to log with e, unless an earlier line has had it.
 func stackIn(e Event) string {
 	if p, ok := errors.AsType[*PanicError](e.Err); ok && (e.Kind != EventGaveUp || bits.OnesCount(uint(e.Failures)) > 1) {
 		return p.Stack
@@ -138,9 +175,9 @@ func (c *Controller) addresses() []any {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var attrs []any
-	for _, u := range c.units {
-		if u.past != nil && u.past.address != "" {
-			attrs = append(attrs, u.name, u.past.address)
+	for _, m := range c.members {
+		if m.record != nil && m.record.address != "" {
+			attrs = append(attrs, m.name, m.record.address)
 		}
 	}
 	return attrs

@@ -9,7 +9,7 @@ import (
 )
 
 // Option adjusts how one service is run. One that cannot apply makes Register or
-// Attach fail.
+// Attach fail. A limit of zero means the default, as if the option were not given.
 type Option func(*spec) error
 
 // spec is a service's options. It does not change once it is built.
@@ -33,8 +33,8 @@ type spec struct {
 	controllerOnly string // an option that a supervisor cannot honour
 }
 
-// plainSpec serves every service that has no options.
-var plainSpec = &spec{phase: Core}
+// defaultSpec serves every service that has no options.
+var defaultSpec = &spec{phase: Core}
 
 // After starts the service once the named ones are up, and stops it before them.
 // They may be registered later, in the same phase or an earlier one.
@@ -83,11 +83,12 @@ func NoRestart() Option { return set(func(s *spec) { s.noRestart = true }) }
 // once Run returns nil, and its call to ready is ignored.
 func Task() Option { return set(func(s *spec) { s.task = true }) }
 
-// StartTimeout fails any generation that is not up within d.
+// StartTimeout fails any generation that is not up within d. Without it, a restart has
+// the controller's start limit, unless it is of a child that is a [Task].
 func StartTimeout(d time.Duration) Option {
 	return func(s *spec) error {
 		s.startTimeout = d
-		return positive("StartTimeout", d)
+		return notNegative("StartTimeout", d)
 	}
 }
 
@@ -96,7 +97,7 @@ func StartTimeout(d time.Duration) Option {
 func StopTimeout(d time.Duration) Option {
 	return func(s *spec) error {
 		s.stopTimeout = d
-		return positive("StopTimeout", d)
+		return notNegative("StopTimeout", d)
 	}
 }
 
@@ -112,12 +113,12 @@ func Checks(checks ...probes.Check) Option {
 }
 
 // RestartOnFailedChecks fails the generation when one of its [Checks] is down n
-// times running. They then count only toward readiness, so that an orchestrator
+// times in a row. They then count only toward readiness, so that an orchestrator
 // does not kill the program while the service restarts.
 func RestartOnFailedChecks(n int) Option {
 	return func(s *spec) error {
 		s.checkLimit = n
-		return positive("RestartOnFailedChecks", n)
+		return notNegative("RestartOnFailedChecks", n)
 	}
 }
 
@@ -148,9 +149,9 @@ func forController(name string, apply func(*spec)) Option {
 	}
 }
 
-func positive[T int | time.Duration](option string, v T) error {
-	if v <= 0 {
-		return fmt.Errorf("%s must be positive, not %v", option, v)
+func notNegative[T int | time.Duration](option string, v T) error {
+	if v < 0 {
+		return fmt.Errorf("%s must not be negative, and is %v", option, v)
 	}
 	return nil
 }
@@ -158,7 +159,7 @@ func positive[T int | time.Duration](option string, v T) error {
 func newSpec(svc Service, opts []Option) (*spec, error) {
 	configured, _ := svc.(Configured)
 	if configured == nil && len(opts) == 0 {
-		return plainSpec, nil
+		return defaultSpec, nil
 	}
 	s := &spec{phase: Core}
 	if configured != nil {

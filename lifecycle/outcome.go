@@ -7,7 +7,7 @@ import (
 	"time"
 )
 
-// Outcome is how one run of a controller ended.
+// Outcome is how a controller came to stop, and how the stop went.
 type Outcome struct {
 	// Cause is why the stop began. It is never nil.
 	Cause error
@@ -56,18 +56,19 @@ func (o Outcome) ExitCode() int {
 	return 0
 }
 
-func (r *run) conclude() {
-	o := &r.outcome
-	o.Duration = time.Since(r.stopBegan)
-	o.Services = make([]ServiceOutcome, 0, len(r.order))
+// completeOutcome is called once every service has stopped.
+func (cy *cycle) completeOutcome() {
+	o := &cy.outcome
+	o.Duration = time.Since(cy.stopBegan)
+	o.Services = make([]ServiceOutcome, 0, len(cy.order))
 	var unstarted []string
-	for _, u := range slices.Backward(r.order) {
-		s := ServiceOutcome{Name: u.name, State: u.state, StopDuration: u.node.stopTook, StopErr: u.stopErr}
-		if u.past != nil {
-			s.Failures, s.LastErr = u.past.failures, u.past.lastErr
+	for _, m := range slices.Backward(cy.order) {
+		s := ServiceOutcome{Name: m.name, State: m.state.public(), StopDuration: m.stopTook, StopErr: m.stopErr}
+		if m.record != nil {
+			s.Failures, s.LastErr = m.record.failures, m.record.lastErr
 		}
-		if u.state == Pending {
-			unstarted = append(unstarted, u.name)
+		if m.state == statePending {
+			unstarted = append(unstarted, m.name)
 		}
 		o.Services = append(o.Services, s)
 	}

@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// Validate reports what would keep Start from beginning: a limit that is not
-// positive, or an [After] that is unknown, circular or in a later phase.
+// Validate reports what would keep Start from beginning: a negative limit,
+// or an [After] that is unknown, circular or in a later phase.
 func (c *Controller) Validate() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -21,115 +21,124 @@ func (c *Controller) Validate() error {
 
 // plan links the services to what they need, and returns them in start order: by
 // phase, then by registration, but each after its needs.
-func (c *Controller) plan() ([]*unit, error) {
+func (c *Controller) plan() ([]*member, error) {
 	if err := c.settings.validate(); err != nil {
 		return nil, fmt.Errorf("lifecycle: %w", err)
 	}
-	if err := c.link(); err != nil {
+	if err := c.linkNeeds(); err != nil {
 		return nil, err
 	}
-	byPhase := slices.Clone(c.units)
-	slices.SortStableFunc(byPhase, func(a, b *unit) int { return cmp.Compare(a.spec.phase, b.spec.phase) })
+	byPhase := slices.Clone(c.members)
+	slices.SortStableFunc(byPhase, func(a, b *member) int { return cmp.Compare(a.spec.phase, b.spec.phase) })
 
-	order := make([]*unit, 0, len(c.units))
-	placed := make(map[*unit]bool, len(c.units)) // false while its needs are being placed
-	var trail []string
-	var place func(u *unit) error
-	place = func(u *unit) error {
-		if done, seen := placed[u]; done {
+	order := make([]*member, 0, len(c.members))
+	placed := make(map[*member]bool, len(c.members)) // false while its needs are being placed
+	var path []string
+	var place func(m *member) error
+	place = func(m *member) error {
+		done, seen := placed[m]
+		if done {
 			return nil
-		} else if seen {
-			circle := slices.Concat(trail[slices.Index(trail, u.name):], []string{u.name})
-			hint := ""
-			if i := slices.IndexFunc(circle, func(name string) bool { return c.byName[name].spec.afterEarlier }); i >= 0 {
-				hint = fmt.Sprintf(" (%s is after everything registered before it, so list %s sooner)", circle[i], circle[1])
-			}
-			return u.errorf("", fmt.Errorf("circular order: %s%s", strings.Join(circle, " is after "), hint))
 		}
-		placed[u], trail = false, append(trail, u.name)
-		for _, need := range u.node.needs {
+		if seen {
+			return m.errorf("", c.circularOrder(slices.Concat(path[slices.Index(path, m.name):], []string{m.name})))
+		}
+		placed[m], path = false, append(path, m.name)
+		for _, need := range m.needs {
 			if err := place(need); err != nil {
 				return err
 			}
 		}
-		placed[u], trail = true, trail[:len(trail)-1]
-		order = append(order, u)
+		placed[m], path = true, path[:len(path)-1]
+		order = append(order, m)
 		return nil
 	}
-	for _, u := range byPhase {
-		if err := place(u); err != nil {
+	for _, m := range byPhase {
+		if err := place(m); err != nil {
 			return nil, err
 		}
 	}
 	return order, nil
 }
 
-func (c *Controller) link() error {
-	for _, u := range c.units {
-		u.node.needs, u.node.neededBy = nil, nil
+func (c *Controller) circularOrder(circle []string) error {
+	hint := ""
+	i := slices.IndexFunc(circle, func(name string) bool { return c.byName[name].spec.afterEarlier })
+	if i >= 0 {
+		hint = fmt.Sprintf(" (%s is after everything registered before it, so list %s sooner)", circle[i], circle[1])
 	}
-	for _, u := range c.units {
-		for _, name := range u.spec.after {
-			switch need := c.byName[name]; {
-			case need == nil:
-				return u.errorf(fmt.Sprintf("is after %q", name), ErrNotFound)
-			case need.spec.phase > u.spec.phase:
-				return u.errorf("", fmt.Errorf("is in phase %v, so it cannot be after %q in phase %v", u.spec.phase, name, need.spec.phase))
-			default:
-				u.need(need)
+	return fmt.Errorf("circular order: %s%s", strings.Join(circle, " is after "), hint)
+}
+
+// linkNeeds turns [After] and [AfterEarlier] into needs and neededBy.
+func (c *Controller) linkNeeds() error {
+	for _, m := range c.members {
+		m.needs, m.neededBy = nil, nil
+	}
+	for _, m := range c.members {
+		for _, name := range m.spec.after {
+			need := c.byName[name]
+			if need == nil {
+				return m.errorf(fmt.Sprintf("is after %q", name), ErrNotFound)
 			}
+			if need.spec.phase > m.spec.phase {
+				return m.errorf("", fmt.Errorf("is in phase %v, so it cannot be after %q in phase %v", m.spec.phase, name, need.spec.phase))
+			}
+			m.addNeed(need)
 		}
-		u.node.stated = len(u.node.needs)
+		m.named = len(m.needs)
 	}
-	// A service that is AfterEarlier stands for all before it, so the next one needs
-	// only it and those since, and the links stay linear in number.
-	var earlier [Ingress + 1][]*unit
-	for _, u := range c.units {
-		list := &earlier[u.spec.phase]
-		if u.spec.afterEarlier {
-			*list = u.needAll(*list)
+	// To be after a service that is AfterEarlier is to be after all before it. The next
+	// such service therefore needs only that one and those since, which keeps the number
+	// of needs linear.
+	var earlier [Ingress + 1][]*member
+	for _, m := range c.members {
+		list := &earlier[m.spec.phase]
+		if m.spec.afterEarlier {
+			*list = m.addNeeds(*list)
 		}
-		*list = append(*list, u)
+		*list = append(*list, m)
 	}
 	return nil
 }
 
-func (u *unit) need(other *unit) {
-	if len(u.spec.after) == 0 || !slices.Contains(u.node.needs, other) {
-		u.node.needs, other.node.neededBy = append(u.node.needs, other), append(other.node.neededBy, u)
+func (m *member) addNeed(need *member) {
+	// Only a name given to After can be there already.
+	if len(m.spec.after) > 0 && slices.Contains(m.needs, need) {
+		return
 	}
+	m.needs = append(m.needs, need)
+	need.neededBy = append(need.neededBy, m)
 }
 
-// needAll puts u after the earlier services, but for those that are stated to be after
-// it, which it returns.
-func (u *unit) needAll(earlier []*unit) (later []*unit) {
+// addNeeds puts m after the earlier services, except for those that are [After] m,
+// which it returns.
+func (m *member) addNeeds(earlier []*member) (afterM []*member) {
 	for _, other := range earlier {
-		if len(u.node.neededBy) > 0 && other.findNeed(true, func(need *unit) bool { return need == u }) != nil {
-			later = append(later, other)
-			u.needAll(other.node.needs[other.node.stated:])
+		if len(m.neededBy) > 0 && slices.Contains(other.reach(namedNeeds), m) {
+			afterM = append(afterM, other)
+			m.addNeeds(other.needs[other.named:])
 		} else {
-			u.need(other)
+			m.addNeed(other)
 		}
 	}
-	return later
+	return afterM
 }
 
-// findNeed returns a matching service that u is after, directly or not, or nil.
-func (u *unit) findNeed(onlyStated bool, match func(*unit) bool) *unit {
-	seen := map[*unit]bool{}
-	for queue := []*unit{u}; len(queue) > 0; queue = queue[1:] {
-		needs := queue[0].node.needs
-		if onlyStated {
-			needs = needs[:queue[0].node.stated]
-		}
-		for _, need := range needs {
-			if match(need) {
-				return need
-			}
+func allNeeds(m *member) []*member   { return m.needs }
+func namedNeeds(m *member) []*member { return m.needs[:m.named] }
+
+// reach returns the needs of m, their needs and so on, nearest first.
+func (m *member) reach(needsOf func(*member) []*member) []*member {
+	seen := map[*member]bool{}
+	found := []*member{m}
+	for i := 0; i < len(found); i++ {
+		for _, need := range needsOf(found[i]) {
 			if !seen[need] {
-				seen[need], queue = true, append(queue, need)
+				seen[need] = true
+				found = append(found, need)
 			}
 		}
 	}
-	return nil
+	return found[1:]
 }

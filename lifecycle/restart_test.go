@@ -197,7 +197,7 @@ func TestChecksRunWhileTheServiceIsUpAndCanRestartIt(t *testing.T) {
 		w.readiness(probes.Down, "db/ping", "boom")
 		equal(w, "liveness", w.c.Probes().Report(probes.Liveness).Status, probes.OK)
 		time.Sleep(10 * time.Minute)
-		w.has(w.status("db").LastError, "failed 3 times running", "boom")
+		w.has(w.status("db").LastError, "failed 3 times in a row", "boom")
 		equal(w, "the polls", polls.Load(), 4)
 		sick.Store(false)
 		time.Sleep(time.Hour)

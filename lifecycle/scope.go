@@ -5,118 +5,64 @@ import (
 	"runtime/pprof"
 	"sync"
 	"time"
-
-	"github.com/keelson/keelson/probes"
 )
 
-// layer is a Controller or a Supervisor, as its services see it. Its methods are
-// called with the group's lock held.
-type layer interface {
-	// changed reacts to u's move from an earlier state.
-	changed(u *unit, from State)
-	// blocker returns something that u needs and is down, or nil.
-	blocker(u *unit) *unit
-	// released reacts to the late return of u's abandoned generation.
-	released(u *unit)
-	// whyNever explains why u, which is not up, will not be; or gives "".
-	whyNever(u *unit) string
-}
-
-// group is what the two layers have in common.
+// group is what the units of one controller or one supervisor share.
 type group struct {
-	mu    sync.Mutex // guards the layer and all its units and generations
-	layer layer
-	scope *scope // nil while the layer has never run
-
-	alarms   []*alarm // stopped, and kept for reuse
-	relaying bool     // a hook's goroutine holds the lock, and is free to take baton
-	baton    *generation
+	mu          sync.Mutex // guards the controller or supervisor, its units and their generations
+	scope       *scope     // nil until it first runs
+	spareTimers []*unitTimer
 }
 
-// scope is what the generations of one group share during one run of it. It does
-// not change once it is built.
+// scope is what a group's generations inherit. A controller builds one at each Start,
+// and a supervisor at each call of Run. It does not change once it is built.
 type scope struct {
 	ctx        context.Context // values only
-	id         string          // the label "lifecycle"
+	id         string          // the value of the label "lifecycle"
 	controller *Controller     // nil under a supervisor that is run directly
-	host       *generation     // the supervisor's own generation, if any
-	children   bool            // the group is a supervisor
-	service    string          // for children: the controller's service above them
-	prefix     string          // for children: the path of the supervisor below that service
 
-	stopLimit time.Duration
-	stopping  chan struct{} // closed when the controller begins to stop
-	probes    *probes.Registry
-	stream    *stream
-	profiler  *profiler
+	// For a supervisor's children:
+	supervised bool
+	host       *generation // the generation that runs the supervisor, if any
+	service    string      // the controller's service above them
+	prefix     string      // the path of the supervisor below that service
+
+	startLimit time.Duration // of a restart
+	stopLimit  time.Duration // of a service that is stopped alone
+	stopping   chan struct{} // closed when the controller begins to stop
+	stream     *eventStream
+	profiler   *profiler
 }
 
-// names places one of the group's units in the tree.
+// names returns [Event.Service] and [Event.Child] for one of the group's units.
 func (sc *scope) names(unit string) (service, child string) {
-	if sc.children {
+	if sc.supervised {
 		return sc.service, sc.prefix + unit
 	}
 	return unit, ""
 }
 
+// path joins the two names with a slash.
 func (sc *scope) path(unit string) string {
-	if sc.children && sc.service != "" {
-		return sc.service + "/" + sc.prefix + unit
+	service, child := sc.names(unit)
+	if service == "" || child == "" {
+		return service + child
 	}
-	return unit
+	return service + "/" + child
 }
 
 // labels returns a context that holds only the profiler labels of one of the group's
 // units. Setting them all at once is cheaper than adding to those of sc.ctx.
 func (sc *scope) labels(unit string) context.Context {
-	if sc.children {
+	if sc.supervised {
 		return pprof.WithLabels(context.Background(), pprof.Labels(labelChild, sc.prefix+unit, labelLifecycle, sc.id, labelService, sc.service))
 	}
 	return pprof.WithLabels(context.Background(), pprof.Labels(labelLifecycle, sc.id, labelService, unit))
 }
 
-func (sc *scope) programStopping() bool { return closed(sc.stopping) }
-
-func closed(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return true
-	default:
-		return false
+func (sc *scope) routineImportance() importance {
+	if sc.supervised {
+		return childRoutine
 	}
-}
-
-// signal wakes those who wait for a change, and costs nothing if none do. The
-// lock of what changes guards it.
-type signal struct{ ch chan struct{} }
-
-func (s *signal) next() <-chan struct{} {
-	if s.ch == nil {
-		s.ch = make(chan struct{})
-	}
-	return s.ch
-}
-
-func (s *signal) notify() {
-	if s.ch != nil {
-		close(s.ch)
-		s.ch = nil
-	}
-}
-
-// await gives up mu, which must be held, until done holds or ctx ends.
-func (s *signal) await(ctx context.Context, mu *sync.Mutex, done func() bool) error {
-	for !done() {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		changed := s.next()
-		mu.Unlock()
-		select {
-		case <-changed:
-		case <-ctx.Done():
-		}
-		mu.Lock()
-	}
-	return nil
+	return routine
 }

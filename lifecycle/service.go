@@ -2,9 +2,8 @@ package lifecycle
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"runtime/debug"
+
+	"github.com/keelson/keelson/probes"
 )
 
 // Service is a part of a program that runs until it is told to stop.
@@ -44,42 +43,39 @@ func (w worker) Run(ctx context.Context, ready func()) error {
 	return w(ctx)
 }
 
-// Go runs f on a new goroutine and delivers its result. A panic or
-// runtime.Goexit arrives as a [*PanicError], so that a service can fail with it
+// Hooks returns a service that calls start, is up once that succeeds, and calls
+// stop with a [StopContext] when asked to stop. Either may be nil. After a failed
+// start, stop is not called. With [Task], it is done once start has succeeded.
+func Hooks(start, stop func(context.Context) error) Service { return &hooks{start, stop} }
+
+type hooks struct{ start, stop func(context.Context) error }
+
+func (h *hooks) Run(ctx context.Context, ready func()) error {
+	if h.start != nil {
+		if err := h.start(ctx); err != nil {
+			return err
+		}
+	}
+	ready()
+	g := generationOf(ctx)
+	if g != nil && g.unit.svc == h && g.unit.spec.task {
+		return nil
+	}
+	<-ctx.Done()
+	if h.stop == nil {
+		return nil
+	}
+	if err := h.stop(StopContext(ctx)); err != nil {
+		return stopFailure{err}
+	}
+	return nil
+}
+
+// Go runs f on a new goroutine, under [probes.Guard], and delivers its result. A panic
+// or runtime.Goexit arrives as a [*PanicError], so that a service can fail with it
 // instead of crashing the program.
 func Go(f func() error) <-chan error {
 	result := make(chan error, 1)
-	go func() {
-		err := errNoReturn
-		defer func() { result <- ending(err, recover()) }()
-		err = f()
-	}()
+	go probes.Guard(f, func(err error) { result <- err })
 	return result
-}
-
-// ending turns how a function ended into an error. It must be called from a
-// deferred function, where the stack of a panic is still there to read.
-func ending(err error, recovered any) error {
-	if err == nil {
-		return nil
-	}
-	if err == errNoReturn { //nolint:errorlint // a marker that is never wrapped
-		return &PanicError{Value: recovered, Stack: string(debug.Stack())}
-	}
-	return inspectable(err)
-}
-
-// inspectable replaces an error whose own methods panic, as those of a nil pointer
-// returned as an error do.
-func inspectable(err error) (safe error) {
-	defer func() {
-		if recover() != nil {
-			safe = fmt.Errorf("returned an error that panics when read, such as a nil pointer: %s", fmt.Sprint(err))
-		}
-	}()
-	if _, slow := errors.AsType[*AbandonedError](err); slow {
-		return err // its text waits for a profile
-	}
-	_ = err.Error()
-	return err
 }

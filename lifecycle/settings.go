@@ -29,14 +29,16 @@ func WithLogger(logger *slog.Logger) ControllerOption {
 	return func(s *settings) { s.logger = cmp.Or(logger, slog.New(slog.DiscardHandler)) }
 }
 
-// WithStartLimit bounds the whole start.
+// WithStartLimit bounds the whole start, and each restart of a service or a child that
+// has no [StartTimeout]. Zero means [DefaultStartLimit].
 func WithStartLimit(d time.Duration) ControllerOption {
-	return func(s *settings) { s.startLimit = d }
+	return func(s *settings) { s.startLimit = cmp.Or(d, DefaultStartLimit) }
 }
 
-// WithStopLimit bounds the whole stop, drain delay included.
+// WithStopLimit bounds the whole stop, drain delay included. Zero means
+// [DefaultStopLimit].
 func WithStopLimit(d time.Duration) ControllerOption {
-	return func(s *settings) { s.stopLimit = d }
+	return func(s *settings) { s.stopLimit = cmp.Or(d, DefaultStopLimit) }
 }
 
 // WithDrainDelay keeps everything serving for d after the program turns unready,
@@ -53,11 +55,12 @@ func WithStayUp() ControllerOption {
 }
 
 // WithOnStop calls f, on a goroutine of its own, when a stop begins by any means
-// but [Controller.Stop]. It is given the failure that caused it, if one did.
+// but [Controller.Stop]. It is given the failure that caused it, if one did. No
+// service is asked to stop until f has returned or a second has passed.
 func WithOnStop(f func(failure error)) ControllerOption {
 	return func(s *settings) { s.onStop = f }
 }
 
 func (s *settings) validate() error {
-	return cmp.Or(positive("the start limit", s.startLimit), positive("the stop limit", s.stopLimit))
+	return cmp.Or(notNegative("the start limit", s.startLimit), notNegative("the stop limit", s.stopLimit))
 }

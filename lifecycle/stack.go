@@ -1,7 +1,7 @@
 package lifecycle
 
 import (
-	"context"
+	"iter"
 	"regexp"
 	"runtime/pprof"
 	"strconv"
@@ -24,18 +24,12 @@ type profiler struct {
 	busy sync.Mutex // held while a profile is read
 
 	mu   sync.Mutex // guards next
-	next func() map[stackOwner]string
+	next func() map[stackOwner][]string
 }
 
 // stacksOf starts a profile, and returns a function that waits for it and gives
-// the goroutines labelled as ctx is.
-func (p *profiler) stacksOf(ctx context.Context) func() string {
-	label := func(key string) string {
-		value, _ := pprof.Label(ctx, key)
-		return value
-	}
-	owner := stackOwner{label(labelLifecycle), label(labelService), label(labelChild)}
-
+// the goroutines of owner.
+func (p *profiler) stacksOf(owner stackOwner) func() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.next == nil {
@@ -43,48 +37,65 @@ func (p *profiler) stacksOf(ctx context.Context) func() string {
 		go p.next()
 	}
 	profile := p.next
-	return func() string { return profile()[owner] }
+	return func() string { return strings.Join(profile()[owner], "\n") }
 }
 
-var labelPattern = regexp.MustCompile(`"(lifecycle|service|child)":("(?:[^"\\]|\\.)*")`)
-
-func (p *profiler) read() map[stackOwner]string {
+func (p *profiler) read() map[stackOwner][]string {
 	p.busy.Lock()
 	defer p.busy.Unlock()
 	p.mu.Lock()
 	p.next = nil
 	p.mu.Unlock()
 
-	var text strings.Builder
-	_ = pprof.Lookup("goroutine").WriteTo(&text, 1) // a Builder cannot fail
-	parts := map[stackOwner][]string{}
-	for record := range strings.SplitSeq(text.String(), "\n\n") {
-		_, record, labelled := strings.Cut(record, "\n# labels: ")
-		if !labelled || strings.Contains(record, "lifecycle.(*profiler)") {
-			continue
-		}
-		header, frames, _ := strings.Cut(record, "\n")
-		labels := map[string]string{}
-		for _, m := range labelPattern.FindAllStringSubmatch(header, -1) {
-			labels[m[1]], _ = strconv.Unquote(m[2]) // pprof quotes with %q
-		}
+	stacks := map[stackOwner][]string{}
+	for labels, stack := range labelledStacks() {
 		owner := stackOwner{labels[labelLifecycle], labels[labelService], labels[labelChild]}
-		if stack := asTraceback(frames); strings.Contains(stack, "lifecycle.(*generation).run") {
-			parts[owner] = append([]string{stack}, parts[owner]...) // Run's own goroutine leads
+		if strings.Contains(stack, "lifecycle.(*generation).run") {
+			stacks[owner] = append([]string{stack}, stacks[owner]...) // Run's own goroutine comes first
 		} else {
-			parts[owner] = append(parts[owner], stack)
+			stacks[owner] = append(stacks[owner], stack)
 		}
-	}
-	stacks := make(map[stackOwner]string, len(parts))
-	for owner, all := range parts {
-		stacks[owner] = strings.Join(all, "\n") + "\n"
 	}
 	return stacks
 }
 
-var framePattern = regexp.MustCompile(`(?m)^#\t0x[0-9a-f]+\t+(.+)\+0x[0-9a-f]+\t+(.+)$`)
+// Stacks returns the stacks of the goroutines whose pprof label has the given value,
+// for a module that reports where some work is stuck. It takes a profile of every
+// goroutine, so call it rarely.
+func Stacks(label, value string) string {
+	var stacks []string
+	for labels, stack := range labelledStacks() {
+		if labels[label] == value {
+			stacks = append(stacks, stack)
+		}
+	}
+	return strings.Join(stacks, "\n")
+}
 
-// asTraceback lays a profile's frames out as a panic does.
-func asTraceback(frames string) string {
-	return framePattern.ReplaceAllString(frames, "$1\n\t$2") + "\n"
+var (
+	labelPattern = regexp.MustCompile(`"([^"]+)":("(?:[^"\\]|\\.)*")`)
+	framePattern = regexp.MustCompile(`(?m)^#\t0x[0-9a-f]+\t+(.+)\+0x[0-9a-f]+\t+(.+)$`)
+)
+
+// labelledStacks gives the labels and the stack of each other goroutine that has
+// labels. The stack is laid out as in a panic.
+func labelledStacks() iter.Seq2[map[string]string, string] {
+	var profile strings.Builder
+	_ = pprof.Lookup("goroutine").WriteTo(&profile, 1) // a Builder cannot fail
+	return func(yield func(map[string]string, string) bool) {
+		for entry := range strings.SplitSeq(profile.String(), "\n\n") {
+			_, entry, labelled := strings.Cut(entry, "\n# labels: ")
+			if !labelled || strings.Contains(entry, "runtime/pprof.writeGoroutine") {
+				continue
+			}
+			header, frames, _ := strings.Cut(entry, "\n")
+			labels := map[string]string{}
+			for _, match := range labelPattern.FindAllStringSubmatch(header, -1) {
+				labels[match[1]], _ = strconv.Unquote(match[2]) // pprof quotes with %q
+			}
+			if !yield(labels, framePattern.ReplaceAllString(frames, "$1\n\t$2")+"\n") {
+				return
+			}
+		}
+	}
 }

@@ -5,39 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"runtime/pprof"
-	"sync"
 	"time"
-
-	"github.com/keelson/keelson/probes"
 )
-
-// run is one life of a controller, from Start to the end of its stop. The
-// controller's lock guards it.
-type run struct {
-	began   time.Time
-	order   []*unit
-	waiting int // how many services are Waiting
-	journal *journal
-
-	opened  int // how much of order belongs to the phases begun so far
-	coming  int // how many of those have yet to come up
-	watched signal
-
-	held     []*unit // see settle
-	settling bool
-
-	stopChecks context.CancelFunc
-	done       error // the cause of a stop that a finished task is owed
-
-	stopBegan time.Time
-	stopBy    time.Time
-	current   *unit // whose turn it is to stop
-	unstopped int   // how much of order has yet to have its turn
-	outcome   Outcome
-	ended     chan struct{} // closed once outcome is final
-}
-
-func newRun() *run { return &run{ended: make(chan struct{}), stopChecks: func() {}} }
 
 // Start starts every service, and returns when all have come up and each check
 // has its first result. ctx bounds only the start, as the start limit does; its
@@ -47,171 +16,165 @@ func newRun() *run { return &run{ended: make(chan struct{}), stopChecks: func() 
 // Start stops what is running, with a fresh stop limit, and returns an error that
 // leads with the cause.
 func (c *Controller) Start(ctx context.Context) error {
-	c.mu.Lock()
-	r, err := c.open(ctx)
+	cy, up, err := c.start(ctx)
 	if err != nil {
-		c.mu.Unlock()
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, c.settings.startLimit)
-	defer cancel()
-	starting := func() bool { return c.run == r && c.state == Starting }
-
-	if ctx.Err() == nil {
-		c.advance()
-	}
-	err = r.watched.await(ctx, &c.mu, func() bool { return !starting() || r.coming == 0 && r.opened == len(r.order) })
-	if err != nil {
-		c.beginStop(c.timedOut(err), true, 0)
-	}
-	up := starting()
 	if up {
-		c.finishStart(ctx, r)
-	}
-	c.mu.Unlock()
-
-	if up {
-		awaitLine(r.journal.started, logPatience)
+		cy.log.flush(logWait)
 		return nil
 	}
-	<-r.ended
-	if r.outcome.Failure != nil {
-		return r.outcome.Err()
+	<-cy.ended
+	if cy.outcome.Failure != nil {
+		return cy.outcome.Err()
 	}
-	return errors.Join(fmt.Errorf("the start was interrupted: %w", r.outcome.Cause), r.outcome.StopErr())
+	return errors.Join(fmt.Errorf("the start was interrupted: %w", cy.outcome.Cause), cy.outcome.StopErr())
 }
 
-// open begins a run.
-func (c *Controller) open(ctx context.Context) (*run, error) {
+// start returns once the program is up or has begun to stop.
+func (c *Controller) start(ctx context.Context) (cy *cycle, up bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.beginCycle(ctx); err != nil {
+		return nil, false, err
+	}
+	cy = c.cycle
+	ctx, cancel := context.WithTimeout(ctx, c.settings.startLimit)
+	defer cancel()
+	if ctx.Err() == nil {
+		c.startNextPhase()
+	}
+
+	interrupted := func() bool { return c.cycle != cy || c.state != Starting }
+	err = cy.changes.await(ctx, &c.mu, func() bool { return interrupted() || cy.notUp == 0 && cy.opened == len(cy.order) })
+	if err != nil {
+		c.failProgram(c.blameSlowStarters(err))
+	}
+	if interrupted() {
+		return cy, false, nil
+	}
+	c.enter(Up, EventReady, nil, time.Since(cy.began))
+	if cy.workDone != nil {
+		c.requestStop(cy.workDone)
+	} else {
+		c.awaitFirstResults(ctx)
+	}
+	return cy, true, nil
+}
+
+// beginCycle resets the services, and moves the controller to Starting.
+func (c *Controller) beginCycle(ctx context.Context) error {
 	if c.state.running() {
-		return nil, fmt.Errorf("lifecycle: cannot start a controller that is %v", c.state)
+		return fmt.Errorf("lifecycle: cannot start a controller that is %v", c.state)
 	}
 	order, err := c.plan()
-	for _, u := range order {
-		if u.gen != nil {
-			err = u.errorf("cannot start", errors.New("its abandoned generation is still running"))
+	for _, m := range order {
+		if m.gen != nil {
+			err = m.errorf("cannot start", errStillRunning)
 		}
 	}
-	if c.state == Stopped || closed(c.run.ended) {
-		c.run = newRun()
+	if c.state == Stopped || isClosed(c.cycle.ended) {
+		c.cycle = newCycle()
 	}
-	r := c.run
+	cy := c.cycle
 	if err != nil {
-		r.outcome = Outcome{Cause: err, Failure: err}
-		close(r.ended)
-		return nil, err
+		cy.outcome = Outcome{Cause: err, Failure: err}
+		close(cy.ended)
+		return err
 	}
 
 	values := pprof.WithLabels(context.WithoutCancel(ctx), pprof.Labels(labelLifecycle, c.ID()))
 	c.scope = &scope{
-		ctx: values, id: c.ID(), controller: c, stopLimit: c.settings.stopLimit, stopping: make(chan struct{}),
-		probes: c.probes, stream: &c.stream, profiler: &c.profiler,
+		ctx: values, id: c.ID(), controller: c, startLimit: c.settings.startLimit, stopLimit: c.settings.stopLimit,
+		stopping: make(chan struct{}), stream: &c.stream, profiler: &c.profiler,
 	}
-	r.began, r.order, r.journal = time.Now(), order, c.openJournal(values)
-	for _, u := range order {
-		u.final.Store(false)
-		u.state, u.since, u.stopErr = Pending, r.began, nil
-		*u.node = node{needs: u.node.needs, stated: u.node.stated, neededBy: u.node.neededBy, waitingFor: len(u.node.needs)}
-		if p := u.past; p != nil {
-			p.streak, p.counted, p.failures, p.lastErr = 0, 0, 0, nil
+	cy.began, cy.order, cy.log = time.Now(), order, c.openLog(values)
+	for i, m := range order {
+		m.retired.Store(false)
+		m.state, m.since, m.stopErr = statePending, cy.began, nil
+		m.memberCycle = memberCycle{position: i, needsNotUp: len(m.needs)}
+		m.resetRestartRule()
+		if m.record != nil {
+			m.record.failures, m.record.lastErr = 0, nil
 		}
 	}
 	c.enter(Starting, EventStarted, nil, 0)
-	if cause := c.signal; cause != nil {
-		c.signal = nil
-		c.beginStop(cause, false, 0)
+	if c.earlySignal != nil {
+		c.requestStop(c.earlySignal)
+		c.earlySignal = nil
 	}
-	return r, nil
+	return nil
 }
 
-// enter moves the controller as a whole.
-func (c *Controller) enter(state State, kind EventKind, err error, took time.Duration) {
-	c.state, c.since = state, time.Now()
-	if state == Up {
-		c.probes.Release()
-	} else {
-		c.probes.Hold(state.String())
-	}
-	c.stream.publish(Event{Kind: kind, Err: err, Duration: took}, notable)
-	c.run.watched.notify()
-}
-
-// advance begins the next phase once the last is up.
-func (c *Controller) advance() {
-	r := c.run
-	if r.coming > 0 || c.state != Starting {
+// startNextPhase begins the next phase if all of the current one is up.
+func (c *Controller) startNextPhase() {
+	cy := c.cycle
+	if cy.notUp > 0 || c.state != Starting {
 		return
 	}
-	if r.opened == len(r.order) {
-		r.watched.notify()
+	if cy.opened == len(cy.order) {
+		cy.changes.notify()
 		return
 	}
-	for phase := r.order[r.opened].spec.phase; r.opened < len(r.order) && r.order[r.opened].spec.phase == phase; r.opened++ {
-		r.coming++
-		c.launchIfFree(r.order[r.opened])
+	phase := cy.order[cy.opened].spec.phase
+	for _, m := range cy.order[cy.opened:] {
+		if m.spec.phase != phase {
+			break
+		}
+		cy.opened++
+		cy.notUp++
+		c.launchIfNeedsUp(m)
 	}
 }
 
-func (c *Controller) launchIfFree(u *unit) {
-	if u.node.waitingFor == 0 && c.state == Starting {
-		u.launch()
-		u.node.launchedAt = u.since
+func (c *Controller) launchIfNeedsUp(m *member) {
+	if m.needsNotUp == 0 && c.state == Starting {
+		m.launch()
+		m.launchedAt = m.since
 	}
 }
 
-// passed lets go what was waiting for u to come up for the first time.
-func (c *Controller) passed(u *unit) {
-	u.node.passed = true
-	for _, next := range u.node.neededBy {
-		if next.node.waitingFor--; next.spec.phase == u.spec.phase {
-			c.launchIfFree(next)
+// startDependents starts what was waiting for m to come up for the first time.
+func (c *Controller) startDependents(m *member) {
+	for _, dependent := range m.neededBy {
+		dependent.needsNotUp--
+		if dependent.spec.phase == m.spec.phase {
+			c.launchIfNeedsUp(dependent)
 		}
 	}
-	c.run.coming--
-	c.advance()
+	c.cycle.notUp--
+	c.startNextPhase()
 }
 
-// finishStart turns the program ready. It gives up the lock while it waits for
-// the first results of checks.
-func (c *Controller) finishStart(ctx context.Context, r *run) {
-	c.enter(Up, EventReady, nil, time.Since(r.began))
-	if r.done != nil {
-		c.beginStop(r.done, false, 0)
-		return
+// awaitFirstResults begins to poll the program's own checks, and waits until those and
+// the services' have each answered once. It releases the lock while it waits.
+func (c *Controller) awaitFirstResults(ctx context.Context) {
+	cy := c.cycle
+	polling, stopChecks := context.WithCancel(c.scope.ctx)
+	cy.stopChecks = stopChecks
+	for _, check := range c.checks {
+		check.poll(polling, &c.group, cy.changes.notify)
 	}
-	var polling context.Context
-	polling, r.stopChecks = context.WithCancel(c.scope.ctx)
-	unanswered := len(c.checks)
-	for _, poller := range c.checks {
-		first := sync.OnceFunc(func() {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			unanswered--
-			r.watched.notify()
-		})
-		go func() {
-			pprof.SetGoroutineLabels(polling)
-			poller.Run(polling, func(probes.Result) { first() })
-		}()
+	for _, check := range c.checks {
+		_ = cy.changes.await(ctx, &c.mu, func() bool { return check.answered || polling.Err() != nil })
 	}
-	_ = r.watched.await(ctx, &c.mu, func() bool { return unanswered == 0 || polling.Err() != nil })
-	for _, u := range r.order {
-		u.awaitChecks(ctx)
+	for _, m := range cy.order {
+		m.awaitChecks(ctx)
 	}
 }
 
-// timedOut blames the services that held the start up.
-func (c *Controller) timedOut(cause error) error {
-	waited := time.Since(c.run.began).Round(time.Millisecond)
-	var blame []error
-	for _, u := range c.run.order {
-		if u.state == Starting && !u.node.passed {
-			u.gen.failure = fmt.Errorf("%s within %v: %w", u.notUpText(), waited, cause)
-			blame = append(blame, u.errorf("failed to start", u.gen.failure))
+// blameSlowStarters returns the error of a start whose context has ended.
+func (c *Controller) blameSlowStarters(cause error) error {
+	waited := time.Since(c.cycle.began).Round(time.Millisecond)
+	var errs []error
+	for _, m := range c.cycle.order {
+		if m.state == stateStarting && m.inFirstStart() {
+			m.gen.failure = &failure{err: m.notUpError(waited, cause)}
+			errs = append(errs, m.errorf("failed to start", m.gen.failure.err))
 		}
 	}
-	if len(blame) == 0 {
+	if len(errs) == 0 {
 		return fmt.Errorf("lifecycle: the start did not begin: %w", cause)
 	}
-	return errors.Join(blame...)
+	return errors.Join(errs...)
 }

@@ -170,7 +170,7 @@ func TestMistakesInRegistrationAreErrors(t *testing.T) {
 		for want, opts := range map[string][]lifecycle.Option{
 			"rules out":       {lifecycle.NoRestart(), lifecycle.Restart(lifecycle.Policy{})},
 			"Initial <= Max":  {lifecycle.Restart(lifecycle.Policy{Initial: time.Minute, Max: time.Second})},
-			"StopTimeout":     {lifecycle.StopTimeout(0)},
+			"StopTimeout":     {lifecycle.StopTimeout(-1)},
 			"needs Checks":    {lifecycle.RestartOnFailedChecks(2)},
 			"a Task":          {lifecycle.Task(), check},
 			"two checks":      {check, check},

@@ -34,9 +34,46 @@ func (s State) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
 // UnmarshalText reads what MarshalText wrote.
 func (s *State) UnmarshalText(text []byte) error { return parseName(s, stateNames, text) }
 
-func (s State) up() bool      { return s == Up || s == Done }
+// state is what a unit is doing. It is finer than [State]: there are three reasons to
+// be Stopping, and three things to be Waiting for. The package comment draws them.
+type state uint8
+
+const (
+	statePending state = iota
+	stateStarting
+	stateUp
+
+	stateStopping   // no generation follows
+	stateRestarting // the next generation follows, on request
+	stateFailing    // the restart rule decides what follows
+
+	stateChecking   // to learn whether a dependency is to blame for a failure
+	stateBackingOff // for the restart rule's delay
+	stateBlocked    // for a service that it is After
+
+	stateStopped
+	stateDone
+	stateFailed
+	stateAbandoned
+)
+
+var publicStates = [...]State{
+	statePending: Pending, stateStarting: Starting, stateUp: Up,
+	stateStopping: Stopping, stateRestarting: Stopping, stateFailing: Stopping,
+	stateChecking: Waiting, stateBackingOff: Waiting, stateBlocked: Waiting,
+	stateStopped: Stopped, stateDone: Done, stateFailed: Failed, stateAbandoned: Abandoned,
+}
+
+func (s state) public() State  { return publicStates[s] }
+func (s state) up() bool       { return s == stateUp || s == stateDone }
+func (s state) stopping() bool { return s.public() == Stopping }
+func (s state) waiting() bool  { return s.public() == Waiting }
+func (s state) running() bool  { return s.public().running() }
+
+// lost reports whether the service has given up or been abandoned.
+func (s state) lost() bool { return s == stateFailed || s == stateAbandoned }
+
 func (s State) running() bool { return s == Starting || s == Up || s == Stopping }
-func (s State) lost() bool    { return s == Failed || s == Abandoned }
 
 // Phase is a step of a controller's start. Phases start in the order below and
 // stop in the reverse, whatever the order of registration.

@@ -5,48 +5,45 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 )
 
 // Stop turns the program unready, waits out the drain delay, and stops the
 // services one at a time in the reverse of their start order. It returns before
 // the earlier of the stop limit and the deadline of ctx, with an error for each
-// service that failed to stop or was abandoned. Each service may use two thirds
-// of the time that remains, so one that hangs never starves the rest.
+// service that failed to stop or was abandoned. [StopShare] divides the time, so
+// a service that hangs leaves some for the rest.
 //
 // Any number of callers get the one result. If ctx is cancelled, Stop returns and
 // the stop goes on. A service that calls Stop with its own context does not wait.
 func (c *Controller) Stop(ctx context.Context) error {
 	c.mu.Lock()
-	r, state := c.run, c.state
-	if state == Starting || state == Up {
-		c.openStop(ErrStopped, c.settings.drainDelay)
-	}
+	cy, neverStarted := c.cycle, c.state == Pending
+	c.beginStop(ErrStopped, c.settings.drainDelay, nil)
 	deadline, limited := ctx.Deadline()
 	limited = limited && ctx.Err() == nil
-	if limited && c.state == Stopping && deadline.Before(r.stopBy) {
-		r.stopBy = deadline
-		r.watched.notify()
-		if r.current != nil {
-			c.halt(r.current)
-		}
+	if limited && c.state == Stopping && deadline.Before(cy.stopEnd) {
+		cy.stopEnd = deadline
+		cy.changes.notify()
 	}
 	c.mu.Unlock()
 
-	g := generationOf(ctx)
-	if state == Pending || g != nil && g.scope.controller == c && !g.ended.Load() {
+	caller := generationOf(ctx)
+	if neverStarted || caller != nil && caller.scope.controller == c && !caller.hasEnded() {
 		return nil
 	}
 	select {
-	case <-r.ended:
+	case <-cy.ended:
 	case <-ctx.Done():
-		// Having adopted the deadline, the stop is at most moments from its end.
-		if !closed(r.ended) && (!limited || !errors.Is(ctx.Err(), context.DeadlineExceeded)) {
+		// A stop that has taken on the deadline of ctx is at most moments from its end.
+		nearlyOver := limited && errors.Is(ctx.Err(), context.DeadlineExceeded)
+		if !nearlyOver && !isClosed(cy.ended) {
 			return fmt.Errorf("lifecycle: still stopping: %w", context.Cause(ctx))
 		}
-		<-r.ended
+		<-cy.ended
 	}
-	return r.outcome.StopErr()
+	return cy.outcome.StopErr()
 }
 
 // RequestStop begins a stop, without the drain delay, and does not wait. The cause
@@ -55,116 +52,116 @@ func (c *Controller) Stop(ctx context.Context) error {
 func (c *Controller) RequestStop(cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.beginStop(cmp.Or(cause, ErrStopped), false, 0)
+	c.requestStop(cmp.Or(cause, ErrStopped))
+}
+
+// SetStopLimit is [WithStopLimit] for a controller that may be running. It has no
+// effect on a stop that has begun.
+func (c *Controller) SetStopLimit(d time.Duration) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	WithStopLimit(d)(&c.settings)
 }
 
 // Wait returns the outcome once the controller has stopped. If it has never been
 // started, that is after it has been.
 func (c *Controller) Wait() Outcome {
 	c.mu.Lock()
-	r := c.run
+	cy := c.cycle
 	c.mu.Unlock()
-	<-r.ended
-	return r.outcome
+	<-cy.ended
+	return cy.outcome
 }
 
-// beginStop begins a stop that no caller of Stop asked for. A failure counts even
-// if the stop is already under way.
-func (c *Controller) beginStop(cause error, failure bool, drainDelay time.Duration) {
-	r := c.run
-	if failure && c.state.running() && r.outcome.Failure == nil {
-		r.outcome.Failure = cause
+func (c *Controller) requestStop(cause error) { c.beginStop(cause, 0, c.settings.onStop) }
+
+// failProgram stops the program because of a failure. The first failure goes into the
+// outcome even if the stop is already under way.
+func (c *Controller) failProgram(failure error) {
+	if c.state.running() && c.cycle.outcome.Failure == nil {
+		c.cycle.outcome.Failure = failure
 	}
+	c.requestStop(failure)
+}
+
+// beginStop does nothing unless the controller is starting or up. onStop may be nil.
+func (c *Controller) beginStop(cause error, drainDelay time.Duration, onStop func(failure error)) {
 	if c.state != Starting && c.state != Up {
 		return
 	}
-	c.openStop(cause, drainDelay)
-	if f := c.settings.onStop; f != nil {
-		go f(r.outcome.Failure)
-	}
-}
-
-func (c *Controller) openStop(cause error, drainDelay time.Duration) {
-	r := c.run
-	if c.state != Up {
+	if c.state == Starting {
 		drainDelay = 0 // it was never ready, so nobody is sending it work
 	}
-	r.outcome.Cause = cause
-	r.stopBegan = time.Now()
-	r.stopBy = r.stopBegan.Add(c.settings.stopLimit)
-	r.stopChecks()
+	cy := c.cycle
+	cy.outcome.Cause = cause
+	cy.stopBegan = time.Now()
+	cy.stopEnd = cy.stopBegan.Add(c.settings.stopLimit)
+	cy.stopChecks()
+	for _, check := range c.checks {
+		check.answered = false
+	}
 	c.enter(Stopping, EventStopping, cause, 0)
 	close(c.scope.stopping)
-	for _, u := range r.order {
-		if u.state == Pending {
-			c.halt(u)
+	for _, m := range cy.order {
+		if m.state == statePending {
+			m.retire(cause, stopTimes{})
 		}
 	}
-	go c.shutDown(r, drainDelay)
+	failure := cy.outcome.Failure
+	go func() {
+		if onStop != nil {
+			select {
+			case <-Go(func() error { onStop(failure); return nil }):
+			case <-time.After(onStopWait):
+			}
+		}
+		c.runStop(cy, drainDelay)
+	}()
 }
 
-func (c *Controller) shutDown(r *run, drainDelay time.Duration) {
+// onStopWait bounds the wait for the function given to [WithOnStop].
+const onStopWait = time.Second
+
+// runStop is the stop, from the drain delay to the last line of the log.
+func (c *Controller) runStop(cy *cycle, drainDelay time.Duration) {
 	c.mu.Lock()
-	c.drain(r, drainDelay)
-	r.unstopped = len(r.order)
-	c.stopNext()
-	_ = r.watched.await(context.Background(), &c.mu, func() bool { return r.current == nil })
-	r.conclude()
-	c.enter(Stopped, EventStopped, r.outcome.Err(), r.outcome.Duration)
-	r.journal.events.close()
-	patience := logPatience
-	if r.outcome.ExitCode() != 0 {
-		patience = badLogPatience
+	// A caller of Stop may shorten the delay meanwhile.
+	for time.Now().Before(cy.drainEnd(drainDelay)) {
+		cy.changes.waitUntil(cy.drainEnd(drainDelay), &c.mu)
 	}
-	patience = min(patience, time.Until(r.stopBy)/2)
+	for _, m := range slices.Backward(cy.order) {
+		c.stopMember(cy, m)
+	}
+	cy.completeOutcome()
+	c.enter(Stopped, EventStopped, cy.outcome.Err(), cy.outcome.Duration)
+	cy.log.events.close()
+	wait := logWait
+	if cy.outcome.ExitCode() != 0 {
+		wait = errorLogWait
+	}
+	wait = min(wait, time.Until(cy.stopEnd)/2)
 	c.mu.Unlock()
 
-	awaitLine(r.journal.done, patience)
-	close(r.ended)
+	cy.log.flush(wait)
+	close(cy.ended)
 }
 
-// stopNext gives the turn to the next service that is still running. Its return
-// calls stopNext again.
-func (c *Controller) stopNext() {
-	r := c.run
-	for r.current = nil; r.unstopped > 0; {
-		r.unstopped--
-		u := r.order[r.unstopped]
-		if u.state.lost() && u.node.passed && r.outcome.Failure == nil { // under WithStayUp
-			r.outcome.Failure = u.past.lastErr
-		}
-		if u.state != Stopping && u.state != Stopped {
-			u.stopErr, u.node.stopTook = nil, 0 // from an earlier restart
-		}
-		if c.halt(u); u.state.running() {
-			r.current = u
-			return
-		}
+// stopMember stops one service, and releases the lock until it has stopped or been
+// abandoned.
+func (c *Controller) stopMember(cy *cycle, m *member) {
+	if m.state.lost() && m.hasBeenUp && cy.outcome.Failure == nil {
+		cy.outcome.Failure = m.record.lastErr // WithStayUp has let the program run without it
 	}
-	r.watched.notify()
-}
-
-// drain lets the delay pass. A caller of Stop may shorten it meanwhile.
-func (c *Controller) drain(r *run, delay time.Duration) {
-	for delay > 0 {
-		by := r.stopBy
-		ctx, cancel := context.WithDeadline(context.Background(), r.stopBegan.Add(min(delay, share(by.Sub(r.stopBegan)))))
-		over := r.watched.await(ctx, &c.mu, func() bool { return !r.stopBy.Equal(by) })
-		cancel()
-		if over != nil {
+	if !m.state.stopping() && m.state != stateStopped {
+		m.stopErr, m.stopTook = nil, 0 // they are from an earlier restart
+	}
+	// A caller of Stop may bring the end forward, and the share is then worked out again.
+	for {
+		end := cy.stopEnd
+		m.retire(cy.outcome.Cause, cy.stopTimesOf(m))
+		_ = cy.changes.await(context.Background(), &c.mu, func() bool { return !m.state.running() || !cy.stopEnd.Equal(end) })
+		if !m.state.running() {
 			return
 		}
 	}
 }
-
-// halt stops u for good, within its share of the time that remains.
-func (c *Controller) halt(u *unit) {
-	limit := share(time.Until(c.run.stopBy))
-	if u.gen != nil && u.gen.failure != nil && !u.node.passed {
-		limit /= 2 // it has already overrun the start
-	}
-	u.final.Store(true)
-	u.halt(c.run.outcome.Cause, min(limit, u.stopTimeout()))
-}
-
-func share(remaining time.Duration) time.Duration { return remaining / 3 * 2 }

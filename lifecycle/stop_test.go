@@ -26,13 +26,13 @@ func TestAHungStopIsAbandonedWithItsStackAndStarvesNobody(t *testing.T) {
 		w.start()
 
 		var err error
-		equal(w, "the stop", w.timed(func() { err = w.c.Stop(w.Context()) }), 18*time.Second)
+		equal(w, "the stop", w.timed(func() { err = w.c.Stop(w.Context()) }), 20980*time.Millisecond)
 		w.fails(err, context.DeadlineExceeded, "b: abandoned", "at lifecycle/fixture_test.go:")
 		abandoned, _ := errors.AsType[*lifecycle.AbandonedError](err)
 		w.has(abandoned.Stack(), "stubborn")
-		w.saw("+c", "-c", "-a has 5s")
+		w.saw("+c", "-c", "-a has 5.92s")
 		equal(w, "the exit code", w.c.Wait().ExitCode(), 3)
-		equal(w, "b's stop", w.c.Wait().Services[1].StopDuration, 18*time.Second)
+		equal(w, "b's stop", w.c.Wait().Services[1].StopDuration, 20980*time.Millisecond)
 		w.fails(w.c.Start(w.Context()), nil, "b: cannot start", "still running")
 	}, lifecycle.WithStopLimit(27*time.Second))
 }
@@ -55,7 +55,7 @@ func TestTheEarliestDeadlineOfAnyCallerBoundsTheStopAndAllGetOneResult(t *testin
 			}
 			callers.Wait()
 		})
-		equal(w, "the stop", took, 2009*time.Millisecond)
+		equal(w, "the stop", took, 2451*time.Millisecond)
 		for _, err := range errs {
 			equal(w, "a caller's error", err.Error(), errs[0].Error())
 		}

@@ -16,95 +16,102 @@ func StopContext(ctx context.Context) context.Context {
 	if g == nil {
 		return values
 	}
-	g.grace.mu.Lock()
-	defer g.grace.mu.Unlock()
-	return &stopContext{values, &g.grace, g.grace.deadline}
+	g.clock.mu.Lock()
+	defer g.clock.mu.Unlock()
+	return &stopContext{values, &g.clock, g.clock.times.deadline}
 }
 
-// grace is what all the stop contexts of one generation share.
-type grace struct {
-	mu       sync.Mutex // guards the rest; no other lock is taken under it
-	deadline time.Time  // zero until the generation is asked to stop
-	ended    error
-	live     *liveGrace // made on first use, since most stops never look at their context
-}
-
-type liveGrace struct {
-	ctx    context.Context
-	cancel context.CancelCauseFunc
-	timer  *time.Timer
-	moved  signal // of the deadline
-}
-
-// limit ends the grace early enough to leave the service time to return: by a fifth
-// of what is left, and at most a second.
-func (gr *grace) limit(now, abandonAt time.Time) {
-	gr.mu.Lock()
-	defer gr.mu.Unlock()
-	if deadline := abandonAt.Add(-min(abandonAt.Sub(now)/5, time.Second)); gr.deadline.IsZero() || deadline.Before(gr.deadline) {
-		gr.deadline = deadline
-		gr.update()
-	}
-}
-
-func (gr *grace) end(cause error) {
-	gr.mu.Lock()
-	if gr.ended == nil {
-		gr.ended = cause
-		gr.update()
-	}
-	gr.mu.Unlock()
-}
-
-func (gr *grace) context() context.Context {
-	gr.mu.Lock()
-	defer gr.mu.Unlock()
-	if gr.live == nil {
-		gr.live = &liveGrace{}
-		gr.live.ctx, gr.live.cancel = context.WithCancelCause(context.Background())
-		gr.update()
-	}
-	return gr.live.ctx
-}
-
-// follow returns the deadline, and a channel that is closed if it is brought forward.
-func (gr *grace) follow() (time.Time, <-chan struct{}) {
-	gr.context()
-	gr.mu.Lock()
-	defer gr.mu.Unlock()
-	return gr.deadline, gr.live.moved.next()
-}
-
-func (gr *grace) update() {
-	live := gr.live
-	if live == nil {
-		return
-	}
-	live.moved.notify()
-	if live.timer != nil {
-		live.timer.Stop()
-	}
-	switch left := time.Until(gr.deadline); {
-	case gr.ended != nil:
-		live.cancel(gr.ended)
-	case gr.deadline.IsZero():
-	case left <= 0:
-		live.cancel(context.DeadlineExceeded)
-	default:
-		live.timer = time.AfterFunc(left, func() { live.cancel(context.DeadlineExceeded) })
-	}
-}
-
-// stopContext joins a caller's values to the generation's grace.
+// stopContext joins a caller's values to the clock of its generation.
 type stopContext struct {
 	context.Context
-	grace    *grace
+	clock    *stopClock
 	deadline time.Time
 }
 
 func (c *stopContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
-func (c *stopContext) Done() <-chan struct{}       { return c.grace.context().Done() }
-func (c *stopContext) Err() error                  { return context.Cause(c.grace.context()) }
+func (c *stopContext) Done() <-chan struct{}       { return c.clock.context().Done() }
+func (c *stopContext) Err() error                  { return context.Cause(c.clock.context()) }
 
 // AfterFunc lets derived contexts follow this one without a goroutine each.
-func (c *stopContext) AfterFunc(f func()) func() bool { return context.AfterFunc(c.grace.context(), f) }
+func (c *stopContext) AfterFunc(f func()) func() bool { return context.AfterFunc(c.clock.context(), f) }
+
+// stopClock ends all the stop contexts of one generation. Unlike an ordinary context,
+// it gets its deadline after it is made, and the deadline can move earlier.
+type stopClock struct {
+	mu       sync.Mutex // guards the rest; no other lock is taken under it
+	times    stopTimes  // zero until the generation is asked to stop
+	endCause error      // set when the generation ends
+	watched  *watchedClock
+}
+
+// watchedClock is made on first use, since most stops never look at their context.
+type watchedClock struct {
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	timer   *time.Timer
+	changes notifier
+}
+
+// limit sets the times, or makes them earlier.
+func (c *stopClock) limit(times stopTimes) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.times = c.times.earliest(times)
+	c.update()
+}
+
+func (c *stopClock) end(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.endCause == nil {
+		c.endCause = cause
+		c.update()
+	}
+}
+
+func (c *stopClock) context() context.Context {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.watch().ctx
+}
+
+// read returns the times, and a channel that is closed when they change. They are zero
+// until the generation is asked to stop, and one that has ended has no time left.
+func (c *stopClock) read() (stopTimes, <-chan struct{}) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.endCause != nil {
+		return stopWithin(time.Now(), 0), nil
+	}
+	return c.times, c.watch().changes.next()
+}
+
+func (c *stopClock) watch() *watchedClock {
+	if c.watched == nil {
+		c.watched = &watchedClock{}
+		c.watched.ctx, c.watched.cancel = context.WithCancelCause(context.Background())
+		c.update()
+	}
+	return c.watched
+}
+
+func (c *stopClock) update() {
+	w := c.watched
+	if w == nil {
+		return
+	}
+	w.changes.notify()
+	if w.timer != nil {
+		w.timer.Stop()
+	}
+	left := time.Until(c.times.deadline)
+	switch {
+	case c.endCause != nil:
+		w.cancel(c.endCause)
+	case c.times.deadline.IsZero():
+	case left <= 0:
+		w.cancel(context.DeadlineExceeded)
+	default:
+		w.timer = time.AfterFunc(left, func() { w.cancel(context.DeadlineExceeded) })
+	}
+}

@@ -21,22 +21,22 @@ type Supervisor struct {
 	group
 	host atomic.Pointer[unit] // the service that runs it, once known
 
-	term        *term // nil between its generations
-	closed      bool  // it was run directly, and has been stopped
-	children    map[string]*unit
-	first, last *unit     // in attach order, which is kinder to caches than the map's
-	troubled    list.List // of *unit, in the order in which their trouble began
+	// The current generation.
+	ctx      context.Context // nil between generations
+	gate     *probes.Gate    // nil outside a controller
+	stopping bool            // from the start of its stop until the next generation
+	stopErrs []error         // of the children that failed to stop
+	idle     notifier        // of the return of the last running child
+
+	children    map[string]*child
+	first, last *child    // in attach order, which is faster to go through than the map
+	troubled    list.List // of *child, in the order in which their trouble began
 	states      [stateCount]int
-	totals      tally
-	quiet       signal // of the last running child's return
+	totals      counts
 }
 
 // NewSupervisor returns a supervisor with no children.
-func NewSupervisor() *Supervisor {
-	s := &Supervisor{children: map[string]*unit{}}
-	s.layer = s
-	return s
-}
+func NewSupervisor() *Supervisor { return &Supervisor{children: map[string]*child{}} }
 
 // Attach adds a child and starts it, without waiting for it to be up. Before the
 // supervisor runs, and between its generations, the child is kept for the next.
@@ -46,37 +46,36 @@ func NewSupervisor() *Supervisor {
 // been abandoned or been detached. The new child then replaces it, and starts once
 // the old Run has returned.
 func (s *Supervisor) Attach(name string, svc Service, opts ...Option) error {
-	u, err := newUnit(&s.group, name, svc, opts)
-	if err != nil {
+	c := &child{supervisor: s}
+	if err := c.init(&s.group, c, name, svc, opts); err != nil {
 		return err
 	}
-	if option := u.spec.controllerOnly; option != "" {
-		return u.errorf("cannot attach", fmt.Errorf("%s applies only to a Controller's services", option))
+	if c.spec.controllerOnly != "" {
+		return c.errorf("cannot attach", fmt.Errorf("%s applies only to a Controller's services", c.spec.controllerOnly))
 	}
-	if len(u.spec.checks) > 0 {
+	if len(c.spec.checks) > 0 {
 		// A registry of its own keeps the program's free of an entry for each child.
-		if err := u.addChecks(probes.NewRegistry()); err != nil {
+		if err := c.addChecks(probes.NewRegistry()); err != nil {
 			return err
 		}
 	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.refusing() {
-		return u.errorf("cannot attach", fmt.Errorf("the supervisor has %w", ErrStopped))
+	if s.stoppedForGood() {
+		return c.errorf("cannot attach", fmt.Errorf("the supervisor has %w", ErrStopped))
 	}
-	if old := s.children[name]; old != nil {
+	old := s.children[name]
+	if old != nil {
 		if !old.replaceable() {
-			return u.errorf("cannot attach", ErrDuplicate)
+			return c.errorf("cannot attach", ErrDuplicate)
 		}
-		s.detach(old)
-		if old = s.children[name]; old != nil {
-			u.child.extras().predecessor, old.child.extras().successor = old, u
-		}
+		old.detach()
+		c.waitFor(s.children[name])
 	}
-	u.bind()
-	s.insert(u)
-	s.startIfFree(u)
+	c.bind()
+	s.insert(c)
+	c.startIfFree()
 	return nil
 }
 
@@ -86,38 +85,73 @@ func (s *Supervisor) Attach(name string, svc Service, opts ...Option) error {
 func (s *Supervisor) Detach(ctx context.Context, name string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	u := s.children[name]
-	if u == nil {
+	c := s.children[name]
+	if c == nil {
 		return &ServiceError{Service: name, Err: ErrNotFound}
 	}
-	s.detach(u)
-	return u.awaitStop(ctx)
+	c.detach()
+	return c.awaitStop(ctx)
+}
+
+// BeginDetach is Detach in two steps. It frees the name and begins the child's stop
+// without waiting. Calling wait is optional, and gives what Detach would have returned.
+func (s *Supervisor) BeginDetach(name string) (wait func(context.Context) error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.children[name]
+	if c == nil {
+		return func(context.Context) error { return &ServiceError{Service: name, Err: ErrNotFound} }
+	}
+	c.detach()
+	return func(ctx context.Context) error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return c.awaitStop(ctx)
+	}
+}
+
+// Await calls done with the state of a child, now and after each change, until it
+// returns true. A state that passes quickly may be missed. failure is what the child is
+// restarting after, or why it gave up or was abandoned, and otherwise nil.
+//
+// Await fails if ctx ends, with [ErrNotFound] if the child is not attached or gets
+// detached, and with [ErrStopped] if the supervisor has stopped for good.
+func (s *Supervisor) Await(ctx context.Context, name string, done func(state State, failure error) bool) error {
+	s.mu.Lock()
+	c, err := s.find(name)
+	s.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	for {
+		s.mu.Lock()
+		state, failure, changed := c.state, c.retryErr(), c.changes.next()
+		if state.lost() {
+			failure = c.record.lastErr
+		}
+		detached, stopped := c.retired.Load(), s.stoppedForGood() && !state.running()
+		s.mu.Unlock()
+		switch {
+		case detached:
+			return c.errorf("", ErrNotFound)
+		case done(state.public(), failure):
+			return nil
+		case stopped:
+			return c.errorf("", fmt.Errorf("the supervisor has %w", ErrStopped))
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return c.errorf(fmt.Sprintf("still %v", state.public()), context.Cause(ctx))
+		}
+	}
 }
 
 // Sync makes the children match names. It detaches the others, all at once, and
 // waits for them. For each name that is missing or has given up, it attaches what
 // build returns, with opts.
 func (s *Supervisor) Sync(ctx context.Context, names []string, build func(name string) Service, opts ...Option) error {
-	wanted := make(map[string]bool, len(names))
-	var missing []string
-	var leaving []*unit
-	s.mu.Lock()
-	for _, name := range names {
-		if u := s.children[name]; !wanted[name] && (u == nil || u.replaceable()) {
-			missing = append(missing, name)
-		}
-		wanted[name] = true
-	}
-	for u := s.first; u != nil; u = u.child.next {
-		if !wanted[u.name] && !u.final.Load() {
-			leaving = append(leaving, u)
-		}
-	}
-	for _, u := range leaving {
-		s.detach(u)
-	}
-	s.mu.Unlock()
-
+	missing, leaving := s.detachOthers(names)
 	var errs []error
 	for _, name := range missing {
 		// A duplicate means that another caller has just attached it.
@@ -127,55 +161,72 @@ func (s *Supervisor) Sync(ctx context.Context, names []string, build func(name s
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, u := range leaving {
-		if err := u.awaitStop(ctx); err != nil {
+	for _, c := range leaving {
+		if err := c.awaitStop(ctx); err != nil {
 			errs = append(errs, err)
 		}
 	}
 	return joinSome(errs)
 }
 
+// detachOthers begins to detach the children that are not named, and returns them. It
+// also returns the names that need a new child.
+func (s *Supervisor) detachOthers(names []string) (missing []string, leaving []*child) {
+	wanted := make(map[string]bool, len(names))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, name := range names {
+		c := s.children[name]
+		if !wanted[name] && (c == nil || c.replaceable()) {
+			missing = append(missing, name)
+		}
+		wanted[name] = true
+	}
+	for c := s.first; c != nil; c = c.next {
+		if !wanted[c.name] && !c.retired.Load() {
+			leaving = append(leaving, c)
+		}
+	}
+	for _, c := range leaving {
+		c.detach()
+	}
+	return missing, leaving
+}
+
 // Restart replaces the generation of one child, as [Controller.Restart] does.
 func (s *Supervisor) Restart(ctx context.Context, name string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	u := s.children[name]
-	if u == nil || u.final.Load() {
-		return &ServiceError{Service: name, Err: ErrNotFound}
-	}
-	if !s.active() || u.state == Pending {
-		return u.errorf("cannot restart", ErrStopped)
-	}
-	if err := u.restartable(); err != nil {
+	c, err := s.find(name)
+	if err != nil {
 		return err
 	}
-	before := u.number
-	u.restart()
-	return u.awaitUp(ctx, before)
+	return c.restartAndWait(ctx, true)
 }
 
-func (u *unit) replaceable() bool { return u.final.Load() || u.state.lost() }
-
-func (u *unit) awaitStop(ctx context.Context) error {
-	if u.state.running() && generationOf(ctx).within(u) {
-		return nil
+// find returns a child that has not been detached.
+func (s *Supervisor) find(name string) (*child, error) {
+	c := s.children[name]
+	if c == nil || c.retired.Load() {
+		return nil, &ServiceError{Service: name, Err: ErrNotFound}
 	}
-	if err := u.watched.await(ctx, &u.mu, func() bool { return !u.state.running() }); err != nil {
-		return u.errorf("still stopping", err)
-	}
-	return u.stopErr
+	return c, nil
 }
 
-// refusing reports whether the supervisor's final stop has begun.
-func (s *Supervisor) refusing() bool {
+// active reports whether children may start now.
+func (s *Supervisor) active() bool { return s.ctx != nil && !s.stopping }
+
+// stoppedForGood reports whether the supervisor's final stop has begun.
+func (s *Supervisor) stoppedForGood() bool {
 	host := s.host.Load()
 	if host == nil {
-		return s.closed || s.term != nil && s.term.ctx.Err() != nil
+		// It is run directly, so any stop is final.
+		return s.stopping || s.ctx != nil && s.ctx.Err() != nil
 	}
-	above, nested := host.layer.(*Supervisor)
-	for !host.final.Load() && nested && above.host.Load() != nil {
-		host = above.host.Load()
-		above, nested = host.layer.(*Supervisor)
+	for ; host != nil; host = host.layer.host() {
+		if host.retired.Load() {
+			return true
+		}
 	}
-	return host.final.Load()
+	return false
 }

@@ -5,73 +5,116 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/keelson/keelson/probes"
 )
 
-// unit drives one service through its generations, for either layer. It has no
-// goroutine but the generation's: it moves when that calls ready or returns, when
-// its timer fires, or on request. Its methods need the group's lock unless they
-// say otherwise.
+// unit drives one service through its generations. It moves when Run calls ready or
+// returns, when its timer fires, or on request. Its methods need the group's lock
+// unless they say otherwise.
 type unit struct {
 	*group
+	layer layer
 	name  string
 	svc   Service
 	spec  *spec
-	final atomic.Bool // it has been stopped for good, or is about to be
 
-	state   State
-	again   bool // run again once the generation that is stopping has returned
-	parked  bool // Waiting for a dependency, as opposed to a timer
-	number  uint32
+	// retired is set when the service is stopped for good or detached. It is atomic so
+	// that a supervisor can read it from its host without the host's lock.
+	retired atomic.Bool
+
+	state   state
+	number  uint32 // of the latest generation
 	lastUp  uint32 // the number of the latest generation that came up
 	since   time.Time
-	gen     *generation // from Run's call to its return, even if abandoned
-	alarm   *alarm      // the backoff, start timeout or stop deadline
-	watched signal      // of any change of state
+	gen     *generation // from the call of Run to its return, even if it is abandoned
+	stopBy  stopTimes   // while it is stopping
 	stopErr error       // how the latest generation that was asked to stop ended
-	past    *past
-
-	node  *node // under a controller
-	child child // under a supervisor
+	timer   *unitTimer
+	changes notifier // of the state, or of a check's result
+	record  *record  // nil until it is needed
 }
 
-// past is what most children never need, kept apart to keep them small.
-type past struct {
+// layer is all that a unit knows of the controller or the supervisor that runs it:
+// [member] is the one, and [child] the other. Its methods need the group's lock, except
+// for host.
+type layer interface {
+	// changed reacts to the unit's move out of a state in which it spent the given time.
+	changed(from state, spent time.Duration)
+	// beforeEvent is called before each of the unit's events is published.
+	beforeEvent()
+	// abandonedReturned reacts to the late return of an abandoned generation.
+	abandonedReturned(g *generation)
+
+	// inFirstStart reports whether the program's start is waiting for the service, so
+	// that a failure ends the start instead of causing a restart.
+	inFirstStart() bool
+	// failStart adds err to the reasons why the program's start has failed.
+	failStart(err error)
+	// startLimit returns the time that a generation with no StartTimeout has to come up,
+	// or zero if the unit need not limit it.
+	startLimit() time.Duration
+	// blocker names a service that must be up before this one restarts, or returns "".
+	blocker() string
+	// whyNeverUp explains why it is no use for caller, which may be nil, to wait for
+	// another generation. It returns "" if one may come.
+	whyNeverUp(caller *generation) string
+
+	// withParts returns the unit, followed by those that are restarted with it.
+	withParts() []*unit
+	// restartAndWait is a requested restart. See [unit.awaitUp].
+	restartAndWait(ctx context.Context, throughFailures bool) error
+	// host returns the unit that runs a child's supervisor, or nil.
+	host() *unit
+}
+
+// record holds what most children never need, to keep them small.
+type record struct {
 	restarts, failures, panics, abandonments int
 
-	streak, counted int // consecutive failures: all, and those toward the limit
-	lastErr         error
-	checks          []*check
-	address         string
-	supervisors     []*Supervisor
-	supervising     uint32 // the number of the generation that ran supervisors
+	inARow     int    // failures since it was last stable, which set the delay
+	counted    int    // those of them that count toward the limit
+	lastFailed uint32 // the number of the latest generation that failed
+	lastErr    error  // the latest error of any kind
+	retryErr   error  // the latest failure, until a generation comes up
+	trials     []*trial
+
+	checks      []*check
+	kept        map[*generation]struct{} // each stands for one call of Keep
+	address     string
+	supervisors []*Supervisor
+	supervising uint32 // the number of the generation that ran supervisors
 }
 
-func (u *unit) history() *past {
-	if u.past == nil {
-		u.past = &past{}
+func (u *unit) ensureRecord() *record {
+	if u.record == nil {
+		u.record = &record{}
 	}
-	return u.past
+	return u.record
 }
 
-// newUnit needs no lock.
-func newUnit(in *group, name string, svc Service, opts []Option) (*unit, error) {
+// init needs no lock.
+func (u *unit) init(in *group, l layer, name string, svc Service, opts []Option) error {
 	if name == "" {
-		return nil, errors.New("lifecycle: a service needs a name")
+		return errors.New("lifecycle: a service needs a name")
 	}
-	if f, isFunc := svc.(Func); svc == nil || isFunc && f == nil {
-		return nil, &ServiceError{Service: name, Err: errors.New("the service is nil")}
+	u.group, u.layer, u.name, u.svc = in, l, name, svc
+	f, isFunc := svc.(Func)
+	if svc == nil || isFunc && f == nil {
+		return u.errorf("", errors.New("the service is nil"))
 	}
-	spec, err := newSpec(svc, opts)
+	var err error
+	u.spec, err = newSpec(svc, opts)
 	if err != nil {
-		return nil, &ServiceError{Service: name, Err: err}
+		return u.errorf("", err)
 	}
-	return &unit{group: in, name: name, svc: svc, spec: spec}, nil
+	return nil
 }
 
-// bind tells the unit's handles, and the unit itself if it is a supervisor, who
-// runs them. It must be called without the lock.
+// bind tells the unit's handles, and its service if that is a supervisor, who runs them.
 func (u *unit) bind() {
 	for _, h := range u.spec.handles {
 		h.bind(u)
@@ -81,189 +124,149 @@ func (u *unit) bind() {
 	}
 }
 
+// supervisors returns the supervisors that the service is or runs.
+func (u *unit) supervisors() []*Supervisor {
+	if s, ok := u.svc.(*Supervisor); ok {
+		return []*Supervisor{s}
+	}
+	if u.record == nil {
+		return nil
+	}
+	return slices.Clone(u.record.supervisors)
+}
+
 func (u *unit) errorf(what string, err error) error {
 	return &ServiceError{Service: u.name, Err: err, what: what}
 }
 
 // move enters a state, and cancels the timer of the one before.
-func (u *unit) move(to State, now time.Time) {
-	from := u.state
-	u.state, u.since, u.parked = to, now, false
-	u.clearAlarm()
-	u.watched.notify()
-	u.layer.changed(u, from)
+func (u *unit) move(to state, now time.Time) {
+	from, spent := u.state, now.Sub(u.since)
+	u.state, u.since = to, now
+	u.clearTimer()
+	u.changes.notify()
+	u.layer.changed(from, spent)
 }
 
 // launch begins the next generation.
 func (u *unit) launch() {
 	g := &generation{Context: u.scope.ctx, labels: u.scope.labels(u.name), unit: u, scope: u.scope}
 	g.ctx, g.cancel = context.WithCancelCause(g)
-	u.gen, u.again, u.stopErr = g, false, nil
+	u.gen, u.stopErr = g, nil
 	u.number++
 	u.emit(EventStarted, nil, 0)
-	u.move(Starting, time.Now())
-	if limit := u.spec.startTimeout; limit > 0 {
-		u.setAlarm(limit, func(u *unit) {
-			u.fail(fmt.Errorf("%s within %v: %w", u.notUpText(), limit, context.DeadlineExceeded))
+	u.move(stateStarting, time.Now())
+	limit := cmp.Or(u.spec.startTimeout, u.layer.startLimit())
+	if limit > 0 {
+		u.setTimer(limit, func(u *unit) {
+			u.fail(&failure{err: u.notUpError(limit, context.DeadlineExceeded), began: u.since})
 		})
 	}
-	if u.runsAsHooks() {
-		u.pass(g)
-		return
-	}
-	g.ctx.Done() // makes the channel here, where there is stack to spare
+	// The first call of Done makes a channel, which could grow the new goroutine's stack.
+	g.ctx.Done()
 	go g.run()
 }
 
-// notUpText says what a service that is Starting has yet to do.
-func (u *unit) notUpText() string {
+// notUpError describes a generation that is still starting when its time is up.
+func (u *unit) notUpError(waited time.Duration, cause error) error {
+	what := "did not call ready"
 	if _, isHooks := u.svc.(*hooks); isHooks {
-		return "its start hook did not return"
+		what = "its start hook did not return"
+	} else if u.spec.task {
+		what = "did not finish"
 	}
-	if u.spec.task {
-		return "did not finish"
-	}
-	return "did not call ready"
+	return fmt.Errorf("%s within %v: %w", what, waited, cause)
 }
 
-// resume restarts the service as soon as what it needs is up.
-func (u *unit) resume() {
-	if u.layer.blocker(u) == nil {
-		u.history().restarts++
+// startAgain begins the next generation, or waits in stateBlocked until it may.
+func (u *unit) startAgain() {
+	if u.layer.blocker() == "" {
+		u.ensureRecord().restarts++
 		u.launch()
-	} else if !u.parked {
-		u.move(Waiting, time.Now())
-		if u.state == Waiting { // the move may have set off what it waits for
-			u.parked = true
-			u.resume()
-		}
+	} else if u.state != stateBlocked {
+		u.move(stateBlocked, time.Now())
 	}
 }
 
-func (u *unit) becomeUp(g *generation, as State) {
+// becomeUp enters stateUp, or stateDone for a task.
+func (u *unit) becomeUp(g *generation, as state) {
 	now := time.Now()
-	g.wasUp, u.lastUp = true, u.number
+	u.lastUp = u.number
 	u.emit(EventReady, nil, now.Sub(u.since))
-	if u.past != nil {
+	if u.record != nil {
+		u.record.retryErr = nil
 		u.startChecks(g)
 	}
 	u.move(as, now)
 }
 
-// exit is how a Run ended. It is worked out before the lock is taken, since that
-// runs the error's own methods.
-type exit struct {
-	err                               error
-	clean, panicked, excused, refused bool
-	news                              bool // it says more than the cause of its cancellation does
-}
-
-func (g *generation) exit(err error) exit {
-	if err == nil {
-		return exit{clean: true}
-	}
-	cause := context.Cause(g.ctx)
-	x := exit{err: err, clean: onlyCancellation(err, cause), excused: errors.Is(err, ErrUnavailable), refused: errors.Is(err, ErrStopped)}
-	_, x.panicked = errors.AsType[*PanicError](err)
-	x.news = !x.clean && !errors.Is(cause, err)
-	if _, slow := errors.AsType[*AbandonedError](err); !slow || cause == nil {
-		x.err = frozen(err)
-	}
-	return x
-}
-
 // returned moves on from a generation whose Run is over.
-func (u *unit) returned(g *generation, x exit) {
+func (u *unit) returned(g *generation, result runResult) {
 	u.gen = nil
-	g.end(cmp.Or(x.err, ErrStopped))
-	if x.panicked {
-		u.history().panics++
+	if result.panicked {
+		u.ensureRecord().panics++
 	}
-	if g.failure != nil && x.news {
-		u.explainFailure(g, x.err)
+	if g.failure != nil {
+		u.addToFailure(g.failure, result)
 	}
-	if !g.wasUp && (g.failure != nil || x.refused && !x.panicked) {
-		x.clean = true // a start that was cut short is blamed once, for that
-	}
+	// A start that was cut short is blamed once, and not again for how it returned.
+	cutShort := u.lastUp != u.number && (g.failure != nil || result.refused && !result.panicked)
+	clean := result.clean || cutShort
+
 	switch {
-	case u.state == Abandoned:
-		u.watched.notify()
-		u.layer.released(u)
-	case u.state == Stopping && g.failure != nil && u.again:
-		u.failed(g.failure, g.excused || x.excused)
-	case u.state == Stopping && x.clean:
-		u.stopped(nil)
-	case u.state == Stopping:
-		u.stopped(x.err)
-	case x.err == nil && (u.spec.task || u.spec.endsProgram):
-		u.becomeUp(g, Done)
-	case x.clean && g.scope.programStopping(): // it asked for the stop, or saw it coming
-		u.move(Stopping, time.Now())
-		u.stopped(nil)
+	case u.state == stateAbandoned:
+		u.changes.notify()
+		u.layer.abandonedReturned(g)
+	case u.state == stateFailing:
+		u.applyRestartRule(g, g.failure)
+	case u.state.stopping() && clean:
+		u.finishStop()
+	case u.state.stopping():
+		u.stopErr = u.errorf("failed to stop", result.err)
+		u.finishStop()
+	case result.err == nil && (u.spec.task || u.spec.endsProgram):
+		u.endKept(ErrStopped)
+		u.becomeUp(g, stateDone)
+	case clean && isClosed(g.scope.stopping): // it asked for the program's stop, or saw it coming
+		u.stop(ErrStopped, u.ownStopTimes())
+		u.finishStop()
 	default:
-		u.forgiveIfStable()
-		u.failed(cmp.Or(x.err, errReturned), x.excused)
+		u.resetIfStable()
+		u.applyRestartRule(g, result.asFailure())
 	}
 }
 
-// explainFailure adds what a generation returned to the reason that it was stopped
-// for, since a start that times out often knows best what it was waiting for.
-func (u *unit) explainFailure(g *generation, err error) {
-	g.failure = errors.Join(g.failure, err)
-	if u.node != nil && !u.node.passed && u.state == Stopping && g.scope.controller.run.outcome.Failure != nil {
-		outcome := &g.scope.controller.run.outcome
-		outcome.Failure = errors.Join(outcome.Failure, u.errorf("returned", err))
+// addToFailure adds what Run returned to the failure that it was stopped for, since a
+// start that times out often knows best what it was waiting for.
+func (u *unit) addToFailure(f *failure, result runResult) {
+	f.panicked = f.panicked || result.panicked
+	f.unavailable = f.unavailable || result.unavailable
+	if !result.informative {
+		return
+	}
+	f.err = errors.Join(f.err, result.err)
+	if u.state.stopping() && u.layer.inFirstStart() {
+		u.layer.failStart(u.errorf("returned", result.err))
 	}
 }
 
-func (u *unit) forgiveIfStable() {
-	if u.past != nil && u.state == Up && time.Since(u.since) >= cmp.Or(u.spec.policy.Stable, stableAfter) {
-		u.past.streak, u.past.counted = 0, 0
-	}
-}
-
-// failed applies the restart rule.
-func (u *unit) failed(err error, excused bool) {
-	p := u.history()
-	p.failures++
-	p.streak++
-	p.lastErr = err
-	if !excused && u.layer.blocker(u) == nil {
-		p.counted++
-	}
-	u.emit(EventFailed, err, 0)
-	switch {
-	case u.node != nil && !u.node.passed:
-		u.giveUp("failed to start", err)
-	case u.spec.noRestart:
-		u.giveUp("failed", err)
-	case !u.spec.policy.allows(p.counted):
-		u.giveUp(fmt.Sprintf("gave up after %d restarts", p.counted-1), err)
-	default:
-		delay := u.spec.policy.Delay(p.streak)
-		u.emit(EventRestarting, nil, delay)
-		u.move(Waiting, time.Now())
-		u.setAlarm(delay, (*unit).resume)
-	}
-}
-
-func (u *unit) giveUp(what string, err error) {
-	u.emit(EventGaveUp, err, 0)
-	u.lose(Failed, u.errorf(what, err))
-}
-
-// lose ends the service's run for good, and tells whoever asked to know.
-func (u *unit) lose(as State, err error) {
-	u.history().lastErr = err
+// lose enters stateFailed or stateAbandoned, and calls the service's OnFailure.
+func (u *unit) lose(as state, err error) {
+	u.ensureRecord().lastErr = err
+	u.record.reportToTrials(err)
+	u.endKept(err)
 	u.move(as, time.Now())
-	if tell := u.spec.onFailure; tell != nil {
-		stream, event := u.scope.stream, u.event(EventFailed, nil, 0)
-		told := Go(func() error { tell(err); return nil })
-		go func() {
-			if err := <-told; err != nil {
-				event.Err = fmt.Errorf("OnFailure: %w", err)
-				stream.publish(event, notable)
-			}
-		}()
+	if u.spec.onFailure == nil {
+		return
 	}
+	stream, event := u.scope.stream, u.event(EventFailed, nil, 0)
+	go probes.Guard(func() error {
+		u.spec.onFailure(err)
+		return nil
+	}, func(panicked error) {
+		if panicked != nil {
+			event.Err = fmt.Errorf("OnFailure: %w", panicked)
+			stream.publish(event, notable)
+		}
+	})
 }
