@@ -20,8 +20,7 @@ type Controller struct {
 	probes        *probes.Registry
 	probesChanged func() // tells probes that a service has changed
 	stream        eventStream
-	ownHistory    *eventReader
-	childHistory  *eventReader
+	history       []*eventReader
 	profiler      profiler
 
 	settings    settings

@@ -55,22 +55,29 @@ func (c *Controller) Events(ctx context.Context) iter.Seq[Event] {
 	return r.all
 }
 
-// History returns the latest 256 events of the controller and its services, and the
-// latest 256 of children, oldest first. It leaves out the uneventful starts and stops
-// of children.
+// History returns, oldest first, the latest 256 events of the controller and its
+// services, the latest 256 failures of children, and the latest 256 of their other
+// events. It leaves out the uneventful starts and stops of children.
 func (c *Controller) History() []Event {
+	var all []Event
 	c.stream.mu.Lock()
-	all := slices.Concat(c.ownHistory.buffered(), c.childHistory.buffered())
+	for _, r := range c.history {
+		all = append(all, r.buffered()...)
+	}
 	c.stream.mu.Unlock()
 	slices.SortStableFunc(all, func(a, b Event) int { return a.Time.Compare(b.Time) })
 	return all
 }
 
-// keepHistory keeps the children's events apart, since the failure of one service can
-// cause thousands of them, which would push that failure out of the history.
+// keepHistory keeps three kinds of event apart. The failure of one service can make
+// thousands of children fail and then recover, and each of those would otherwise push
+// its cause out of the history.
 func (c *Controller) keepHistory() {
-	c.ownHistory = c.stream.subscribe(routine, historyCapacity, func(e Event) bool { return e.Child == "" })
-	c.childHistory = c.stream.subscribe(notable, historyCapacity, func(e Event) bool { return e.Child != "" })
+	c.history = []*eventReader{
+		c.stream.subscribe(routine, historyCapacity, func(e Event) bool { return e.Child == "" }),
+		c.stream.subscribe(notable, historyCapacity, func(e Event) bool { return e.Child != "" && e.Err != nil }),
+		c.stream.subscribe(notable, historyCapacity, func(e Event) bool { return e.Child != "" && e.Err == nil }),
+	}
 }
 
 const (

@@ -134,6 +134,12 @@ func PhaseOf(svc Service, opts ...Option) Phase {
 	return s.phase
 }
 
+// AfterOf returns the names that Register would put svc [After].
+func AfterOf(svc Service, opts ...Option) []string {
+	s, _ := newSpec(svc, opts) // Register reports what is wrong
+	return s.after
+}
+
 func set(apply func(*spec)) Option {
 	return func(s *spec) error {
 		apply(s)
