@@ -60,6 +60,8 @@ type Store interface {
 	// DeadLetters lists a subscription's dead letters, oldest first, or those of all
 	// the stream's subscriptions if the name is empty.
 	DeadLetters(ctx context.Context, stream, subscription string) iter.Seq2[DeadLetter, error]
+	// DeadLetter reads one by its number.
+	DeadLetter(ctx context.Context, number uint64) (letter DeadLetter, found bool, err error)
 	// DropDeadLetter deletes one.
 	DropDeadLetter(ctx context.Context, number uint64) error
 	// Forget deletes a subscription's position, if it has one.
@@ -109,13 +111,19 @@ type Claim interface {
 	Ack(ctx context.Context) error
 	// Retry has the message delivered again after the delay.
 	Retry(ctx context.Context, delay time.Duration) error
-	// Bury stores the message, as it was received, as a dead letter.
-	Bury(ctx context.Context, cause string) error
+	// StoreDeadLetter stores the message, as it was received, as a dead letter.
+	StoreDeadLetter(ctx context.Context, cause string) error
+	// Backlog counts, as last known, the subscription's messages that the broker could
+	// deliver for the first time, and those that it has delivered and are not acknowledged.
+	Backlog() (undelivered, unacknowledged int)
 }
 
-// Tries is what a durable message has to answer for. A count of its deliveries would also
-// hold the stops, outages and crashes that it merely sat through.
+// Tries is the record that decides when a durable message becomes a dead letter. A count of
+// its deliveries would also include the stops, outages and crashes that were not its fault.
 type Tries struct {
-	Failed     int // calls of the handler that failed through no outage or stop
+	Failed     int // calls of the handler that failed, outside any outage or stop
 	Unfinished int // the latest calls, in a row, that were not seen to return
+	// Lasted is the longest that a process can have lived after it took up the message,
+	// among those that died with it. It is zero if that was never measured.
+	Lasted time.Duration
 }

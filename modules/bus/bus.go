@@ -35,6 +35,9 @@ type Bus struct {
 	warnings warnings
 	suspect  chan struct{} // holds the one running message that may have killed a process
 
+	stacks    handlerStacks
+	replaying sync.Map // holds the numbers of the dead letters that are being replayed
+
 	published, publishFailed atomic.Int64
 	disagreements            sync.Map // from disagreementKey to its text
 

@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -36,7 +37,8 @@ func (b *Bus) DeadLetters(ctx context.Context, subscription string) iter.Seq2[De
 					yield(DeadLetter{}, fmt.Errorf("bus: listing dead letters: %w", err))
 					return
 				}
-				if letter.hideReserved(); !yield(letter, nil) {
+				letter.hideReserved()
+				if !yield(letter, nil) {
 					return
 				}
 			}
@@ -47,15 +49,42 @@ func (b *Bus) DeadLetters(ctx context.Context, subscription string) iter.Seq2[De
 // Replay gives a dead letter to the handler of its subscription, and to no other. That
 // must be open in this process. If the handler succeeds the letter is deleted; if not,
 // it stays, and Replay returns the handler's error.
+//
+// Nothing runs for a letter that is gone, because it was replayed or dropped already, and the
+// error wraps lifecycle.ErrNotFound. For one that this process is replaying at the moment, it
+// wraps lifecycle.ErrDuplicate.
 func (b *Bus) Replay(ctx context.Context, letter DeadLetter) error {
-	err := b.rehandle(ctx, letter)
-	if err != nil {
+	failure := func(err error) error {
 		return about(letter.Subscription, fmt.Errorf("replaying dead letter %d: %w", letter.Number, err))
+	}
+	if _, busy := b.replaying.LoadOrStore(letter.Number, true); busy {
+		return failure(fmt.Errorf("it is being replayed already: %w", lifecycle.ErrDuplicate))
+	}
+	defer b.replaying.Delete(letter.Number)
+	if err := b.checkStored(ctx, letter); err != nil {
+		return failure(err)
+	}
+	if err := b.handleAgain(ctx, letter); err != nil {
+		return failure(err)
 	}
 	return b.DropDeadLetter(ctx, letter)
 }
 
-func (b *Bus) rehandle(ctx context.Context, letter DeadLetter) error {
+var errLetterGone = fmt.Errorf("it was replayed or dropped already: %w", lifecycle.ErrNotFound)
+
+// checkStored fails with errLetterGone unless the broker still has this very letter. Numbers
+// begin again if the stream of dead letters is deleted, so it compares the time too.
+func (b *Bus) checkStored(ctx context.Context, letter DeadLetter) error {
+	return b.withStore(ctx, func(s Store) error {
+		stored, found, err := s.DeadLetter(ctx, letter.Number)
+		if err == nil && (!found || !letter.Time.IsZero() && !letter.Time.Equal(stored.Time)) {
+			return errLetterGone
+		}
+		return err
+	})
+}
+
+func (b *Bus) handleAgain(ctx context.Context, letter DeadLetter) error {
 	s := b.table.find(letter.Subscription)
 	if s == nil {
 		return errNoSubscription
@@ -69,15 +98,16 @@ func (b *Bus) rehandle(ctx context.Context, letter DeadLetter) error {
 	if runOf(ctx) == r {
 		return errors.New("a handler cannot wait for its own subscription")
 	}
-	m, claim := letter.Message, &replay{caller: ctx, result: make(chan error, 1)}
-	m.Data, m.Header, m.Attempt = append([]byte(nil), m.Data...), m.Header.Clone(), m.Attempt+1
-	r.inbox.Put(m, claim)
+	m, waiting := letter.Message, &replay{caller: ctx, result: make(chan error, 1)}
+	m.Attempt++
+	m.Data, m.Header = bytes.Clone(m.Data), m.Header.Clone()
+	r.inbox.enqueue(&delivery{Message: m, replay: waiting})
 	select {
-	case err := <-claim.result:
+	case err := <-waiting.result:
 		return err
 	case <-r.work.Done():
-		if len(claim.result) > 0 {
-			return <-claim.result
+		if len(waiting.result) > 0 {
+			return <-waiting.result
 		}
 		return fmt.Errorf("it has %w", lifecycle.ErrStopped)
 	case <-ctx.Done():
@@ -103,11 +133,8 @@ func (b *Bus) withStore(ctx context.Context, f func(Store) error) error {
 	})
 }
 
-// replay is the claim on a dead letter, whose fate is up to the caller of Replay.
+// replay is a call of Replay that waits for its handler.
 type replay struct {
-	Claim  // nil, since only Begin is called
 	caller context.Context
 	result chan error
 }
-
-func (r *replay) Begin() bool { return r.caller.Err() == nil }

@@ -3,23 +3,24 @@ package bus
 import (
 	"context"
 	"errors"
-	"runtime/debug"
+	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/spans"
+	"github.com/keelson/keelson/probes"
 )
 
-// deliver runs h for one message, and settles the message however h ends.
-func (r *run) deliver(d *delivery, h Handler) {
+// deliver runs h for one message on w's goroutine, and settles the message however h ends.
+func (r *run) deliver(d *delivery, h Handler, w *worker) {
 	if !r.admit(d) {
 		return
 	}
-	var past history
-	if _, isReplay := d.claim.(*replay); d.claim != nil && !isReplay {
-		var proceed bool
-		if past, proceed = r.recall(d); !proceed {
+	durable := d.claim != nil
+	if durable {
+		w.try = try{run: r, delivery: d, began: time.Now()}
+		if !w.try.begin() {
 			return
 		}
 	}
@@ -28,55 +29,47 @@ func (r *run) deliver(d *delivery, h Handler) {
 	if r.bus.tracer != nil {
 		ctx, span = r.traceHandle(ctx, &d.Message)
 	}
-	var err error
-	returned := false
-	defer func() {
-		if !returned {
-			err = &lifecycle.PanicError{Value: recover(), Stack: string(debug.Stack())}
-		}
-		if past.endTurn != nil {
-			past.endTurn()
-		}
+	r.stuck.begin(w)
+	probes.Guard(func() error { return r.handle(ctx, h, d.Message) }, func(err error) {
+		w.end()
 		if span != nil {
 			span.End(err)
 		}
-		r.settle(ctx, d, past, err)
-	}()
-	if err = h.Handle(ctx, d.Message); err != nil {
-		_ = err.Error() // a nil pointer in an error panics here, where that is contained
-	}
-	returned = true
+		if durable {
+			w.try.end(ctx, err)
+		} else {
+			r.finish(ctx, d, err)
+		}
+	})
 }
 
-func (r *run) settle(ctx context.Context, d *delivery, past history, err error) {
-	replay, isReplay := d.claim.(*replay)
+// handle calls h within the subscription's time limit, if it has one.
+func (r *run) handle(ctx context.Context, h Handler, m Message) error {
+	if r.handlerTimeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, r.handlerTimeout)
+		defer cancel()
+	}
+	return h.Handle(ctx, m)
+}
+
+// finish counts the result of a message that is never retried, and tells a caller of Replay.
+func (r *run) finish(ctx context.Context, d *delivery, err error) {
 	switch {
-	case d.claim != nil && lifecycle.Ended(r.ctx): // the message is someone else's by now
+	case d.replay != nil && lifecycle.Ended(r.ctx): // the handler was abandoned
 		err = lifecycle.ErrGenerationEnded
 	case err == nil:
-		if d.claim != nil && !isReplay {
-			r.settled(ctx, d, d.claim.Ack(ctx))
-		}
 		r.count(handled, 1)
-	case d.claim == nil, isReplay:
+	default:
 		r.report(ctx, d, "handler failed", err)
 		r.count(failed, 1)
-	default:
-		r.settled(ctx, d, r.reject(ctx, d, past, err))
-		r.count(failed, 1)
 	}
-	if isReplay {
-		replay.result <- err
+	if d.replay != nil {
+		d.replay.result <- err
 	}
 }
 
-// settled reports what went wrong in telling the backend of a message's fate.
-func (r *run) settled(ctx context.Context, d *delivery, err error) {
-	if err != nil {
-		r.report(ctx, d, "the message will be delivered again", err)
-	}
-}
-
+// report records err as the subscription's last error, and logs it.
 func (r *run) report(ctx context.Context, d *delivery, what string, err error) {
 	r.noteError(errorText(err))
 	log := r.logger()

@@ -3,6 +3,7 @@ package bus
 import (
 	"errors"
 	"fmt"
+	"time"
 )
 
 // The bus also wraps lifecycle.ErrUnavailable when the broker cannot be reached,
@@ -42,6 +43,23 @@ func IsPermanent(err error) bool {
 type permanentError struct{ error }
 
 func (e permanentError) Unwrap() error { return e.error }
+
+// RetryAfter marks a handler's error with the wait before its durable message is tried
+// again, in place of the one that [Retry] gives. The failure spends an attempt as err itself
+// would. err may be nil: the message is still retried.
+func RetryAfter(delay time.Duration, err error) error {
+	if err == nil {
+		err = fmt.Errorf("the handler asked for a retry after %v", delay)
+	}
+	return retryAfterError{err, max(delay, 0)}
+}
+
+type retryAfterError struct {
+	error
+	delay time.Duration
+}
+
+func (e retryAfterError) Unwrap() error { return e.error }
 
 // ReplyError is the error with which a responder answered a request.
 type ReplyError struct{ Text string }

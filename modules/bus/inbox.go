@@ -36,10 +36,14 @@ type Inbox struct {
 
 type load struct{ messages, bytes int64 }
 
+// delivery is a message in an inbox. It is at most once unless it has a claim or a replay.
 type delivery struct {
 	Message
-	claim Claim
-	size  int64
+	claim  Claim
+	replay *replay
+	size   int64
+	// shared says that Data and Header are also in other inboxes, and must be copied.
+	shared bool
 }
 
 type batch struct{ items []delivery }
@@ -56,10 +60,18 @@ func (b *Bus) newInbox(o *options, onDiscard func(), onGap func(error)) *Inbox {
 
 // Put queues a message, whose Data and Header become the inbox's. With no claim it is
 // an at-most-once message, which is discarded and counted if there is no room.
-func (in *Inbox) Put(m Message, claim Claim) {
-	size := int64(len(m.Subject) + m.Size())
+func (in *Inbox) Put(m Message, claim Claim) { in.enqueue(&delivery{Message: m, claim: claim}) }
+
+// PutShared is Put for an at-most-once message that also goes to other inboxes. Nobody may
+// change its Data or Header afterwards. Each handler gets a copy as it begins.
+func (in *Inbox) PutShared(m Message) { in.enqueue(&delivery{Message: m, shared: true}) }
+
+func (in *Inbox) enqueue(d *delivery) {
+	size := int64(len(d.Subject) + d.Size())
+	d.size = size
+	atMostOnce := d.claim == nil && d.replay == nil
 	in.mu.Lock()
-	if claim == nil {
+	if atMostOnce {
 		if !in.fits(size) {
 			in.seenLeft = load{in.left.Load(), in.leftBytes.Load()}
 		}
@@ -73,10 +85,10 @@ func (in *Inbox) Put(m Message, claim Claim) {
 	if in.queue == nil {
 		in.queue, _ = in.spares.Get().(*batch)
 	}
-	in.queue.items = append(in.queue.items, delivery{m, claim, size})
+	in.queue.items = append(in.queue.items, *d)
 	ahead := len(in.queue.items)
 	in.unlockAndWake()
-	if claim == nil && ahead%yieldEvery == 0 {
+	if atMostOnce && ahead%yieldEvery == 0 {
 		runtime.Gosched()
 	}
 }

@@ -4,33 +4,43 @@ import (
 	"context"
 	"fmt"
 	"sync"
+
+	"github.com/keelson/keelson/probes"
 )
 
 // lanes runs a subscription's handlers side by side. A lane is a goroutine that lasts
 // while its key has messages, so an idle subscription has none.
 type lanes struct {
 	*run
-	slots   chan struct{}
-	workers sync.WaitGroup
+	free    chan *worker
+	running sync.WaitGroup
 
 	mu      sync.Mutex            // guards waiting
 	waiting map[string][]delivery // has an entry for each key whose lane is running
 }
 
-func newLanes(r *run) *lanes {
-	return &lanes{run: r, slots: make(chan struct{}, r.Concurrency), waiting: map[string][]delivery{}}
+func newLanes(r *run, workers []worker) *lanes {
+	l := &lanes{run: r, free: make(chan *worker, len(workers)), waiting: map[string][]delivery{}}
+	for i := range workers {
+		l.free <- &workers[i]
+	}
+	return l
 }
 
-// dispatch queues d behind its key, or else waits for a free lane.
-func (l *lanes) dispatch(d delivery) {
+// dispatch queues d behind its key, or else waits for a free worker and starts a lane.
+// own is the calling goroutine's worker.
+func (l *lanes) dispatch(d delivery, own *worker) {
 	if l.key == nil {
-		l.slots <- struct{}{}
-		l.start(d, nil)
+		l.start(d, nil, <-l.free)
 		return
 	}
-	key, err := l.keyOf(d.Message)
-	if err != nil {
-		l.deliver(&d, HandlerFunc(func(context.Context, Message) error { return err }))
+	var key string
+	var failure error
+	probes.Guard(func() error { key = l.key(d.Message); return nil }, func(err error) { failure = err })
+	if failure != nil {
+		failure = Permanent(fmt.Errorf("the key function of OrderBy failed: %w", failure))
+		rejected := d // a copy, so that d stays off the heap
+		l.deliver(&rejected, HandlerFunc(func(context.Context, Message) error { return failure }), own)
 		return
 	}
 	l.mu.Lock()
@@ -41,39 +51,31 @@ func (l *lanes) dispatch(d delivery) {
 	l.waiting[key] = queue
 	l.mu.Unlock()
 	if !running {
-		l.slots <- struct{}{}
-		l.start(d, &key)
+		l.start(d, &key, <-l.free)
 	}
 }
 
-func (l *lanes) keyOf(m Message) (key string, err error) {
-	defer func() {
-		if v := recover(); v != nil {
-			err = Permanent(fmt.Errorf("the key function of OrderBy panicked: %v", v))
-		}
-	}()
-	return l.key(m), nil
-}
-
-func (l *lanes) start(d delivery, key *string) {
-	l.workers.Go(func() {
+func (l *lanes) start(d delivery, key *string, w *worker) {
+	l.running.Go(func() {
+		w.labelGoroutine(l.run)
 		more := true
 		defer func() {
-			if more { // a handler has ended this goroutine
+			if more { // a handler has ended this goroutine with runtime.Goexit
 				d, more = l.next(key)
 			}
 			if more {
-				l.start(d, key)
+				l.start(d, key, w)
 			} else {
-				<-l.slots
+				l.free <- w
 			}
 		}()
 		for ; more; d, more = l.next(key) {
-			l.deliver(&d, l.handler)
+			l.deliver(&d, l.handler, w)
 		}
 	})
 }
 
+// next takes the key's next message, or else ends the key's lane.
 func (l *lanes) next(key *string) (d delivery, more bool) {
 	if key == nil {
 		return d, false
@@ -85,7 +87,8 @@ func (l *lanes) next(key *string) (d delivery, more bool) {
 		delete(l.waiting, *key)
 		return d, false
 	}
-	d, queue[0] = queue[0], d
+	d = queue[0]
+	queue[0] = delivery{}
 	l.waiting[*key] = queue[1:]
 	return d, true
 }

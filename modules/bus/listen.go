@@ -90,7 +90,7 @@ func (l *Listener) Next(ctx context.Context) (Message, error) {
 	l.next++
 	l.inbox.leave(&d)
 	l.counted.n[handled].Add(1)
-	l.bus.received(&d.Message)
+	l.bus.received(&d)
 	return d.Message, nil
 }
 

@@ -16,15 +16,16 @@ type Option func(*options) error
 
 type options struct {
 	Spec
-	atMostOnce  bool
-	buffer      int
-	bufferBytes int64
-	key         func(Message) string
-	retry       lifecycle.Policy
-	middleware  []Middleware
-	restart     lifecycle.Policy
-	stopTimeout time.Duration
-	onFailure   func(error)
+	atMostOnce     bool
+	buffer         int
+	bufferBytes    int64
+	key            func(Message) string
+	retry          lifecycle.Policy
+	handlerTimeout time.Duration
+	middleware     []Middleware
+	restart        lifecycle.Policy
+	stopTimeout    time.Duration
+	onFailure      func(error)
 
 	// The name of an option that was given, of each kind.
 	needsDurable, needsVolatile, needsSupervisor, needsHandler string
@@ -74,6 +75,15 @@ func Concurrency(n int) Option {
 	}
 }
 
+// HandlerTimeout ends the context of each call of the handler after d. The error that the
+// handler then returns is an ordinary failure. The default, and zero, is no limit.
+func HandlerTimeout(d time.Duration) Option {
+	return func(o *options) error {
+		o.handlerTimeout, o.needsHandler = d, "HandlerTimeout"
+		return atLeast("HandlerTimeout", d, 0)
+	}
+}
+
 // OrderBy has the messages with the same key handled one at a time, as they arrive in
 // this process. Later messages pass one that waits for a retry; see [InOrder].
 func OrderBy(key func(Message) string) Option {
@@ -106,7 +116,9 @@ func Retry(attempts int, first, most time.Duration) Option {
 }
 
 // AckWait is how long a durable message stays with a process that has died before
-// another gets it. A live one keeps it for as long as it works. The default is 30 s.
+// another gets it. A live one keeps it for as long as it works, but a handler that is still
+// running d after it began, or after its [HandlerTimeout], makes the subscription degraded.
+// The default is 30 s.
 func AckWait(d time.Duration) Option {
 	return durable("AckWait", func(o *options) error {
 		o.AckWait = d

@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -143,7 +144,11 @@ func (b *Bus) send(ctx context.Context, operation string, m *Message, do func(co
 }
 
 // received readies a message from the backend for the program.
-func (b *Bus) received(m *Message) {
+func (b *Bus) received(d *delivery) {
+	m := &d.Message
+	if d.shared {
+		m.Data, m.Header = bytes.Clone(m.Data), m.Header.Clone()
+	}
 	m.bus, m.Attempt = b, max(m.Attempt, 1)
 	if m.ReplyTo != "" && b.streams.covering(m.Subject) != "" {
 		m.ReplyTo = "" // the publisher awaits the stream's acknowledgement there

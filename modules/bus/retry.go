@@ -3,130 +3,185 @@ package bus
 import (
 	"context"
 	"errors"
-	"fmt"
-	"sync/atomic"
 	"time"
+
+	"github.com/keelson/keelson/lifecycle"
 )
 
-const (
-	// Once this many of a message's deliveries have ended in no failure of its own, each
-	// call of its handler is recorded before it begins.
-	unexplainedDeliveries = 2
-	// mostUnfinished recorded calls that never return make a dead letter.
-	mostUnfinished = 5
-	watchFor       = 250 * time.Millisecond
-	// longestTurn keeps a suspect that hangs from holding up the others for ever.
-	longestTurn = time.Minute
-	// lastWord is how long a record may take once the handlers' context has ended.
-	lastWord = time.Second
-)
-
-var errDeadly = fmt.Errorf("the process died or gave up on the handler %d times in a row while it had this message", mostUnfinished)
-
-// history is what is known of a durable message as its handler begins.
-type history struct {
-	Tries
-	endTurn func() // set if it holds Bus.suspect
+// try is one delivery of a durable message, from the moment that its turn comes until the
+// backend is told to acknowledge it or to deliver it again. The handler runs between begin and end.
+type try struct {
+	run      *run
+	delivery *delivery
+	began    time.Time
+	tries    Tries  // as last read or written
+	recorded bool   // the broker has a record of the tries
+	release  func() // set for a suspect; it lets the next suspect run
 }
 
-// watch picks the deliveries to record because they are among a run's first. An embedded
-// server stores its count of deliveries up to 100 ms late, so a message that kills it
-// sooner would come again with the same count. Either that message is recorded, or the
-// count is stored and it is nearer the front the next time.
-type watch struct {
-	fresh atomic.Int64              // how many more first deliveries
-	until atomic.Pointer[time.Time] // for redeliveries, from the first
-}
-
-func (w *watch) picks(d *delivery) bool {
+// begin readies a durable message for its handler. It returns false if it has settled the
+// message instead: postponed it, handed it back or made it a dead letter.
+func (t *try) begin() bool {
+	r, d := t.run, t.delivery
+	early := r.early.includes(d)
 	if d.Attempt == 1 {
-		return w.fresh.Load() > 0 && w.fresh.Add(-1) >= 0
+		r.fairness.reset()
+		if !early {
+			return true
+		}
 	}
-	now := time.Now()
-	w.until.CompareAndSwap(nil, new(now.Add(watchFor)))
-	return now.Before(*w.until.Load())
+	last, justHere := r.recent.take(d)
+	if delay := r.fairness.postponement(d, r.Concurrency); delay > 0 {
+		if justHere {
+			r.recent.put(d, last.tries, last.recorded)
+		}
+		t.checkSettled(r.work, d.claim.Retry(r.work, delay))
+		return false
+	}
+	if r.retry.Limit < 0 { // nothing is counted
+		return true
+	}
+	if justHere && !last.recorded {
+		t.tries = last.tries
+		return true
+	}
+
+	var err error
+	t.tries, err = d.claim.Tries(r.work)
+	t.recorded = t.tries != Tries{}
+	t.tries.Failed = max(t.tries.Failed, last.tries.Failed) // a write may have failed
+	switch {
+	case err != nil:
+		r.report(r.work, d, "the message's earlier tries are not counted", err)
+	case justHere: // its last call returned, so it has killed no process
+	case t.tries.Unfinished >= maxUnfinished:
+		t.checkSettled(r.work, t.giveUp(r.work, errKillsProcess))
+		return false
+	case t.tries.Unfinished > 0, t.tries.Lasted > 0:
+		return t.beginSuspect()
+	case early, d.Attempt-1-t.tries.Failed >= maxUnexplained:
+		t.record(r.work, Tries{Failed: t.tries.Failed, Unfinished: 1})
+	}
+	return true
 }
 
-// recall readies a durable message for its handler, or else settles it.
-func (r *run) recall(d *delivery) (past history, proceed bool) {
-	watched := r.watch.picks(d)
-	if r.retry.Limit < 0 || d.Attempt == 1 && !watched {
-		return past, true
-	}
-	ctx := r.work
-	var err error
-	if past.Tries, err = d.claim.Tries(ctx); err != nil {
-		r.report(ctx, d, "the message's earlier tries are not counted", err)
-		return past, true
+// end settles the message by what its handler returned.
+func (t *try) end(ctx context.Context, err error) {
+	r := t.run
+	if t.release != nil {
+		t.release()
 	}
 	switch {
-	case past.Unfinished >= mostUnfinished:
-		r.settled(ctx, d, r.bury(ctx, d, errDeadly))
-		return past, false
-	case past.Unfinished > 0:
-		// All that were running at a crash are suspects. They take turns, so that the next
-		// crash is laid to only one of them.
-		select {
-		case r.bus.suspect <- struct{}{}:
-			past.endTurn = r.bus.suspectTurn()
-		case <-r.ctx.Done():
-			r.settled(ctx, d, d.claim.Retry(ctx, 0))
-			return past, false
-		}
-	case !watched && d.Attempt-1-past.Failed < unexplainedDeliveries:
-		return past, true
-	}
-	past.Unfinished++
-	r.record(ctx, d, past.Tries)
-	return past, true
-}
-
-func (b *Bus) suspectTurn() (end func()) {
-	release := func() { <-b.suspect }
-	limit := time.AfterFunc(longestTurn, release)
-	return func() {
-		if limit.Stop() {
-			release()
+	case lifecycle.Ended(r.ctx): // the handler was abandoned, and the message is someone else's by now
+	case err == nil:
+		t.checkSettled(ctx, t.delivery.claim.Ack(ctx))
+		r.count(handled, 1)
+	default:
+		t.checkSettled(ctx, t.fail(ctx, err))
+		r.count(failed, 1)
+		if t.delivery.Attempt > 1 {
+			r.fairness.charge(time.Since(t.began))
 		}
 	}
 }
 
-// reject deals with a handler's failure, and returns what went wrong in doing so.
-func (r *run) reject(ctx context.Context, d *delivery, past history, err error) error {
-	tries, waits := Tries{Failed: past.Failed}, d.Attempt
-	// An outage or a stop is not the message's fault.
-	counts := r.retry.Limit > 0 && !unavailable(err) && ctx.Err() == nil
-	if counts {
+// fail has the message retried, or makes it a dead letter. It returns what went wrong in that.
+func (t *try) fail(ctx context.Context, cause error) error {
+	r, d := t.run, t.delivery
+	if IsPermanent(cause) {
+		return t.giveUp(ctx, cause)
+	}
+	tries, step := Tries{Failed: t.tries.Failed}, d.Attempt
+	if r.retry.Limit > 0 && t.spendsAttempt(ctx, cause) {
 		tries.Failed++
-		waits = tries.Failed
+		step = tries.Failed
+		if tries.Failed >= r.retry.Limit {
+			return t.giveUp(ctx, cause)
+		}
 	}
-	if IsPermanent(err) || counts && tries.Failed >= r.retry.Limit {
-		return r.bury(ctx, d, err)
+	r.report(ctx, d, "handler failed; the message will be retried", cause)
+	delay := r.retry.Delay(step)
+	if asked, ok := errors.AsType[retryAfterError](cause); ok {
+		delay = asked.delay
 	}
-	r.report(ctx, d, "handler failed; the message will be retried", err)
-	if tries != past.Tries {
-		r.record(ctx, d, tries)
-	}
-	return d.claim.Retry(ctx, r.retry.Delay(waits))
+	return t.retry(ctx, tries, delay)
 }
 
-// bury stores the dead letter before it lets go of the message.
-func (r *run) bury(ctx context.Context, d *delivery, cause error) error {
-	r.report(ctx, d, "the message becomes a dead letter", cause)
-	if err := d.claim.Bury(ctx, errorText(cause)); err != nil {
-		return errors.Join(err, d.claim.Retry(ctx, r.retry.Delay(d.Attempt)))
+// spendsAttempt reports whether a failure is the message's own, and not that of a stop or an outage.
+func (t *try) spendsAttempt(ctx context.Context, cause error) bool {
+	if _, panicked := errors.AsType[*lifecycle.PanicError](cause); panicked {
+		return true
 	}
+	if ctx.Err() != nil {
+		return false
+	}
+	// A Consume outside any service may depend on whatever the other subscriptions may.
+	if lifecycle.ProgramStopping(ctx) == nil {
+		ctx = t.run.bus.term.Load().ctx
+	}
+	return !lifecycle.Excused(ctx, cause, t.began)
+}
+
+// retry records the tries, and has the message delivered again after the delay.
+func (t *try) retry(ctx context.Context, tries Tries, delay time.Duration) error {
+	if tries != t.tries {
+		t.record(ctx, tries)
+	}
+	if t.run.retry.Limit > 0 {
+		t.run.recent.put(t.delivery, tries, t.recorded)
+	}
+	return t.delivery.claim.Retry(ctx, delay)
+}
+
+const (
+	problemDeadLetter = "dead letter"
+	// deadLetterProblemLasts is added to the wait for the next try. Unless that try fails in this
+	// process too, another process has dealt with the message.
+	deadLetterProblemLasts = time.Minute
+)
+
+// giveUp stores the dead letter, and only then acknowledges the message. If the letter cannot
+// be stored, the message stays in its stream and is tried again.
+func (t *try) giveUp(ctx context.Context, cause error) error {
+	r, d := t.run, t.delivery
+	r.report(ctx, d, "the message becomes a dead letter", cause)
+	if err := d.claim.StoreDeadLetter(ctx, errorText(cause)); err != nil {
+		delay := r.retry.Delay(d.Attempt)
+		if ctx.Err() == nil {
+			text := "a message is kept and retried, because it cannot become a dead letter: " + errorText(err)
+			r.bus.warnings.problems.set(reasonKey{r.Name, problemDeadLetter}, text, delay+deadLetterProblemLasts)
+		}
+		if errors.Is(cause, errKillsProcess) { // its record must stay, or the handler would get it again
+			return errors.Join(err, d.claim.Retry(ctx, delay))
+		}
+		return errors.Join(err, t.retry(ctx, Tries{Failed: t.tries.Failed}, delay))
+	}
+	r.bus.setProblem(r.Name, problemDeadLetter, "")
 	defer r.count(deadLettered, 1)
 	return d.claim.Ack(ctx)
 }
 
-func (r *run) record(ctx context.Context, d *delivery, tries Tries) {
+// lateRecordLimit is how long a record may take once the handlers' context has ended.
+const lateRecordLimit = time.Second
+
+// record stores the tries on the broker, for whichever process gets the message next.
+func (t *try) record(ctx context.Context, tries Tries) {
 	if ctx.Err() != nil {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), lastWord)
+		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), lateRecordLimit)
 		defer cancel()
 	}
-	if err := d.claim.Record(ctx, tries); err != nil {
-		r.report(ctx, d, "this try of the message is not counted", err)
+	t.tries = tries
+	if err := t.delivery.claim.Record(ctx, tries); err != nil {
+		t.run.report(ctx, t.delivery, "this try of the message is not recorded", err)
+		return
+	}
+	t.recorded = true
+}
+
+// checkSettled reports a failure to tell the backend what is to become of the message.
+func (t *try) checkSettled(ctx context.Context, err error) {
+	if err != nil {
+		t.run.report(ctx, t.delivery, "the message will be delivered again", err)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"runtime"
+	"runtime/pprof"
 	"sync"
 	"time"
 
@@ -20,7 +21,11 @@ type run struct {
 	inbox   *Inbox
 	feed    Feed
 	lanes   *lanes // nil if handlers run one at a time
-	watch   watch
+
+	early    earlyDeliveries
+	recent   recent
+	fairness fairness
+	stuck    stuckWatch
 
 	unwatch   func() bool
 	endIntake func() // once
@@ -56,10 +61,13 @@ func (s *subscription) open(ctx context.Context, spec Spec) (*run, error) {
 	if r.feed, err = s.bus.openFeed(ctx, spec, r.inbox); err != nil {
 		return nil, err
 	}
-	r.watch.fresh.Store(min(r.feed.Lag(), int64(s.Concurrency)))
+	r.early.firsts.Store(min(r.feed.Lag(), int64(s.Concurrency)))
+	workers := make([]worker, 1) // the first is the goroutine that reads the inbox
 	if s.Concurrency > 1 {
-		r.lanes = newLanes(r)
+		workers = make([]worker, 1+s.Concurrency)
+		r.lanes = newLanes(r, workers[1:])
 	}
+	r.stuck.run, r.stuck.workers, r.stuck.limit = r, workers, s.AckWait+s.handlerTimeout
 	work, endWork := context.WithCancel(lifecycle.StopContext(ctx))
 	r.work, r.endWork = context.WithValue(work, runKey{}, r), endWork
 	r.drainBy = sync.OnceValue(r.drainDeadline)
@@ -88,6 +96,9 @@ func (b *Bus) openFeed(ctx context.Context, spec Spec, inbox *Inbox) (feed Feed,
 
 // pump hands out messages until the inbox has failed and is empty.
 func (r *run) pump() error {
+	own := &r.stuck.workers[0]
+	own.labelGoroutine(r)
+	defer pprof.SetGoroutineLabels(r.ctx)
 	var taken *batch
 	for {
 		var err error
@@ -103,11 +114,11 @@ func (r *run) pump() error {
 		}
 		for i := range taken.items {
 			d := &taken.items[i]
-			r.bus.received(&d.Message)
+			r.bus.received(d)
 			if r.lanes != nil {
-				r.lanes.dispatch(*d)
+				r.lanes.dispatch(*d, own)
 			} else {
-				r.deliver(d, r.handler)
+				r.deliver(d, r.handler, own)
 			}
 			*d = delivery{}
 		}
@@ -120,8 +131,10 @@ func (r *run) close() error {
 	defer r.unwatch()
 	r.endIntake()
 	if r.lanes != nil {
-		r.lanes.workers.Wait()
+		r.lanes.running.Wait()
 	}
+	r.stuck.close()
+	r.bus.setProblem(r.Name, problemDeadLetter, "")
 	if left := r.inbox.waiting(); left > 0 { // a handler ended the pump's goroutine
 		r.discard(left, "the subscription failed")
 	}
@@ -133,8 +146,11 @@ func (r *run) close() error {
 // is handled while there is time.
 func (r *run) admit(d *delivery) bool {
 	stopping := r.ctx.Err() != nil
-	if d.claim != nil {
+	switch {
+	case d.claim != nil:
 		return !stopping && !r.inbox.failed.Load() && d.claim.Begin()
+	case d.replay != nil:
+		return !stopping && !r.inbox.failed.Load() && d.replay.caller.Err() == nil
 	}
 	r.inbox.leave(d)
 	if stopping && (r.detached.Load() || !time.Now().Before(r.drainBy()) || lifecycle.Ended(r.ctx)) {

@@ -12,6 +12,7 @@ import (
 
 // term is one generation of the service bus.subscriptions.
 type term struct {
+	ctx             context.Context
 	programStopping <-chan struct{}
 	early           bool // it only stands for the first, which has yet to run
 	// gap is set while the at-most-once subscriptions are being opened or replaced,
@@ -34,7 +35,7 @@ func (t *term) closeGap() {
 // can, since the other services of its phase start at the same moment.
 func (b *Bus) expectSubscriptions(ctx context.Context) {
 	if before := b.term.Load(); before == nil || isClosed(before.programStopping) {
-		t := &term{programStopping: lifecycle.ProgramStopping(ctx), early: true}
+		t := &term{ctx: ctx, programStopping: lifecycle.ProgramStopping(ctx), early: true}
 		t.openGap()
 		b.term.CompareAndSwap(before, t)
 	}
@@ -43,7 +44,7 @@ func (b *Bus) expectSubscriptions(ctx context.Context) {
 // supervise is the service bus.subscriptions. It is up once each subscription is open
 // or has failed to, so that nothing from Ingress is published too early.
 func (b *Bus) supervise(ctx context.Context, ready func()) error {
-	t := &term{programStopping: lifecycle.ProgramStopping(ctx)}
+	t := &term{ctx: ctx, programStopping: lifecycle.ProgramStopping(ctx)}
 	t.openGap()
 	if before := b.term.Swap(t); before != nil {
 		before.closeGap() // its waiters move on to this one's

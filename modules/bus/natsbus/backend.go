@@ -30,7 +30,7 @@ func (*Backend) Durable() bool { return true }
 // Open declares the streams, for which it waits for the broker and for its cluster.
 func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 	c := &conn{
-		Setup: setup, client: b.client, groupCommit: b.config.GroupCommit,
+		Setup: setup, client: b.client, groupCommit: b.config.GroupCommit, budget: newBudget(),
 		streams: map[string]*stream{}, intakes: map[*intake]bool{}, turns: make(chan struct{}, mostDeclaring),
 	}
 	streams := setup.Streams
@@ -56,6 +56,7 @@ func (c *conn) declare(ctx context.Context, config bus.StreamConfig) error {
 	}
 	s := &stream{StreamConfig: config, conn: c}
 	s.commits.stream, s.commits.enough = s, make(chan struct{}, 1)
+	s.headroom.turn = make(chan struct{}, 1)
 	c.streams[s.Name] = s
 	for {
 		err := c.call(ctx, func(ctx context.Context, l *link) error {

@@ -2,9 +2,9 @@ package natsbus
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -15,34 +15,38 @@ import (
 // A server that syncs before it acknowledges pays one sync for a lone message, and
 // about a dozen for an atomic batch of any size.
 const (
-	smallestBatch  = 16
-	largestBatch   = 1000 // the server's limit
-	mostBatchBytes = 4 << 20
-	largestBatched = 64 << 10 // the server writes a batched message twice
+	minBatch      = 16
+	maxBatch      = 1000 // the server's limit
+	maxBatchBytes = 4 << 20
 
-	// linger is how long a batch waits for the callers of the one before.
-	linger = time.Millisecond
-	// After losing to lone messages this many times running, batches take a rest.
-	mostLosses = 3
-	rest       = time.Second
-	// After this many batches, some messages go alone, to keep their cost known.
-	batchesPerTurn = 256
+	// gatherTime is how long a batch waits for the callers of the one before to come back.
+	gatherTime = time.Millisecond
+	// After this many batches in a row that were slower than lone messages, batching pauses.
+	maxSlowBatches = 3
+	batchingPause  = time.Second
+	// After this many batches some messages go alone, so that their cost stays known.
+	maxBatchesInARow = 256
 )
 
 // committer is group commit for one stream. While few publishes are under way, each
 // goes alone on its caller's goroutine. Those that queue behind them go as a batch.
 type committer struct {
 	stream *stream
-	enough chan struct{} // the queue has reached want
+	enough chan struct{} // signals that the queue has reached want
+	// sizeLimit is the size from which a message goes alone. It is zero while the stream's
+	// settings rule out batches.
+	sizeLimit atomic.Int64
 
-	mu        sync.Mutex // guards the rest
-	alone     int        // publishes under way outside any batch
-	queue     []*waiter
-	flushing  bool // a goroutine is emptying the queue
-	want      int
-	loneCost  time.Duration // of one message, on average
-	losses    int
-	restUntil time.Time
+	quotaSeenAt time.Time // it belongs to the goroutine that empties the queue
+
+	mu          sync.Mutex // guards the rest
+	alone       int        // publishes under way outside any batch
+	queue       []*waiter
+	flushing    bool          // a goroutine is emptying the queue
+	want        int           // the length of the queue that is worth waiting for
+	loneCost    time.Duration // the average time that one lone message takes
+	slowBatches int
+	pausedUntil time.Time
 }
 
 // waiter is a publish in the queue. Its message is a copy, since its caller may leave.
@@ -55,27 +59,29 @@ type waiter struct {
 type result struct {
 	receipt bus.Receipt
 	err     error
-	alone   *nats.Msg // if set, what the caller is to send by itself
+	goAlone bool // the message is not stored, and its caller is to send it
+	seen    bool // at-most-once subscriptions may have seen it
 }
 
 func (c *committer) append(ctx context.Context, msg *nats.Msg) (bus.Receipt, error) {
 	c.mu.Lock()
-	direct := !c.flushing && (c.alone < smallestBatch || time.Now().Before(c.restUntil))
+	direct := !c.flushing && (c.alone < minBatch || time.Now().Before(c.pausedUntil))
 	if direct {
 		c.alone++
 	}
-	ahead := c.alone
+	underWay := c.alone
 	c.mu.Unlock()
 	if direct {
-		return c.appendDirect(ctx, msg, ahead)
+		return c.appendDirect(ctx, msg, underWay)
 	}
 
-	w := &waiter{ctx, &nats.Msg{Subject: msg.Subject, Data: bytes.Clone(msg.Data), Header: nats.Header(bus.Header(msg.Header).Clone())}, make(chan result, 1)}
+	own := &nats.Msg{Subject: msg.Subject, Data: bytes.Clone(msg.Data), Header: nats.Header(bus.Header(msg.Header).Clone())}
+	w := &waiter{ctx: ctx, msg: own, result: make(chan result, 1)}
 	c.enqueue(w)
 	select {
 	case r := <-w.result:
-		if r.alone != nil {
-			return c.stream.appendAlone(ctx, r.alone)
+		if r.goAlone {
+			return c.stream.appendMaybeSeen(ctx, msg, r.seen)
 		}
 		return r.receipt, r.err
 	case <-ctx.Done():
@@ -83,13 +89,15 @@ func (c *committer) append(ctx context.Context, msg *nats.Msg) (bus.Receipt, err
 	}
 }
 
-func (c *committer) appendDirect(ctx context.Context, msg *nats.Msg, among int) (bus.Receipt, error) {
+// appendDirect sends a message alone, and measures what that costs.
+func (c *committer) appendDirect(ctx context.Context, msg *nats.Msg, underWay int) (bus.Receipt, error) {
 	began := time.Now()
 	receipt, err := c.stream.appendAlone(ctx, msg)
-	cost := time.Since(began) / time.Duration(among)
+	cost := time.Since(began) / time.Duration(underWay)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.alone--; err == nil && !receipt.Duplicate {
+	c.alone--
+	if err == nil && !receipt.Duplicate {
 		c.loneCost += (cost - c.loneCost) / 8
 	}
 	return receipt, err
@@ -100,7 +108,7 @@ func (c *committer) enqueue(w *waiter) {
 	defer c.mu.Unlock()
 	c.queue = append(c.queue, w)
 	if !c.flushing {
-		c.flushing, c.want = true, smallestBatch
+		c.flushing, c.want = true, minBatch
 		c.stream.conn.background.Go(c.flush)
 	} else if len(c.queue) == c.want {
 		select {
@@ -110,20 +118,26 @@ func (c *committer) enqueue(w *waiter) {
 	}
 }
 
-// flush sends batches for as long as they pay, and then sends the rest on their way.
+// flush sends batches for as long as they are safe and faster, and then has the publishes
+// that are left go alone.
 func (c *committer) flush() {
 	timer := time.NewTimer(tryLimit)
 	defer timer.Stop()
-	for range batchesPerTurn {
+	for range maxBatchesInARow {
 		batch := c.gather(timer)
 		if batch == nil {
+			break
+		}
+		began := time.Now()
+		if !c.batchIsSafe() {
+			c.pause(batch)
 			break
 		}
 		// A batch that gets no answer must not hold up those behind it for long.
 		done := make(chan struct{})
 		c.stream.conn.background.Go(func() {
 			defer close(done)
-			c.commit(batch)
+			c.commit(batch, began)
 		})
 		timer.Reset(tryLimit)
 		select {
@@ -134,16 +148,23 @@ func (c *committer) flush() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, w := range c.queue {
-		w.result <- result{alone: w.msg}
+		w.result <- result{goAlone: true}
 	}
 	c.queue, c.flushing = nil, false
 }
 
-// gather takes the next batch from the queue, or returns nil if it would not pay.
+// pause stops batching for a while, and puts a batch that was not sent back in the queue.
+func (c *committer) pause(unsent []*waiter) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.queue, c.pausedUntil = append(unsent, c.queue...), time.Now().Add(batchingPause)
+}
+
+// gather takes the next batch from the queue, or returns nil if it would be too small to pay.
 func (c *committer) gather(timer *time.Timer) []*waiter {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	timer.Reset(linger)
+	timer.Reset(gatherTime)
 	for late := false; !late && len(c.queue) < c.want; {
 		c.mu.Unlock()
 		select {
@@ -153,70 +174,44 @@ func (c *committer) gather(timer *time.Timer) []*waiter {
 		}
 		c.mu.Lock()
 	}
-	if len(c.queue) < smallestBatch || time.Now().Before(c.restUntil) {
+	if len(c.queue) < minBatch || time.Now().Before(c.pausedUntil) {
 		return nil
 	}
 	var batch, left []*waiter
 	var size int
 	ids := map[string]bool{}
 	for _, w := range c.queue {
-		switch id := idOf(w.msg); {
+		id := idOf(w.msg)
+		switch {
 		case w.ctx.Err() != nil:
-		case ids[id], len(batch) == largestBatch, size >= mostBatchBytes: // one duplicate would fail them all
+		case ids[id], len(batch) == maxBatch, size >= maxBatchBytes: // one duplicate would fail them all
 			left = append(left, w)
 		default:
-			if batch, size = append(batch, w), size+len(w.msg.Data); id != "" {
+			batch = append(batch, w)
+			size += int(payloadSize(w.msg))
+			if id != "" {
 				ids[id] = true
 			}
 		}
 	}
-	if len(batch) < smallestBatch {
+	if len(batch) < minBatch {
 		return nil
 	}
 	c.queue = left
 	return batch
 }
 
-// commit gives each waiter its own result. When the batch fails, each message that is
-// known not to be stored, or that can safely be sent twice, goes alone to find out.
-func (c *committer) commit(batch []*waiter) {
-	conn, limit := c.stream.conn, tryLimit
-	for _, w := range batch {
-		if idOf(w.msg) == "" {
-			limit = 0
-		}
-	}
-	ctx, cancel := context.WithTimeout(conn.ctx, cmp.Or(limit, conn.Timeout))
-	defer cancel()
-	began := time.Now()
-	ack, sent, err := c.stream.appendBatch(ctx, batch)
-	c.score(len(batch), time.Since(began), err)
-	for i, w := range batch {
-		var r result
-		switch {
-		case err == nil:
-			r.receipt = bus.Receipt{Stream: ack.Stream, Sequence: ack.Sequence - uint64(len(batch)-1-i)}
-		case !sent:
-			r.alone = w.msg
-		case refusal(err) != nil, unheard(err), isAny(err, errUncommitted, nats.ErrMaxPayload), idOf(w.msg) != "":
-			r.alone = resent(w.msg)
-		default:
-			r.err = inDoubt(err)
-		}
-		w.result <- r
-	}
-}
-
-// score rests batching where it loses: on a server that does not sync, say, or under
-// a run of duplicates.
+// score pauses batching where it is slower than lone messages: on a server that does not
+// sync, say, or under a run of duplicates.
 func (c *committer) score(size int, took time.Duration, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.want = min(size+len(c.queue), largestBatch)
-	if c.losses++; err == nil && took < time.Duration(size)*c.loneCost {
-		c.losses = 0
+	c.want = min(size+len(c.queue), maxBatch)
+	c.slowBatches++
+	if err == nil && took < time.Duration(size)*c.loneCost {
+		c.slowBatches = 0
 	}
-	if c.losses >= mostLosses {
-		c.losses, c.restUntil = 0, time.Now().Add(rest)
+	if c.slowBatches >= maxSlowBatches {
+		c.slowBatches, c.pausedUntil = 0, time.Now().Add(batchingPause)
 	}
 }

@@ -2,13 +2,10 @@ package natsbus
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/nats-io/nats.go"
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
@@ -34,6 +31,8 @@ type conn struct {
 	streams     map[string]*stream // fixed once open
 	turns       chan struct{}
 	feedCount   atomic.Int64
+	budget      *budget
+	router      atomic.Pointer[router]
 
 	ctx        context.Context // ends at Close
 	end        context.CancelFunc
@@ -41,45 +40,6 @@ type conn struct {
 
 	mu      sync.Mutex // guards intakes, and what each has seen of the link
 	intakes map[*intake]bool
-}
-
-func (c *conn) Publish(ctx context.Context, m bus.Message) error {
-	return c.use(ctx, func(l *link) error {
-		if len(m.Header) == 0 && m.ID == "" {
-			return explain(l, &nats.Msg{Data: m.Data}, l.NATS.Publish(m.Subject, m.Data))
-		}
-		msg := encode(m)
-		return explain(l, msg, l.NATS.PublishMsg(msg))
-	})
-}
-
-func (c *conn) Request(ctx context.Context, m bus.Message) (answer bus.Message, err error) {
-	err = c.client.Use(ctx, func(l *link) error {
-		msg := encode(m)
-		reply, err := l.NATS.RequestMsgWithContext(ctx, msg)
-		if err == nil {
-			answer = decode(reply)
-		}
-		return explain(l, msg, err)
-	})
-	if errors.Is(err, nats.ErrNoResponders) {
-		return answer, bus.ErrNoResponders
-	}
-	return answer, err
-}
-
-// explain puts the client's refusal of msg in the bus's terms.
-func explain(l *link, msg *nats.Msg, err error) error {
-	switch {
-	case err == nil:
-	case errors.Is(err, nats.ErrMaxPayload):
-		return fmt.Errorf("%w: %d bytes with its headers, and the server's max_payload is %d", bus.ErrTooLarge, payloadSize(msg), l.NATS.MaxPayload())
-	case disconnected(err):
-		return fmt.Errorf("%w: %w", natsclient.ErrDisconnected, err)
-	case refusal(err) != nil:
-		return refusal(err) // without the second "nats:" that the client puts before it
-	}
-	return err
 }
 
 // Close leaves what is buffered to the client, whose stop sends or reports it.

@@ -7,50 +7,12 @@ import (
 	"iter"
 	"maps"
 	"strconv"
+	"strings"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/nats-io/nuid"
 
 	"github.com/keelson/keelson/modules/bus"
 )
-
-func (c *claim) Bury(ctx context.Context, cause string) error {
-	ctx, cancel := c.conn.bounded(ctx)
-	defer cancel()
-	// The handler may have changed what it was given, so the letter is made from the stream.
-	original := &nats.Msg{Subject: c.msg.Subject, Data: c.msg.Data}
-	switch stored, err := c.conn.read(ctx, c.spec.Stream, c.sequence); {
-	case err == nil && stored.Time.UnixNano() == c.stored:
-		original.Data, original.Header = stored.Data, stored.Header
-	case err != nil && !errors.Is(err, jetstream.ErrMsgNotFound): // one that has expired is still worth keeping
-		return fmt.Errorf("reading the message for its dead letter: %w", err)
-	}
-	id := decode(original).ID
-	maps.DeleteFunc(original.Header, func(key string, _ []string) bool { return bus.Reserved(key) })
-
-	where := c.spec.Stream + "." + consumerName(c.spec.Name)
-	letter := withHeader(original, jetstream.MsgIDHeader, nuid.Next(), headerSubject, original.Subject, headerSubscription, c.spec.Name,
-		headerSequence, strconv.FormatUint(c.sequence, 10), headerAttempts, strconv.Itoa(c.attempt), headerCause, cause)
-	if letter.Subject = deadPrefix + where; id != "" {
-		letter.Header.Set(headerID, id)
-	}
-	dead := c.conn.streams[deadStream]
-	_, err := dead.appendAlone(ctx, letter)
-	if errors.Is(err, bus.ErrTooLarge) {
-		var data bus.Receipt
-		if data, err = dead.appendAlone(ctx, &nats.Msg{Subject: dataPrefix + where, Data: letter.Data}); err == nil {
-			letter.Data, letter.Header[headerData] = nil, []string{strconv.FormatUint(data.Sequence, 10)}
-			if _, err = dead.appendAlone(ctx, letter); errors.Is(err, bus.ErrTooLarge) || errors.Is(err, bus.ErrFull) {
-				err = errors.Join(err, c.conn.delete(ctx, deadStream, data.Sequence)) // or each retry would leave a copy
-			}
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("storing a dead letter: %w", err)
-	}
-	return nil
-}
 
 // withStream is call for a request about one stream.
 func (c *conn) withStream(ctx context.Context, name string, f func(context.Context, jetstream.Stream) error) error {
@@ -78,6 +40,25 @@ func (c *conn) read(ctx context.Context, stream string, sequence uint64, opts ..
 		return err
 	})
 	return msg, err
+}
+
+func (c *conn) readLast(ctx context.Context, stream, subject string) (msg *jetstream.RawStreamMsg, err error) {
+	err = c.withStream(ctx, stream, func(ctx context.Context, s jetstream.Stream) (err error) {
+		msg, err = s.GetLastMsgForSubject(ctx, subject)
+		return err
+	})
+	return msg, err
+}
+
+func (c *conn) DeadLetter(ctx context.Context, number uint64) (letter bus.DeadLetter, found bool, err error) {
+	stored, err := c.read(ctx, deadStream, number)
+	if errors.Is(err, jetstream.ErrMsgNotFound) {
+		return letter, false, nil
+	} else if err != nil || !strings.HasPrefix(stored.Subject, deadPrefix) {
+		return letter, false, err
+	}
+	letter, err = c.letterOf(ctx, stored)
+	return letter, true, err
 }
 
 func (c *conn) DeadLetters(ctx context.Context, stream, subscription string) iter.Seq2[bus.DeadLetter, error] {
@@ -123,6 +104,7 @@ func (c *conn) letterOf(ctx context.Context, stored *jetstream.RawStreamMsg) (bu
 			return letter, fmt.Errorf("the data of dead letter %d: %w", letter.Number, err)
 		}
 		letter.Data = data.Data
+		maps.Copy(letter.Header, data.Header)
 	}
 	return letter, nil
 }

@@ -27,6 +27,10 @@ const (
 	triesLast        = 7 * 24 * time.Hour
 	headerFailed     = "Keelson-Failed"
 	headerUnfinished = "Keelson-Unfinished"
+	headerLasted     = "Keelson-Lasted" // in milliseconds
+	// The subject of a piece of filler is triesPrefix, its work queue, fillerToken and a number.
+	// No consumer has that name.
+	fillerToken = ".~reserve."
 
 	headerSubject      = "Keelson-Subject"
 	headerSubscription = "Keelson-Subscription"

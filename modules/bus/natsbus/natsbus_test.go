@@ -265,48 +265,6 @@ func TestWhatIsDeletedOnTheServerIsReportedAndRecreated(t *testing.T) {
 	}
 }
 
-func TestGroupCommitIsUsedOnlyWhereItMayBe(t *testing.T) {
-	t.Parallel()
-	theirs := bus.Stream(bus.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.a"}, External: true})
-	for name, c := range map[string]struct {
-		options fx.Option
-		batches bool
-	}{
-		"by default":            {orders, true},
-		"turned off":            {fx.Options(orders, kernel.Set("natsbus.group-commit", false)), false},
-		"someone else's stream": {theirs, false},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			broker := natstest.Start(t, syncAlways)
-			_, js := natstest.Connect(t, broker.URL())
-			stream, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.>"}})
-			must(t, err)
-			start(t, on(broker.URL()), c.options).flood("orders.a", 100, 5)
-			batched := 0
-			for sequence := range uint64(500) {
-				m, err := stream.GetMsg(t.Context(), sequence+1)
-				if must(t, err); m.Header.Get("Nats-Batch-Id") != "" {
-					batched++
-				}
-			}
-			if info, err := stream.Info(t.Context()); err != nil || info.State.Msgs != 500 || batched > 0 != c.batches {
-				t.Errorf("%d were batched, of %+v, %v", batched, info.State, err)
-			}
-		})
-	}
-}
-
-func TestPublishesSurviveAServerThatRefusesTheirBatches(t *testing.T) {
-	t.Parallel()
-	broker := natstest.Start(t, syncAlways, func(o *server.Options) { o.JetStreamLimits.MaxBatchSize = 4 })
-	p := start(t, on(broker.URL()), orders)
-	p.flood("orders.a", 100, 3)
-	if r, err := p.PublishMessage(t.Context(), bus.Message{Subject: "orders.a"}); err != nil || r.Sequence != 301 {
-		t.Errorf("got %+v, %v; want 300 before it", r, err)
-	}
-}
-
 func TestAClusterLosesItsLeaderAndNoMessage(t *testing.T) {
 	t.Parallel()
 	cluster := natstest.StartCluster(t, 3)
@@ -530,16 +488,25 @@ func TestHeadersAtTheServersLimit(t *testing.T) {
 	if err := padded(1 << 16); !errors.Is(err, bus.ErrTooLarge) {
 		t.Errorf("got %v", err)
 	}
-	// This one leaves no room for the headers of a dead letter, so it must stay where it is.
-	must(t, padded(1<<16-50))
+	// This one leaves no room for the headers of a dead letter, which is then stored in two parts.
+	const size = 1<<16 - 50
+	must(t, padded(size))
 	must(t, p.Subscribe(t.Context(), "s", "orders.a", bus.HandlerFunc(func(context.Context, bus.Message) error {
-		return bus.Permanent(errors.New("no"))
-	}), bus.Retry(1, time.Hour, time.Hour)))
-	natstest.Eventually(t, "a retry to be due", func() bool { s, _ := p.StatusOf("s"); return s.Failed == 1 && s.Lag == 1 })
+		return bus.Permanent(errors.New(strings.Repeat("no ", 500)))
+	})))
+	natstest.Eventually(t, "a dead letter", func() bool { s, _ := p.StatusOf("s"); return s.DeadLettered == 1 })
+	for letter, err := range p.DeadLetters(t.Context(), "s") {
+		must(t, err)
+		if got := len(letter.Header.Get("Pad")); got != size {
+			t.Errorf("the letter has %d bytes of the header", got)
+		}
+		must(t, p.DropDeadLetter(t.Context(), letter))
+	}
 	_, js := natstest.Connect(t, broker.URL())
 	dead, err := js.Stream(t.Context(), "KEELSON_DEAD")
-	if must(t, err); dead.CachedInfo().State.Msgs != 0 {
-		t.Errorf("left among the dead letters: %+v", dead.CachedInfo().State)
+	must(t, err)
+	if state := dead.CachedInfo().State; state.Msgs != 0 || state.LastSeq != 2 {
+		t.Errorf("left among the dead letters: %+v", state)
 	}
 }
 

@@ -1,7 +1,6 @@
 package natsbus
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,53 +13,72 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 )
 
-const (
-	// lookAhead is how much work a puller fetches before its handlers need it.
-	lookAhead = 100 * time.Millisecond
-	// mostPulledBytes bounds one pull, and no other is sent while as much is held.
-	mostPulledBytes = 8 << 20
-	// While messages flow, pulls last only this long, so that a stop can wait them out.
-	busyExpiry = 250 * time.Millisecond
-	// lapseMargin is how late the end of a pull may be before the pull counts as lost.
-	lapseMargin = 2 * time.Second
-)
-
 // puller is the feed of a durable subscription. nats.go's own Consume fetches a fixed
-// number ahead, whose deadlines run while they wait: a slow process then hoards work and
-// has it redelivered. A puller sizes its window to its handlers' pace, keeps alive all
-// that it holds, and hands back what it has not begun.
+// number of messages ahead, and their deadlines run while they wait, so a slow process
+// takes more than it can handle and has it redelivered. A puller sizes its window to the
+// pace of its handlers, extends the deadline of all that it holds, and hands back what it
+// has not begun.
+//
+// This file receives messages. refill.go asks for them, claim.go settles them, tick.go
+// does what is due by the clock, and handback.go stops.
 type puller struct {
 	*intake
-	spec  bus.Spec
-	owner context.Context // of the subscriber's generation
-	next  string          // the subject of pulls
-	lag   atomic.Int64
-	// clustered says that messages may pass through other servers on their way.
-	clustered bool
+	spec        bus.Spec
+	owner       context.Context // of the subscriber's generation
+	pulling     context.Context // ends at Stop
+	endPulling  context.CancelFunc
+	sub         *nats.Subscription
+	refusals    *refusalWatch
+	pullSubject string
+	replyPrefix string // with the round, it makes the reply subject of a pull
+	clustered   bool   // messages may pass through other servers on their way
+	lag         atomic.Int64
 
-	mu        sync.Mutex // guards the rest, and the claims
-	held      map[place]*claim
-	heldBytes int
-	working   int           // of the held, those that have begun
-	pending   uint64        // what the server has yet to deliver
-	learned   time.Time     // when pending was last known
-	away      int           // delivered, unacknowledged and not held: awaiting a retry, or elsewhere
-	checked   time.Time     // when the server last said how many those are
-	window    int           // how many may be held or wanted
-	pace      time.Duration // of one handler's call, on average
-	wanted    int           // asked for, and not yet come
-	lapse     time.Time     // when every pull that was sent is over
-	lastCame  time.Time
-	unwanted  chan struct{} // if set, is closed when nothing is wanted
-	lastAcked string
-	timer     *time.Timer
-	due       time.Time
+	mu       sync.Mutex // guards the rest, and the claims
+	limits   pullLimits
+	held     map[place]*claim
+	heldSize int // the bytes of data in held
+	working  int // how many of the held messages have begun
 
-	checking, stopped, closed bool
+	pending        uint64    // messages that the server has not yet delivered to anyone
+	pendingKnownAt time.Time // when the server last said so
+	away           int       // delivered, unacknowledged and not held: awaiting a retry, or in another process
+	awayKnownAt    time.Time
+
+	window      int           // how many messages may be held or wanted
+	pace        time.Duration // the average time of one call of the handler
+	wanted      int           // messages that were asked for and have not come
+	allowance   allowance     // the bytes that the open pulls may still bring
+	round       int           // grows whenever no pull is open, so that late news of old pulls can be told apart
+	pullsEnd    time.Time     // when every pull that was sent must be over
+	lastSize    int64         // of the latest message
+	lastArrival time.Time
+	lastFirst   time.Time // when a message last came for the first time
+	neededBytes int64     // if not zero, the next pull must allow this much for a message to fit
+
+	noneWanted chan struct{} // if set, it is closed when wanted reaches zero
+	lastAcked  string        // the reply subject of the latest acknowledged message
+	timer      *time.Timer
+	tickAt     time.Time
+
+	awaitingGrant, checking, blocked, stopped, closed bool
+}
+
+// pullLimits is what the consumer's settings allow. Zero or less is no limit.
+type pullLimits struct {
+	batch, unacknowledged int
+	bytes                 int64
+	expiry                time.Duration
+}
+
+func limitsOf(config jetstream.ConsumerConfig) pullLimits {
+	return pullLimits{
+		batch: config.MaxRequestBatch, unacknowledged: config.MaxAckPending,
+		bytes: int64(config.MaxRequestMaxBytes), expiry: config.MaxRequestExpires,
+	}
 }
 
 var errDeleted = errors.New("its consumer was deleted on the server")
@@ -71,122 +89,125 @@ func (c *conn) pull(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.F
 		return nil, err
 	}
 	p := &puller{
-		intake: &intake{conn: c, inbox: inbox}, spec: spec, owner: ctx,
-		held: map[place]*claim{}, pending: info.NumPending, away: info.NumAckPending, clustered: info.Cluster != nil,
+		intake: &intake{conn: c, inbox: inbox}, spec: spec, owner: ctx, clustered: info.Cluster != nil,
+		limits: limitsOf(info.Config), held: map[place]*claim{}, pending: info.NumPending, away: info.NumAckPending,
 	}
-	p.window, p.resumed = p.leastWindow(), p.startOver
-	err = c.use(ctx, func(l *link) error {
-		p.next = apiPrefix(l.JetStream) + "CONSUMER.MSG.NEXT." + spec.Stream + "." + info.Name
-		return p.open(l, l.NATS.NewInbox(), "", p.receive)
-	})
-	if err != nil {
-		return nil, err
+	p.window, p.resumed = p.minWindow(), p.startOver
+	if err := c.try(ctx, c.Timeout, p.open); err != nil {
+		return nil, classify(err)
 	}
-	p.mu.Lock()
-	p.timer, p.due = time.AfterFunc(p.expiry(), p.tick), time.Now().Add(p.expiry())
-	p.refill()
-	p.mu.Unlock()
 	c.track(p.intake)
 	return p, nil
 }
 
-func apiPrefix(js jetstream.JetStream) string {
-	o := js.Options()
-	if o.Domain != "" {
-		return "$JS." + o.Domain + ".API."
+// open subscribes to the puller's inbox and sends the first pull, and returns once the server
+// has accepted both.
+func (p *puller) open(ctx context.Context, l *link) (err error) {
+	consumer := p.spec.Stream + "." + consumerName(p.spec.Name)
+	p.attach(l)
+	p.pullSubject = l.APIPrefix() + "CONSUMER.MSG.NEXT." + consumer
+	p.replyPrefix = l.NATS.NewInbox() + "."
+	// Newer servers may put the domain and the account in the subject of an acknowledgement.
+	publishes := []string{p.pullSubject, "$JS.ACK." + consumer + ".>", "$JS.ACK.*.*." + consumer + ".>"}
+	p.refusals = watchRefusals(l, l.NATS, p.replyPrefix+"*", publishes, p.inbox.Fail)
+	if p.sub, err = subscribe(l.NATS, p.replyPrefix+"*", "", p.receive); err != nil {
+		p.refusals.stop()
+		return err
 	}
-	return strings.TrimSuffix(cmp.Or(o.APIPrefix, jetstream.DefaultAPIPrefix), ".") + "."
+	p.conn.budget.pullers.Add(1)
+	p.mu.Lock()
+	p.pulling, p.endPulling = context.WithCancel(p.conn.ctx)
+	p.timer, p.tickAt = time.AfterFunc(p.idleExpiry(), p.tick), time.Now().Add(p.idleExpiry())
+	p.refill()
+	p.mu.Unlock()
+
+	if err := p.refusals.confirm(ctx); err != nil {
+		// The first pull may have brought a message, which is handed back even if ctx has ended.
+		closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+		defer cancel()
+		p.Stop(closing)
+		return errors.Join(err, p.Close(closing))
+	}
+	return nil
 }
 
-// leastWindow lets concurrent handlers find work while some keys are busy.
-func (p *puller) leastWindow() int { return min(2*p.spec.Concurrency-1, p.spec.Prefetch) }
-
-// expiry is how long a pull lasts, and so how long the loss of one can go unseen. It
-// grows with the number of feeds, to bound their idle traffic.
-func (p *puller) expiry() time.Duration {
-	return min(max(time.Duration(p.conn.feedCount.Load())*10*time.Millisecond, 4*time.Second), 30*time.Second)
-}
-
-// refill follows every change. It sends a pull once half the window is free.
-func (p *puller) refill() {
-	p.lag.Store(int64(p.pending) + int64(p.away+len(p.held)-p.working))
-	if p.unwanted != nil && p.wanted == 0 {
-		close(p.unwanted)
-		p.unwanted = nil
-	}
-	if p.stopped || 2*p.free() < p.window || p.heldBytes >= mostPulledBytes || !p.nc.IsConnected() {
-		return
-	}
-	now, expiry := time.Now(), busyExpiry
-	if now.Sub(p.lastCame) >= busyExpiry {
-		expiry, p.window = p.expiry(), p.leastWindow()
-	}
-	free := p.free()
-	if free <= 0 {
-		return
-	}
-	if lapse := now.Add(expiry + lapseMargin); lapse.After(p.lapse) || p.wanted == 0 {
-		p.lapse = lapse
-	}
-	p.wanted += free
-	p.wakeBy(p.lapse)
-	request := fmt.Appendf(nil, `{"batch":%d,"expires":%d,"max_bytes":%d}`, free, expiry, max(mostPulledBytes, 2*p.nc.MaxPayload()))
-	_ = p.nc.PublishRequest(p.next, p.sub.Subject, request) // tick finds a pull that was lost
-}
-
-func (p *puller) free() int { return p.window - len(p.held) - p.wanted }
+func (p *puller) Lag() int64 { return p.lag.Load() }
 
 func (p *puller) receive(msg *nats.Msg) {
 	if msg.Reply == "" {
-		p.receiveStatus(msg.Header)
+		p.receiveStatus(msg)
 		return
 	}
 	meta, err := msg.Metadata()
 	if err != nil {
-		return // not from JetStream
+		return // it is not from JetStream
 	}
-	now := time.Now()
-	c := &claim{puller: p, place: place{meta.Sequence.Stream, meta.Timestamp.UnixNano()}, msg: msg, attempt: int(meta.NumDelivered), touched: now}
+	now, size := time.Now(), int64(msg.Size())
+	c := &claim{puller: p, place: place{meta.Sequence.Stream, meta.Timestamp.UnixNano()}, msg: msg, attempt: int(meta.NumDelivered), extendedAt: now}
 	m := decode(msg)
 	m.ReplyTo, m.Attempt, m.Sequence = "", c.attempt, c.sequence
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.wanted, p.pending, p.learned, p.lastCame = max(p.wanted-1, 0), meta.NumPending, now, now
+	p.conn.budget.giveBack(&p.allowance, size)
+	p.wanted = max(p.wanted-1, 0)
+	p.pending, p.pendingKnownAt = meta.NumPending, now
+	p.lastSize, p.lastArrival = size, now
 	// After an outage, the server may send again what is still held here.
 	if p.held[c.place] == nil && !p.closed {
-		p.held[c.place], p.heldBytes = c, p.heldBytes+len(msg.Data)
+		p.held[c.place] = c
+		p.heldSize += len(msg.Data)
 		if c.attempt > 1 {
 			p.away = max(p.away-1, 0)
+		} else {
+			p.lastFirst = now
 		}
-		p.wakeBy(now.Add(p.touchEvery()))
+		p.tickBy(now.Add(p.extendEvery()))
 		p.inbox.Put(m, c)
 	}
 	p.refill()
 }
 
+// askAgainAfter is the wait before a new pull, when the server could not take the last one.
+const askAgainAfter = 200 * time.Millisecond
+
 // receiveStatus handles the end of a pull.
-func (p *puller) receiveStatus(header nats.Header) {
-	status, description := header.Get("Status"), header.Get("Description")
-	unfilled, err := strconv.Atoi(header.Get("Nats-Pending-Messages"))
+func (p *puller) receiveStatus(msg *nats.Msg) {
+	status, description := msg.Header.Get("Status"), msg.Header.Get("Description")
+	unfilled, countErr := strconv.Atoi(msg.Header.Get("Nats-Pending-Messages"))
+	unusedBytes, _ := strconv.ParseInt(msg.Header.Get("Nats-Pending-Bytes"), 10, 64) // zero if there is none
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	switch {
 	case strings.EqualFold(description, "Consumer Deleted"):
 		p.inbox.Fail(errDeleted)
-	case err == nil && !strings.EqualFold(description, "Leadership Change"):
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if p.wanted = max(p.wanted-unfilled, 0); status == "408" && len(p.held) == 0 && !p.spec.InOrder {
+	case status == "400":
+		p.inbox.Fail(fmt.Errorf("the server refuses its pulls: %s", description))
+	case msg.Subject != p.replySubject():
+		// The pull belongs to an earlier round, and is already counted as over.
+	case countErr == nil && !strings.EqualFold(description, "Leadership Change"):
+		p.conn.budget.giveBack(&p.allowance, unusedBytes)
+		p.wanted = max(p.wanted-unfilled, 0)
+		if strings.EqualFold(description, "Message Size Exceeds MaxBytes") {
+			p.noteLargerMessage(unusedBytes)
+		}
+		if status == "408" && len(p.held) == 0 && !p.spec.InOrder && !p.atLimit() {
 			p.pending = 0
 		}
 		p.refill()
-	case status == "400", strings.HasPrefix(description, "Exceeded MaxRequest"):
-		p.inbox.Fail(fmt.Errorf("the server refuses its pulls: %s", description))
-	default: // no responders, a new leader or a shutdown: ask again shortly
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.lapse = time.Now().Add(200 * time.Millisecond)
-		p.wakeBy(p.lapse)
+	default:
+		// There are no responders, a new leader, a shutdown or new limits for pulls. The
+		// check that follows a lost pull reads the consumer again.
+		p.pullsEnd = time.Now().Add(askAgainAfter)
+		p.tickBy(p.pullsEnd)
 	}
+}
+
+// atLimit reports whether the consumer has as many unacknowledged messages as it allows, so
+// that it delivers no new ones.
+func (p *puller) atLimit() bool {
+	return p.limits.unacknowledged > 0 && p.away+len(p.held) >= p.limits.unacknowledged
 }
 
 // startOver follows a reconnection, which the pulls and even the consumer may not have survived.
@@ -196,66 +217,3 @@ func (p *puller) startOver() {
 	p.wanted = 0
 	p.refill()
 }
-
-func (p *puller) touchEvery() time.Duration { return min(p.spec.AckWait/4, time.Second) }
-
-func (p *puller) wakeBy(t time.Time) {
-	if !p.closed && t.Before(p.due) {
-		p.due = t
-		p.timer.Reset(time.Until(t))
-	}
-}
-
-// tick keeps the held messages alive, and looks into a silence.
-func (p *puller) tick() {
-	now := time.Now()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.closed || lifecycle.Ended(p.owner) {
-		return
-	}
-	link := p.conn.client.State() // perhaps a later connection than p's
-	for _, c := range p.held {
-		if now.Sub(c.touched) >= p.spec.AckWait/4 && link.Err == nil && link.Conn.NATS.Publish(c.msg.Reply, []byte("+WPI")) == nil {
-			c.touched = now
-		}
-	}
-	lost := p.wanted > 0 && !now.Before(p.lapse)
-	stale := p.wanted == 0 && now.Sub(p.learned) > p.expiry()/2 || p.away > 0 && now.Sub(p.checked) > p.expiry()/2
-	if (lost || stale) && !p.checking && !p.stopped && p.nc.IsConnected() {
-		p.checking = true
-		go p.check(lost)
-	}
-	p.due = now.Add(p.expiry())
-	p.timer.Reset(p.expiry())
-	if len(p.held) > 0 || p.wanted > 0 && !now.Before(p.lapse) {
-		p.wakeBy(now.Add(p.touchEvery()))
-	} else if p.wanted > 0 {
-		p.wakeBy(p.lapse)
-	}
-}
-
-// check asks the server whether the consumer is still there, and how far behind it is.
-func (p *puller) check(pullsLost bool) {
-	var consumer jetstream.Consumer
-	err := p.conn.try(p.owner, tryLimit, func(ctx context.Context, l *link) (err error) {
-		consumer, err = l.JetStream.Consumer(ctx, p.spec.Stream, consumerName(p.spec.Name))
-		return err
-	})
-	if gone(err) {
-		p.inbox.Fail(errDeleted)
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.checking = false; err == nil {
-		info, now := consumer.CachedInfo(), time.Now()
-		p.pending, p.learned = info.NumPending, now
-		p.away, p.checked = max(info.NumAckPending-len(p.held), 0), now
-	}
-	if pullsLost && !time.Now().Before(p.lapse) {
-		p.wanted = 0
-	}
-	p.refill()
-}
-
-func (p *puller) Lag() int64 { return p.lag.Load() }

@@ -25,7 +25,7 @@ const mostConsumers = 100_000
 type stream struct {
 	bus.StreamConfig
 	conn      *conn
-	batches   atomic.Bool // the server takes atomic batches for it
+	headroom  headroom
 	repairing atomic.Bool
 	commits   committer
 	handle    atomic.Pointer[streamHandle]
@@ -116,7 +116,7 @@ func (s *stream) put(ctx context.Context, call func(context.Context, jetstream.S
 
 func (s *stream) note(found jetstream.Stream) jetstream.StreamConfig {
 	config := found.CachedInfo().Config
-	s.batches.Store(s.conn.groupCommit && config.AllowAtomicPublish)
+	s.commits.noteSettings(found.CachedInfo())
 	return config
 }
 

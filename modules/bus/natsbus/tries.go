@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -21,25 +22,28 @@ func (c *claim) triesSubject() string {
 func (c *claim) Tries(ctx context.Context) (bus.Tries, error) {
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
 	defer cancel()
-	var stored *jetstream.RawStreamMsg
-	err := c.conn.withStream(ctx, triesStream, func(ctx context.Context, s jetstream.Stream) (err error) {
-		stored, err = s.GetLastMsgForSubject(ctx, c.triesSubject())
-		return err
-	})
+	stored, err := c.conn.readLast(ctx, triesStream, c.triesSubject())
 	if errors.Is(err, jetstream.ErrMsgNotFound) {
 		return bus.Tries{}, nil
 	} else if err != nil {
 		return bus.Tries{}, fmt.Errorf("reading from %s: %w", triesStream, err)
 	}
 	c.record = stored.Sequence
-	return bus.Tries{Failed: int(numberIn(stored, headerFailed)), Unfinished: int(numberIn(stored, headerUnfinished))}, nil
+	return bus.Tries{
+		Failed:     int(numberIn(stored, headerFailed)),
+		Unfinished: int(numberIn(stored, headerUnfinished)),
+		Lasted:     time.Duration(numberIn(stored, headerLasted)) * time.Millisecond,
+	}, nil
 }
 
 func (c *claim) Record(ctx context.Context, tries bus.Tries) error {
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
 	defer cancel()
 	msg := withHeader(&nats.Msg{Subject: c.triesSubject()}, headerFailed, strconv.Itoa(tries.Failed), headerUnfinished, strconv.Itoa(tries.Unfinished))
-	receipt, err := c.conn.streams[triesStream].appendAlone(ctx, msg)
+	if tries.Lasted > 0 {
+		msg.Header.Set(headerLasted, strconv.FormatInt(tries.Lasted.Milliseconds(), 10))
+	}
+	receipt, err := c.conn.streams[c.spec.Stream].appendInHeadroom(ctx, triesStream, msg)
 	if err != nil {
 		return fmt.Errorf("writing to %s: %w", triesStream, err)
 	}
