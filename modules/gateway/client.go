@@ -31,7 +31,7 @@ func anyReply() grpc.CallOption {
 func (c client) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) (err error) {
 	x := exchangeOf(ctx)
 	if x == nil {
-		return c.backend.Invoke(ctx, method, request, reply, opts...)
+		return c.invokeAsItIs(ctx, method, request, reply, opts)
 	}
 	if err := x.body.err(); err != nil { // a route that takes no body drops the error
 		return err
@@ -41,7 +41,7 @@ func (c client) Invoke(ctx context.Context, method string, request, reply any, o
 		defer func() { relay.EndSpan(span, spans.Client, status.Convert(err)) }()
 	}
 	all := append(make([]grpc.CallOption, 0, len(opts)+2), relay.ForHTTP{}, anyReply())
-	err = c.backend.Invoke(ctx, method, request, reply, append(all, opts...)...)
+	err = x.gen.backend.Invoke(ctx, method, request, reply, append(all, opts...)...)
 	var trailer metadata.MD
 	for _, opt := range opts {
 		switch o := opt.(type) {
@@ -51,7 +51,7 @@ func (c client) Invoke(ctx context.Context, method string, request, reply any, o
 			trailer = *o.TrailerAddr
 		}
 	}
-	err = x.explain(c.hideConnectionError(ctx, err, trailer), request)
+	err = x.explain(c.hideConnectionError(ctx, x, err, trailer), request)
 	x.moveReplyHeaders(forHTTP(trailer))
 	x.failure = status.Convert(err)
 	return err
@@ -60,11 +60,11 @@ func (c client) Invoke(ctx context.Context, method string, request, reply any, o
 func (c client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	x := exchangeOf(ctx)
 	if routed, _ := runtime.RPCMethod(ctx); x == nil || routed != method { // a hand-written handler writes its own reply
-		return c.backend.NewStream(ctx, desc, method, opts...)
+		return c.openAsItIs(ctx, desc, method, opts)
 	}
 	ctx, span := c.outgoing(ctx, x, method)
 	if desc.ServerStreams {
-		ctx = metadata.AppendToOutgoingContext(ctx, relay.HeadersWithin, c.config.StreamHeaderWait.String())
+		ctx = metadata.AppendToOutgoingContext(ctx, relay.HeadersWithin, x.gen.config.StreamHeaderWait.String())
 	}
 	x.body.duplex = desc.ServerStreams && desc.ClientStreams
 	// A body of a stated length is an upload, which has no reason to pause.
@@ -74,19 +74,41 @@ func (c client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method str
 		_ = http.NewResponseController(x).EnableFullDuplex()
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
-	inner, err := relay.OpenStream(ctx, c.backend, desc, method, append([]grpc.CallOption{anyReply(), endWith{cancel: cancel}}, opts...), func(err error) {
+	inner, err := relay.OpenStream(ctx, x.gen.backend, desc, method, append([]grpc.CallOption{anyReply()}, opts...), func(err error) {
 		if span != nil {
 			relay.EndSpan(span, spans.Client, status.Convert(err))
 		}
 	})
 	if err != nil {
 		cancel(err)
-		return nil, c.hideConnectionError(ctx, err, nil)
+		return nil, c.hideConnectionError(ctx, x, err, nil)
+	}
+	if desc.ServerStreams && x.gen.remote != nil {
+		go x.gen.remote.endStreamInTime(ctx, cancel)
 	}
 	if mayPause {
 		inner = newPausingStream(inner, &x.body)
 	}
 	return &stream{ClientStream: inner, gateway: c.Gateway, x: x, ctx: ctx, cancel: cancel, many: desc.ServerStreams}, nil
+}
+
+// invokeAsItIs makes a call that no REST request is known for.
+func (c client) invokeAsItIs(ctx context.Context, method string, request, reply any, opts []grpc.CallOption) error {
+	gen, err := c.hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer gen.release()
+	return gen.backend.Invoke(ctx, method, request, reply, opts...)
+}
+
+// openAsItIs is invokeAsItIs for a stream.
+func (c client) openAsItIs(ctx context.Context, desc *grpc.StreamDesc, method string, opts []grpc.CallOption) (grpc.ClientStream, error) {
+	gen, err := c.hold(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return relay.OpenStream(ctx, gen.backend, desc, method, opts, func(error) { gen.release() })
 }
 
 // outgoing adds the request's id, trace and peer. The span is nil if there is no tracer.
@@ -101,7 +123,7 @@ func (c client) outgoing(ctx context.Context, x *exchange, method string) (_ con
 	if id := serving.RequestID(x); id != "" {
 		ctx = metadata.AppendToOutgoingContext(ctx, relay.RequestID, id)
 	}
-	if c.local != nil {
+	if x.gen.remote == nil {
 		ctx = peer.NewContext(ctx, x.describePeer())
 	}
 	return ctx, span
@@ -116,12 +138,8 @@ func (x *exchange) describePeer() *peer.Peer {
 	}
 	p, r := &all.peer, &x.request
 	p.LocalAddr, _ = r.Context().Value(http.LocalAddrContextKey).(net.Addr)
-	address, err := netip.ParseAddrPort(r.RemoteAddr)
-	ip := address.Addr()
-	if err != nil { // middleware behind a proxy leaves no port
-		ip, err = netip.ParseAddr(r.RemoteAddr)
-	}
-	if err == nil {
+	if address, err := netip.ParseAddrPort(r.RemoteAddr); err == nil {
+		ip := address.Addr()
 		all.ip = ip.As16()
 		all.tcp = net.TCPAddr{IP: all.ip[net.IPv6len-ip.BitLen()/8:], Port: int(address.Port()), Zone: ip.Zone()}
 		p.Addr = &all.tcp

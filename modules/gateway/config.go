@@ -51,6 +51,9 @@ func (c Config) Validate() error {
 		serving.Positive(c.Name+".stream-header-wait", c.StreamHeaderWait),
 		serving.TLS{CertFile: c.TLS.CertFile, KeyFile: c.TLS.KeyFile}.ValidateIn(c.Name),
 	}
+	if network, _ := serving.SplitAddress(c.Remote); network == serving.SystemdNetwork {
+		errs = append(errs, fmt.Errorf("%s.remote must be host:port, unix:PATH or dns:///host:port, and is %q", c.Name, c.Remote))
+	}
 	if c.TLS.on() && c.Remote == "" {
 		errs = append(errs, fmt.Errorf("%[1]s.tls is for calls to %[1]s.remote, which is not set", c.Name))
 	}

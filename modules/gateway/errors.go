@@ -45,8 +45,8 @@ func (g *Gateway) statusForClient(ctx context.Context, err error) *status.Status
 
 // hideConnectionError replaces the error of a call that did not reach the remote server,
 // or lost it, since its text has the server's address. Such a call has no trailers.
-func (g *Gateway) hideConnectionError(ctx context.Context, err error, trailer metadata.MD) error {
-	if g.remote == nil || status.Code(err) != codes.Unavailable || len(trailer) > 0 {
+func (g *Gateway) hideConnectionError(ctx context.Context, x *exchange, err error, trailer metadata.MD) error {
+	if x.gen.remote == nil || status.Code(err) != codes.Unavailable || len(trailer) > 0 {
 		return err
 	}
 	return g.statusForClient(ctx, fmt.Errorf("%w: %s", lifecycle.ErrUnavailable, status.Convert(err).Message())).Err()

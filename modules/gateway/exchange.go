@@ -24,17 +24,18 @@ type exchange struct {
 	http.ResponseWriter
 	request http.Request // what the mux gets
 	mux     *runtime.ServeMux
-	config  *Config
+	gen     *generation
 	body    body
 	failure *status.Status // of the call; nil unless it has failed
 
 	routingOnly, matched bool // see hasRoute
 
-	head      bool    // it is a HEAD request, routed as GET
-	begun     bool    // a stream's headers have been sent
-	framing   framing // of a stream's messages
-	delimiter bool    // what the mux writes next is the delimiter that follows a message
-	truncated bool    // a download has failed after its first bytes
+	head           bool    // it is a HEAD request, routed as GET
+	begun          bool    // a stream's headers have been sent
+	framing        framing // of a stream's messages
+	delimiter      []byte  // that the mux writes after each message
+	messageWritten bool    // since the last was received
+	truncated      bool    // a download has failed after its first bytes
 }
 
 // framing is how the messages of a stream are told apart in the reply.
@@ -80,10 +81,10 @@ func (x *exchange) Write(p []byte) (int, error) {
 	if x.framing == delimited {
 		return x.ResponseWriter.Write(p)
 	}
-	if x.delimiter || x.truncated {
+	if x.truncated || x.messageWritten && bytes.Equal(p, x.delimiter) {
 		return len(p), nil
 	}
-	x.delimiter = true
+	x.messageWritten = true
 	if x.framing == download {
 		return x.ResponseWriter.Write(p)
 	}

@@ -11,7 +11,6 @@ package gateway
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"path"
 	"reflect"
@@ -22,10 +21,8 @@ import (
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/status"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
@@ -44,40 +41,57 @@ type Options struct {
 // Gateway is an [http.Handler], and a [lifecycle.Service] of the Ingress phase. Services
 // and options are added before it first runs.
 type Gateway struct {
-	config  Config
+	config  *config.Live[Config]
+	name    string
 	log     *zap.Logger
-	errors  relay.ErrorFilter
 	tracer  spans.Tracer       // may be nil
-	local   *grpcserver.Server // nil if there is a remote
-	remote  *remote
-	backend grpc.ClientConnInterface
-	mutual  bool                             // only clients with a certificate may call
-	mux     atomic.Pointer[runtime.ServeMux] // nil until the first run
+	local   *grpcserver.Server // may be nil if there is a remote
+	errors  relay.ErrorFilter
+	mux     *runtime.ServeMux // built by the first run, before it publishes
+	current lifecycle.Handle[*generation]
+	// latest is for the mux's callbacks that are given no request.
+	latest atomic.Pointer[Config]
+	// checksRemote is fixed when the gateway is built, as a service's checks are.
+	checksRemote bool
 
 	mu       sync.Mutex // guards the rest
 	started  bool
 	services []func(*runtime.ServeMux) error
 	owners   map[string]string // of routes
 	options  []runtime.ServeMuxOption
-	hosts    []httpserver.Config
+	backend  *config.Live[protection] // of the local server, if there is one
+	hosts    []*config.Live[protection]
 }
 
 // New returns a gateway with no routes. It opens nothing until it is run.
-func New(config Config, opts Options) (*Gateway, error) {
-	if err := config.Validate(); err != nil {
+func New(cfg Config, opts Options) (*Gateway, error) { return newGateway(config.Fixed(cfg), opts) }
+
+func newGateway(live *config.Live[Config], opts Options) (*Gateway, error) {
+	cfg := live.Current()
+	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
-	g := &Gateway{config: config, log: cmp.Or(opts.Logger, zap.NewNop()).Named(config.Name), tracer: opts.Tracer, owners: map[string]string{}}
-	switch {
-	case config.Remote != "":
-		g.remote = &remote{config: config}
-		g.backend, g.mutual = g.remote, config.TLS.CertFile != "" && !config.TLS.AllowAnonymous
-	case opts.Local != nil:
-		g.local, g.backend, g.mutual = opts.Local, opts.Local.Conn(), opts.Local.Config().TLS.Mutual()
-	default:
-		return nil, fmt.Errorf("%[1]s needs a local gRPC server, or an address in %[1]s.remote", config.Name)
+	g := &Gateway{
+		config: live, name: cfg.Name, log: cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name), tracer: opts.Tracer,
+		local: opts.Local, checksRemote: cfg.Remote != "", owners: map[string]string{},
+	}
+	if g.local != nil {
+		g.backend = config.Derive(g.local.LiveConfig(), protectionOfGRPC)
+	}
+	if err := g.checkBackend(cfg); err != nil {
+		return nil, err
 	}
 	return g, nil
+}
+
+func (g *Gateway) checkBackend(cfg Config) error {
+	switch {
+	case cfg.Remote == "" && g.local == nil:
+		return fmt.Errorf("%[1]s needs a local gRPC server, or an address in %[1]s.remote", g.name)
+	case cfg.Remote != "" && !g.checksRemote:
+		return fmt.Errorf("%s.remote was empty when the program started, so setting it needs a restart of the program", g.name)
+	}
+	return nil
 }
 
 // Register is [Service] without fx. A route that another service has is an error.
@@ -88,9 +102,9 @@ func Register[C any](g *Gateway, register func(context.Context, *runtime.ServeMu
 	if err := add(alone); err != nil {
 		return err
 	}
-	routes, err := routesOf(alone)
-	if err != nil {
-		return err
+	routes, readable := routesOf(alone)
+	if !readable {
+		g.log.Warn("this version of grpc-gateway does not show its routes, so one that two services have will not be reported", zap.String("service", owner))
 	}
 	return g.change(func() error {
 		for _, route := range routes {
@@ -115,7 +129,7 @@ func (g *Gateway) AddMuxOption(option runtime.ServeMuxOption) error {
 // Mount has the gateway answer whatever matches none of the server's own routes.
 func (g *Gateway) Mount(server *httpserver.Server) error {
 	return g.change(func() error {
-		g.hosts = append(g.hosts, server.Config())
+		g.hosts = append(g.hosts, config.Derive(server.LiveConfig(), protectionOfHTTP))
 		return server.HandleFallback(g)
 	})
 }
@@ -124,7 +138,7 @@ func (g *Gateway) change(f func() error) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.started {
-		return fmt.Errorf("%s has started: add services and options before it does", g.config.Name)
+		return fmt.Errorf("%s has started: add services and options before it does", g.name)
 	}
 	return f()
 }
@@ -132,49 +146,33 @@ func (g *Gateway) change(f func() error) error {
 // LifecycleOptions implements [lifecycle.Configured]. With a remote server, the program
 // is ready only while that can be reached.
 func (g *Gateway) LifecycleOptions() []lifecycle.Option {
-	opts := []lifecycle.Option{lifecycle.InPhase(lifecycle.Ingress)}
-	if g.remote != nil {
-		opts = append(opts, lifecycle.Provides(&g.remote.current),
-			lifecycle.Checks(probes.Check{Name: "remote", Interval: remoteCheckInterval, Run: g.reach}))
+	opts := []lifecycle.Option{lifecycle.InPhase(lifecycle.Ingress), lifecycle.Provides(&g.current)}
+	if g.checksRemote {
+		opts = append(opts, lifecycle.Checks(probes.Check{Name: "remote", Interval: remoteCheckInterval, Run: func(ctx context.Context) error {
+			return g.current.Use(ctx, func(gen *generation) error { return gen.reach(ctx) })
+		}}))
 	}
 	return opts
 }
 
-// reach takes any answer for a yes: the server may have no health service, and its
-// unreadiness is for its own load balancer to act on.
-func (g *Gateway) reach(ctx context.Context) error {
-	_, err := healthpb.NewHealthClient(g.backend).Check(ctx, &healthpb.HealthCheckRequest{})
-	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
-		return errors.New(status.Convert(err).Message())
-	}
-	return nil
-}
-
-// Run implements [lifecycle.Service].
+// Run implements [lifecycle.Service]. A change to the gateway's section restarts it, and
+// so does one to the client certificates that its servers demand.
 func (g *Gateway) Run(ctx context.Context, ready func()) error {
 	g.mu.Lock()
 	g.started = true
 	g.mu.Unlock()
 	defer relay.ForwardLibraryLog(g.log)()
-	for _, host := range g.hosts {
-		if err := g.checkProtection(host); err != nil {
-			return err
-		}
+	gen, err := g.newGeneration(ctx)
+	if err != nil {
+		return err
 	}
-	if g.mux.Load() == nil {
-		mux, err := g.newMux()
-		if err != nil {
-			return err
-		}
-		g.mux.Store(mux)
-	}
-	if g.remote != nil {
-		return g.remote.run(ctx, ready)
-	}
-	if err := g.reach(ctx); err != nil && ctx.Err() == nil {
-		return fmt.Errorf("%[1]s cannot be called in process (if a raw option gives it credentials, use %[1]s.tls instead): %w", g.local.Config().Name, err)
-	}
+	g.current.Publish(ctx, gen)
 	ready()
 	<-ctx.Done()
+	// A lease is held only briefly, to count a request or to check the remote server.
+	_ = g.current.Withdraw(lifecycle.StopContext(ctx))
+	if gen.remote != nil {
+		gen.remote.drain(ctx)
+	}
 	return nil
 }

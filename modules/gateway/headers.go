@@ -3,7 +3,10 @@ package gateway
 import (
 	"encoding/base64"
 	"fmt"
+	"maps"
+	"net"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -14,7 +17,7 @@ import (
 )
 
 // metadataKey says whether a request's header is passed on as metadata, and under which key.
-func (c Config) metadataKey(header string) (key string, forwarded bool) {
+func (c *Config) metadataKey(header string) (key string, forwarded bool) {
 	// The mux sends Authorization in any case.
 	if header != "Authorization" && containsFold(c.ForwardHeaders, header) {
 		return header, true
@@ -23,7 +26,7 @@ func (c Config) metadataKey(header string) (key string, forwarded bool) {
 }
 
 // headerName returns the header that carries a key of a reply's metadata.
-func (c Config) headerName(key string) (header string, forwarded bool) {
+func (c *Config) headerName(key string) (header string, forwarded bool) {
 	if c.isReplyHeader(key) {
 		return key, true
 	}
@@ -31,7 +34,7 @@ func (c Config) headerName(key string) (header string, forwarded bool) {
 }
 
 // isReplyHeader reports whether a method may set the header of this name directly.
-func (c Config) isReplyHeader(key string) bool {
+func (c *Config) isReplyHeader(key string) bool {
 	switch key {
 	case "cache-control", "content-disposition", "content-language", "content-location", "content-security-policy",
 		"deprecation", "etag", "expires", "last-modified", "link", "location", "retry-after", "set-cookie", "sunset",
@@ -54,7 +57,7 @@ func containsFold(names []string, name string) bool {
 // has not begun. A method sets them there to keep a gRPC client's retry policy working.
 func (x *exchange) moveReplyHeaders(trailer metadata.MD) {
 	for key, values := range trailer {
-		if x.config.isReplyHeader(key) {
+		if x.gen.config.isReplyHeader(key) {
 			for _, value := range values {
 				x.Header().Add(key, value)
 			}
@@ -79,6 +82,21 @@ func forHTTP(md metadata.MD) metadata.MD {
 		}
 	}
 	return md
+}
+
+// nameClientOnce makes the metadata x-forwarded-for hold only the client's address. The
+// mux appends RemoteAddr to the header, but the HTTP server has already resolved that.
+func nameClientOnce(r *http.Request) {
+	if r.Header["X-Forwarded-For"] != nil {
+		r.Header = maps.Clone(r.Header)
+		delete(r.Header, "X-Forwarded-For")
+	}
+	if _, _, err := net.SplitHostPort(r.RemoteAddr); err == nil {
+		return
+	}
+	if ip, err := netip.ParseAddr(r.RemoteAddr); err == nil { // as middleware may leave it
+		r.RemoteAddr = netip.AddrPortFrom(ip, 0).String()
+	}
 }
 
 // asciiHeaders returns h, or a copy in which the bytes that metadata cannot hold are

@@ -9,9 +9,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
-	"github.com/keelson/keelson/modules/internal/named"
 	"github.com/keelson/keelson/modules/spans"
 )
 
@@ -30,20 +30,23 @@ type Named string
 func (n Named) Module(on httpserver.Named, to grpcserver.Named) fx.Option {
 	defaults := DefaultConfig()
 	defaults.Name = string(n)
-	build := func(config Config, local *grpcserver.Server, log kernel.Logger, tracer spans.Tracer) (*Gateway, error) {
-		if local == nil && config.Remote == "" {
-			return nil, fmt.Errorf("%[1]s needs %[2]s, or an address in %[1]s.remote", n, named.Module("grpcserver", to, grpcserver.Default))
+	host := kernel.Copy{Package: "httpserver", Name: string(on), Default: string(httpserver.Default)}
+	backend := kernel.Copy{Package: "grpcserver", Name: string(to), Default: string(grpcserver.Default)}
+	build := func(live *config.Live[Config], local *grpcserver.Server, log kernel.Logger, tracer spans.Tracer) (*Gateway, error) {
+		if local == nil && live.Current().Remote == "" {
+			return nil, fmt.Errorf("%[1]s needs %[2]v, or an address in %[1]s.remote", n, backend)
 		}
-		return New(config, Options{Local: local, Logger: log.Logger, Tracer: tracer})
+		return newGateway(live, Options{Local: local, Logger: log.Logger, Tracer: tracer})
 	}
-	return fx.Module("gateway",
-		kernel.Once(named.Module("gateway", n, Default)),
-		kernel.Needs(string(n), named.Module("httpserver", on, httpserver.Default)),
-		kernel.NamedConfig(string(n), defaults),
-		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(named.Tag(n), named.Tag(to)+` optional:"true"`, "", `optional:"true"`), fx.ResultTags(named.Tag(n)))),
+	return kernel.CopyModule(n.copy(), defaults, fx.Annotate(build, fx.ParamTags("", backend.Tag()+` optional:"true"`, "", `optional:"true"`)),
+		kernel.Needs(string(n), host.String()),
 		kernel.StartAfter(string(on), string(n)),
-		fx.Invoke(fx.Annotate((*Gateway).Mount, fx.ParamTags(named.Tag(n), named.Tag(on)))),
+		fx.Invoke(fx.Annotate((*Gateway).Mount, fx.ParamTags(n.copy().Tag(), host.Tag()))),
 	)
+}
+
+func (n Named) copy() kernel.Copy {
+	return kernel.Copy{Package: "gateway", Name: string(n), Default: string(Default)}
 }
 
 // Service serves a gRPC service as REST, given two of its generated functions:
@@ -55,7 +58,7 @@ func Service[C any](register func(context.Context, *runtime.ServeMux, C) error, 
 
 // ServiceOn is [Service] for a named gateway.
 func ServiceOn[C any](n Named, register func(context.Context, *runtime.ServeMux, C) error, newClient func(grpc.ClientConnInterface) C) fx.Option {
-	return contribute(n, "Service", func() struct{} { return struct{}{} }, func(g *Gateway, _ struct{}) error { return Register(g, register, newClient) })
+	return kernel.ContributeTo(n.copy(), "Service", struct{}{}, func(g *Gateway, _ struct{}) error { return Register(g, register, newClient) })
 }
 
 // MuxOption adds a [runtime.ServeMuxOption], or the one that a constructor returns. See
@@ -64,20 +67,5 @@ func MuxOption(constructor any) fx.Option { return Default.MuxOption(constructor
 
 // MuxOption is [MuxOption] for this gateway.
 func (n Named) MuxOption(constructor any) fx.Option {
-	if option, plain := constructor.(runtime.ServeMuxOption); plain {
-		constructor = func() runtime.ServeMuxOption { return option }
-	}
-	return contribute(n, "MuxOption", constructor, (*Gateway).AddMuxOption)
-}
-
-// target is the gateway that one contribution is for.
-type target struct{ *Gateway }
-
-func contribute[T any](n Named, what string, constructor any, use func(*Gateway, T) error) fx.Option {
-	label := "gateway." + what
-	return fx.Module(label,
-		kernel.Needs(label, named.Module("gateway", n, Default)),
-		fx.Provide(fx.Private, fx.Annotate(func(g *Gateway) target { return target{g} }, fx.ParamTags(named.Tag(n)))),
-		kernel.Contribute(label, constructor, func(to target, built T) error { return use(to.Gateway, built) }),
-	)
+	return kernel.ContributeTo(n.copy(), "MuxOption", constructor, (*Gateway).AddMuxOption)
 }

@@ -16,19 +16,22 @@ import (
 
 // ServeHTTP answers a REST request. [Gateway.Mount] is the usual way to have it called.
 func (g *Gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	mux := g.mux.Load()
-	if mux == nil {
-		http.Error(w, "the gateway has not started", http.StatusServiceUnavailable)
+	gen, err := g.hold(r.Context())
+	if err != nil {
+		http.Error(w, "the gateway is not running", http.StatusServiceUnavailable)
 		return
 	}
+	defer gen.release()
+	mux := g.mux
 	// The start checks the servers that the gateway is mounted on, but not any other.
-	if g.mutual && (r.TLS == nil || len(r.TLS.VerifiedChains) == 0) {
+	if gen.mutual && (r.TLS == nil || len(r.TLS.VerifiedChains) == 0) {
 		http.Error(w, "a client certificate is required", http.StatusForbidden)
 		return
 	}
-	x := &exchange{Context: r.Context(), ResponseWriter: w, mux: mux, config: &g.config}
+	x := &exchange{Context: r.Context(), ResponseWriter: w, mux: mux, gen: gen}
 	x.request = *r.WithContext(x)
 	x.request.URL, x.request.Header = escapeTextLikeSlash(r.URL), asciiHeaders(r.Header)
+	nameClientOnce(&x.request)
 	if r.Body != nil && r.Body != http.NoBody {
 		x.body.ReadCloser, x.request.Body = r.Body, &x.body
 	}
@@ -45,8 +48,8 @@ func (g *Gateway) newMux() (*runtime.ServeMux, error) {
 	_, standard := runtime.MarshalerForRequest(runtime.NewServeMux(), &http.Request{})
 	mux := runtime.NewServeMux(append([]runtime.ServeMuxOption{
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, jsonMarshaler{standard}),
-		runtime.WithIncomingHeaderMatcher(g.config.metadataKey),
-		runtime.WithOutgoingHeaderMatcher(g.config.headerName),
+		runtime.WithIncomingHeaderMatcher(func(header string) (string, bool) { return g.latest.Load().metadataKey(header) }),
+		runtime.WithOutgoingHeaderMatcher(func(key string) (string, bool) { return g.latest.Load().headerName(key) }),
 		runtime.WithMiddlewares(enterRoute),
 		runtime.WithErrorHandler(g.writeError),
 		runtime.WithStreamErrorHandler(g.statusForClient),

@@ -69,7 +69,8 @@ func TestAHandlerSeesTheRESTClientsCertificate(t *testing.T) {
 	}
 
 	elsewhere := httptest.NewRecorder()
-	if gw.ServeHTTP(elsewhere, httptest.NewRequest(http.MethodGet, "/v1/say/hi", nil)); elsewhere.Code != http.StatusForbidden {
+	gw.ServeHTTP(elsewhere, httptest.NewRequest(http.MethodGet, "/v1/say/hi", nil))
+	if elsewhere.Code != http.StatusForbidden {
 		t.Errorf("on a server with no TLS: %d", elsewhere.Code)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"strings"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc"
@@ -19,38 +20,34 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/lifecycle"
-	"github.com/keelson/keelson/modules/internal/relay"
 	"github.com/keelson/keelson/modules/serving"
 )
 
 const (
 	remoteCheckInterval = time.Second
-	// remoteStreamGrace lets a finite stream finish in a drain, of which a remote
-	// handler cannot be told.
+	// remoteStreamGrace lets a finite stream finish in a stop, of which a remote handler
+	// cannot be told.
 	remoteStreamGrace = 500 * time.Millisecond
 )
 
-// remote is the connection to another program's gRPC server. Each generation dials anew.
+// remote is one generation's connection to another program's gRPC server.
 type remote struct {
-	config  Config
-	current lifecycle.Handle[link]
-}
-
-type link struct {
 	conn     *grpc.ClientConn
-	stopping <-chan struct{}
+	users    sync.WaitGroup // the requests that may call it
+	draining chan struct{}
+	deadline time.Time // of the drain, or zero; set before draining is closed
 }
 
-func (r *remote) run(ctx context.Context, ready func()) error {
+func dialRemote(cfg Config) (*remote, error) {
 	creds := insecure.NewCredentials()
-	if r.config.TLS.on() {
-		first, err := r.readTLS()
+	if cfg.TLS.on() {
+		first, err := readTLS(cfg)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		creds = renewing{first, r}
+		creds = renewing{first, cfg}
 	}
-	target := r.config.Remote
+	target := cfg.Remote
 	if !strings.HasPrefix(target, "unix:") && !strings.HasPrefix(target, "dns:///") {
 		target = "dns:///" + target // or a host might be read as a scheme
 	}
@@ -65,32 +62,42 @@ func (r *remote) run(ctx context.Context, ready func()) error {
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 5 * time.Minute}), // the most often that a default server allows
 	)
 	if err != nil {
-		return fmt.Errorf("%s.remote: %w", r.config.Name, err)
+		return nil, fmt.Errorf("%s.remote: %w", cfg.Name, err)
 	}
-	defer conn.Close()
-	r.current.Publish(ctx, link{conn, ctx.Done()})
-	ready()
-	<-ctx.Done()
-	drain, cancel := context.WithTimeout(lifecycle.StopContext(ctx), serving.DefaultRestartDrain)
-	defer cancel()
-	_ = r.current.Withdraw(drain) // closing ends the calls that outlast it
-	return nil
+	return &remote{conn: conn, draining: make(chan struct{})}, nil
+}
+
+// drain closes the connection when its requests have ended, or at the stop deadline of
+// the generation of ctx. If another generation may follow, it does so in the background.
+func (r *remote) drain(ctx context.Context) {
+	r.deadline, _ = lifecycle.StopContext(ctx).Deadline()
+	close(r.draining)
+	service, release := lifecycle.Keep(ctx)
+	closeWhenUnused := func(stop context.Context) {
+		defer release()
+		defer r.conn.Close() // which ends the calls that are left
+		if !r.deadline.IsZero() {
+			var cancel context.CancelFunc
+			stop, cancel = context.WithDeadline(stop, r.deadline)
+			defer cancel()
+		}
+		select {
+		case <-lifecycle.Go(func() error { r.users.Wait(); return nil }):
+		case <-stop.Done():
+		}
+	}
+	if service.Err() != nil {
+		closeWhenUnused(lifecycle.StopContext(ctx))
+	} else {
+		go closeWhenUnused(lifecycle.StopContext(service))
+	}
 }
 
 func (r *remote) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	lease, err := r.current.Acquire(ctx)
-	if err != nil {
-		return relay.Unavailable(ctx, err)
-	}
-	defer lease.Release()
-	return cutOff(ctx, lease.Value().conn.Invoke(ctx, method, request, reply, opts...), lease.Value().stopping)
-}
-
-// cutOff corrects the code of a call whose connection was closed under it.
-func cutOff(ctx context.Context, err error, stopping <-chan struct{}) error {
+	err := r.conn.Invoke(ctx, method, request, reply, opts...)
 	select {
-	case <-stopping:
-		if status.Code(err) == codes.Canceled && ctx.Err() == nil {
+	case <-r.draining:
+		if status.Code(err) == codes.Canceled && ctx.Err() == nil { // the connection was closed under it
 			return errDraining()
 		}
 	default:
@@ -99,49 +106,47 @@ func cutOff(ctx context.Context, err error, stopping <-chan struct{}) error {
 }
 
 func (r *remote) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	lease, err := r.current.Acquire(ctx)
-	if err != nil {
-		return nil, relay.Unavailable(ctx, err)
-	}
-	for _, opt := range opts {
-		if end, asked := opt.(endWith); asked && desc.ServerStreams {
-			go end.atDrain(ctx, lease.Value().stopping)
-		}
-	}
-	return relay.OpenStream(ctx, lease.Value().conn, desc, method, opts, func(error) { lease.Release() })
+	return r.conn.NewStream(ctx, desc, method, opts...)
 }
 
-// endWith is how a server's stream is ended when the HTTP server or the gateway drains.
-type endWith struct {
-	grpc.EmptyCallOption
-	cancel context.CancelCauseFunc
-}
-
-func (e endWith) atDrain(ctx context.Context, stopping <-chan struct{}) {
+// endStreamInTime cancels a server's stream before a drain of the HTTP server or of the
+// gateway would cut it, so that its client is told to call again. After a restart that
+// is just before the drain's deadline. In a stop, it is soon after the drain has begun.
+func (r *remote) endStreamInTime(ctx context.Context, cancel context.CancelCauseFunc) {
+	var deadline time.Time
 	select {
 	case <-serving.Draining(ctx):
-	case <-stopping:
+		deadline, _ = serving.DrainDeadline(ctx)
+	case <-r.draining:
+		deadline = r.deadline
+	case <-ctx.Done():
+		return
+	}
+	select {
+	case <-lifecycle.ProgramStopping(ctx):
+	case <-time.After(time.Until(deadline) - 2*remoteStreamGrace):
 	case <-ctx.Done():
 		return
 	}
 	select {
 	case <-time.After(remoteStreamGrace):
-		e.cancel(errDraining())
+		cancel(errDraining())
 	case <-ctx.Done():
 	}
 }
 
 func errDraining() error { return status.Error(codes.Unavailable, "the gateway is draining") }
 
-func (r *remote) readTLS() (credentials.TransportCredentials, error) {
-	name, files := r.config.Name, r.config.TLS
+func readTLS(cfg Config) (credentials.TransportCredentials, error) {
+	name, files := cfg.Name, cfg.TLS
 	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: files.ServerName}
 	if files.CAFile != "" {
 		text, err := os.ReadFile(files.CAFile)
 		if err != nil {
 			return nil, fmt.Errorf("%s.tls.ca-file: %w", name, err)
 		}
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(text) {
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(text) {
 			return nil, fmt.Errorf("%s.tls.ca-file: %s holds no PEM certificate", name, files.CAFile)
 		}
 	}
@@ -159,11 +164,11 @@ func (r *remote) readTLS() (credentials.TransportCredentials, error) {
 // fails, and grpc-go tries again.
 type renewing struct {
 	credentials.TransportCredentials
-	remote *remote
+	config Config
 }
 
 func (c renewing) ClientHandshake(ctx context.Context, authority string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	latest, err := c.remote.readTLS()
+	latest, err := readTLS(c.config)
 	if err != nil {
 		return nil, nil, err
 	}

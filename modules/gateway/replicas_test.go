@@ -75,7 +75,8 @@ func TestStoppingOneOfTwoReplicasBehindALateProxyFailsNoGRPCOrRESTCall(t *testin
 			return err
 		}
 		defer resp.Body.Close()
-		if _, err = io.Copy(io.Discard, resp.Body); resp.StatusCode != http.StatusOK {
+		_, err = io.Copy(io.Discard, resp.Body)
+		if resp.StatusCode != http.StatusOK {
 			return errors.New(resp.Status)
 		}
 		return err

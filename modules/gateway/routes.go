@@ -1,7 +1,6 @@
 package gateway
 
 import (
-	"errors"
 	"reflect"
 	"slices"
 	"strings"
@@ -14,11 +13,23 @@ import (
 // two routes that match the same requests read the same.
 //
 // The mux lets a later route shadow an earlier one in silence, and does not say what
-// it holds, so this reads its fields.
-func routesOf(mux *runtime.ServeMux) (routes []string, err error) {
+// it holds, so this reads its fields. Another version may have other fields, so the
+// reading is first tried on a known route.
+func routesOf(mux any) (routes []string, readable bool) {
+	known := runtime.NewServeMux()
+	if err := known.HandlePath("GET", "/a/{b}/c/{d=**}:e", nil); err != nil {
+		return nil, false
+	}
+	if routes, _ := readRoutes(known); !slices.Equal(routes, []string{"GET /a/*/c/**:e"}) {
+		return nil, false
+	}
+	return readRoutes(mux)
+}
+
+func readRoutes(mux any) (routes []string, readable bool) {
 	defer func() {
 		if recover() != nil {
-			err = errors.New("this version of grpc-gateway is not supported: its routes cannot be read")
+			routes, readable = nil, false
 		}
 	}()
 	for method, handlers := range reflect.ValueOf(mux).Elem().FieldByName("handlers").Seq2() {
@@ -27,7 +38,7 @@ func routesOf(mux *runtime.ServeMux) (routes []string, err error) {
 		}
 	}
 	slices.Sort(routes)
-	return routes, nil
+	return routes, true
 }
 
 func shapeOf(pattern reflect.Value) string {

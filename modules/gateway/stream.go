@@ -34,9 +34,9 @@ type stream struct {
 	opened bool // the call will not be refused, or we have waited long enough
 }
 
-// foreignPatience, in units of stream-header-wait, leaves a remote Keelson server the
+// remoteHeaderWaits, in units of stream-header-wait, leaves a remote Keelson server the
 // time to answer first.
-const foreignPatience = 4
+const remoteHeaderWaits = 4
 
 func (s *stream) Header() (metadata.MD, error) {
 	type result struct {
@@ -44,8 +44,8 @@ func (s *stream) Header() (metadata.MD, error) {
 		err error
 	}
 	var giveUp <-chan time.Time
-	if s.many && s.gateway.remote != nil {
-		giveUp = time.After(foreignPatience * s.gateway.config.StreamHeaderWait)
+	if s.many && s.x.gen.remote != nil {
+		giveUp = time.After(remoteHeaderWaits * s.x.gen.config.StreamHeaderWait)
 	}
 	arrived := make(chan result, 1)
 	go func() { // ends with the call, at the latest
@@ -88,7 +88,7 @@ func (s *stream) CloseSend() error {
 
 func (s *stream) RecvMsg(m any) error {
 	err := s.receive(m)
-	s.x.delimiter = false
+	s.x.messageWritten = false
 	if err == nil {
 		return nil
 	}
@@ -107,12 +107,18 @@ func (s *stream) explain(err error) error {
 	if _, ours := status.FromError(context.Cause(s.ctx)); ours && s.ctx.Err() != nil {
 		return context.Cause(s.ctx)
 	}
-	return s.x.explain(s.gateway.hideConnectionError(s.ctx, err, s.ClientStream.Trailer()), nil)
+	return s.x.explain(s.gateway.hideConnectionError(s.ctx, s.x, err, s.ClientStream.Trailer()), nil)
 }
 
 func (s *stream) receive(m any) error {
 	first := !s.asked
 	s.asked = true
+	if first && s.many {
+		s.x.delimiter = []byte("\n")
+		if delimited, is := s.marshaler().(runtime.Delimited); is {
+			s.x.delimiter = delimited.Delimiter()
+		}
+	}
 	_, raw := m.(*httpbody.HttpBody)
 	switch {
 	case !s.many:
@@ -132,9 +138,13 @@ func (s *stream) receive(m any) error {
 	return s.ClientStream.RecvMsg(m)
 }
 
+func (s *stream) marshaler() runtime.Marshaler {
+	_, outbound := runtime.MarshalerForRequest(s.x.mux, &s.x.request)
+	return outbound
+}
+
 func (s *stream) receiveFirst(m any) error {
-	_, marshaler := runtime.MarshalerForRequest(s.x.mux, &s.x.request)
-	contentType := marshaler.ContentType(m)
+	contentType := s.marshaler().ContentType(m)
 	begin := func() {
 		s.x.begin(contentType)
 		if s.x.head {
@@ -147,7 +157,7 @@ func (s *stream) receiveFirst(m any) error {
 	}
 	// Either the call is over, or its server is not Keelson's and may be silent.
 	begun := make(chan struct{})
-	quiet := time.AfterFunc(s.x.config.StreamHeaderWait, func() {
+	quiet := time.AfterFunc(s.x.gen.config.StreamHeaderWait, func() {
 		defer close(begun)
 		begin()
 	})

@@ -37,7 +37,8 @@ func TestTheManualsCommandsWorkAgainstOrders(t *testing.T) {
 	for _, script := range scripts {
 		args := []string{"--ops.listen=", "--log.format=json"}
 		for _, section := range []string{"--http", "--grpc"} {
-			if args = append(args, section+".listen=127.0.0.1:0"); strings.Contains(script[1], "ca.pem") {
+			args = append(args, section+".listen=127.0.0.1:0")
+			if strings.Contains(script[1], "ca.pem") {
 				args = append(args, section+".tls.cert-file="+pair.CertFile, section+".tls.key-file="+pair.KeyFile)
 			}
 		}

@@ -20,7 +20,8 @@ type arrivals struct {
 func (a *arrivals) add(c *call, now time.Time) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.waiting[c] = now; a.timer == nil && !a.closed {
+	a.waiting[c] = now
+	if a.timer == nil && !a.closed {
 		a.timer = time.AfterFunc(a.limit, a.sweep)
 	}
 }
@@ -49,9 +50,10 @@ func (a *arrivals) takeLate() (late []*call) {
 			delete(a.waiting, c)
 		}
 	}
-	if a.timer = nil; len(a.waiting) > 0 && !a.closed {
-		const mostSweeps = 32 // within one limit, however many calls wait
-		a.timer = time.AfterFunc(max(next, a.limit/mostSweeps), a.sweep)
+	a.timer = nil
+	if len(a.waiting) > 0 && !a.closed {
+		const maxSweeps = 32 // within one limit, however many calls wait
+		a.timer = time.AfterFunc(max(next, a.limit/maxSweeps), a.sweep)
 	}
 	return late
 }
@@ -60,7 +62,8 @@ func (a *arrivals) takeLate() (late []*call) {
 func (a *arrivals) close() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.closed = true; a.timer != nil {
+	a.closed = true
+	if a.timer != nil {
 		a.timer.Stop()
 	}
 }

@@ -3,6 +3,7 @@ package grpcserver
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -15,9 +16,11 @@ import (
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
 	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/modules/spans"
+	"github.com/keelson/keelson/probes"
 )
 
 // RequestID returns the id of the call that ctx belongs to: the client's x-request-id,
@@ -28,7 +31,7 @@ func RequestID(ctx context.Context) string { return serving.RequestID(ctx) }
 func Logger(ctx context.Context) *zap.Logger { return serving.Logger(ctx) }
 
 // Draining returns a channel that is closed when the call that ctx belongs to should
-// wind up, because its server, or the HTTP server that relays it, is stopping or
+// finish, because its server, or the HTTP server that relays it, is stopping or
 // restarting. ctx itself stays live until the drain's deadline.
 //
 // A server stream whose handler has asked, and returns nil once the channel is closed,
@@ -40,7 +43,8 @@ func Draining(ctx context.Context) <-chan struct{} {
 	}
 	c.ask.Do(func() {
 		own := c.gen.Draining()
-		if c.draining = own; c.origin == nil {
+		c.draining = own
+		if c.origin == nil {
 			return
 		}
 		if callers := Draining(c.origin.ctx); callers != nil {
@@ -104,10 +108,11 @@ func (g *generation) begin(ctx context.Context, c *call, m *method, from *origin
 	var socket net.Addr
 	if from != nil {
 		ctx = peer.NewContext(ctx, from.peer)
-	} else if from, _ = ctx.Value(originKey{}).(*origin); from == nil {
-		if p, known := peer.FromContext(ctx); known {
-			socket = p.Addr
-		}
+	} else if throughPipe, is := ctx.Value(originKey{}).(*origin); is {
+		from = throughPipe
+	} else if p, known := peer.FromContext(ctx); known {
+		socket = p.Addr
+		ctx = resolveClient(ctx, g.Proxies(), p)
 	}
 	var offered string
 	if ids := metadata.ValueFromIncomingContext(ctx, relay.RequestID); len(ids) > 0 {
@@ -126,11 +131,6 @@ func (g *generation) begin(ctx context.Context, c *call, m *method, from *origin
 
 func (c *call) serveUnary(decode func(any) error, interceptor grpc.UnaryServerInterceptor) (reply any, err error) {
 	m := c.method
-	err = errNoReturn
-	defer func() { err = c.end(err, recover()) }()
-	if c.abandoned() {
-		return nil, context.Canceled
-	}
 	if m.probe {
 		interceptor = nil
 	}
@@ -138,8 +138,14 @@ func (c *call) serveUnary(decode func(any) error, interceptor grpc.UnaryServerIn
 	if c.origin == nil {
 		read = func(into any) error { return c.readRequest(decode, into) }
 	}
-	reply, failure := m.unary(m.impl, c, read, interceptor)
-	return reply, c.forClient(failure)
+	probes.Guard(func() (err error) {
+		if c.abandoned() {
+			return context.Canceled
+		}
+		reply, err = m.unary(m.impl, c, read, interceptor)
+		return c.forClient(err)
+	}, func(failure error) { err = c.end(failure) })
+	return reply, err
 }
 
 // forClient turns a handler's error into what its client may see. The error's own
@@ -168,17 +174,22 @@ func (c *call) readRequest(read func(any) error, into any) error {
 }
 
 func (c *call) abortLate() {
-	c.abort(status.Errorf(codes.DeadlineExceeded, "the request did not arrive within %s.read-timeout", c.gen.server.config.Name))
+	c.abort(status.Errorf(codes.DeadlineExceeded, "the request did not arrive within %s.read-timeout", c.gen.config.Name))
 }
 
 // abort ends the call without waiting for its handler, whose context ends too. grpc-go
 // has no documented way to interrupt a read, but its stream has this method.
 func (c *call) abort(err error) {
-	if transport, can := grpc.ServerTransportStreamFromContext(c.Context).(interface{ WriteStatus(*status.Status) error }); can {
-		st := status.Convert(err)
-		c.aborted.Store(st)
-		_ = transport.WriteStatus(st) // it fails if the client has gone
+	transport, can := grpc.ServerTransportStreamFromContext(c.Context).(interface{ WriteStatus(*status.Status) error })
+	if !can {
+		c.gen.server.cannotAbort.Do(func() {
+			c.gen.server.log.Warn("this version of grpc cannot end a call early, so read-timeout is not enforced", zap.String("version", grpc.Version))
+		})
+		return
 	}
+	st := status.Convert(err)
+	c.aborted.Store(st)
+	_ = transport.WriteStatus(st) // it fails if the client has gone
 }
 
 // wasTold reports whether the handler knows of a drain.
@@ -196,26 +207,18 @@ func (c *call) wasTold() bool {
 
 func (c *call) idMetadata() metadata.MD { return metadata.MD{relay.RequestID: {c.ID}} }
 
-// end must be called from a deferred function, where a panic's stack can be read. It
-// returns what the client is to get.
-func (c *call) end(err error, panicked any) error {
-	noReturn := err == errNoReturn //nolint:errorlint // a marker that is never wrapped
+// end follows the handler, however that ended. It returns what the client is to get.
+func (c *call) end(err error) error {
+	// Any error that the handler returned has become a status by now.
+	panicked, noReturn := errors.AsType[*lifecycle.PanicError](err)
 	if noReturn {
-		Logger(c).Error("handler panicked", append(c.logFields(), zap.Any("panic", panicked), zap.Stack("stack"))...)
+		Logger(c).Error("handler panicked", append(c.logFields(), zap.String("panic", fmt.Sprint(panicked.Value)), zap.String("stack", panicked.Stack))...)
 		err = relay.Opaque(c, codes.Internal).Err()
 	}
-	// A failure's id goes in the trailers, since headers would rule out a client's retry.
 	if !c.idSent {
-		md, _ := c.gen.spareIDs.Get().(metadata.MD)
-		if md == nil {
-			md = c.idMetadata()
-		}
-		if md[relay.RequestID][0] = c.ID; err != nil || grpc.SetHeader(c.Context, md) != nil {
-			_ = grpc.SetTrailer(c.Context, md) // it fails if the call is over
-		}
-		c.gen.spareIDs.Put(md) // both copy it
+		c.sendID(err != nil)
 	}
-	if noReturn && panicked == nil { // runtime.Goexit: there is nobody to return to
+	if noReturn && panicked.Value == nil { // runtime.Goexit: there is nobody to return to
 		c.abort(err)
 	}
 	outcome := c.aborted.Load()
@@ -230,6 +233,25 @@ func (c *call) end(err error, panicked any) error {
 	return err
 }
 
+// sendID puts a failure's id in the trailers, since headers would rule out a client's retry.
+func (c *call) sendID(failed bool) {
+	md, _ := c.gen.spareIDs.Get().(metadata.MD)
+	if md == nil {
+		md = c.idMetadata()
+	}
+	md[relay.RequestID][0] = c.ID
+	if failed || grpc.SetHeader(c.Context, md) != nil {
+		_ = grpc.SetTrailer(c.Context, md) // it fails if the call is over
+	}
+	if metadataIsCopied {
+		c.gen.spareIDs.Put(md)
+	}
+}
+
+// metadataIsCopied says that SetHeader and SetTrailer keep no reference to their argument.
+// grpc does not promise that, so it is assumed only of the version that has been tested.
+const metadataIsCopied = grpc.Version == "1.85.0"
+
 func (c *call) record(outcome *status.Status) {
 	s, took := c.gen.server, time.Since(c.began)
 	if s.metrics != nil {
@@ -241,7 +263,7 @@ func (c *call) record(outcome *status.Status) {
 	if c.span != nil {
 		relay.EndSpan(c.span, spans.Server, outcome)
 	}
-	if s.config.AccessLog && !c.method.probe {
+	if c.gen.config.AccessLog && !c.method.probe {
 		fields := append(c.logFields(), zap.Stringer("code", outcome.Code()), zap.Duration("duration", took))
 		if outcome.Code() != codes.OK {
 			fields = append(fields, zap.String("error", outcome.Message()))
@@ -266,9 +288,7 @@ func statusOf(err error) *status.Status {
 	return status.FromContextError(err)
 }
 
-var errNoReturn = errors.New("the handler did not return")
-
 func errDraining() error { return status.Error(codes.Unavailable, "the server is draining") }
-func errCutOff() error {
+func errServerStopped() error {
 	return status.Error(codes.Unavailable, "the server stopped before the call ended")
 }

@@ -18,9 +18,11 @@ type Config struct {
 	// Name is the section's, which errors, logs and metrics call the server by.
 	Name string `koanf:"-"`
 
-	Listen           string `help:"host:port or unix:PATH; empty serves only in process"`
+	Listen           string `help:"host:port, unix:PATH or systemd:NAME; empty serves only in process"`
 	TLS              TLS
-	Reflection       bool          `help:"serve reflection, for grpcurl and its kin"`
+	TrustedProxies   []string      `help:"addresses and networks of the proxies whose forwarding metadata counts; unix for a Unix socket's peers"`
+	ProxyProtocol    bool          `help:"read a PROXY protocol header on connections from trusted-proxies"`
+	Reflection       bool          `help:"serve reflection, for tools such as grpcurl"`
 	AccessLog        bool          `help:"log every call"`
 	MaxRequestSize   config.Size   `help:"limit on a message from a client"`
 	MaxHeaderSize    config.Size   `help:"limit on a call's metadata"`
@@ -28,8 +30,9 @@ type Config struct {
 	HandshakeTimeout time.Duration `help:"limit on a new connection's TLS and HTTP/2 handshakes"`
 	ReadTimeout      time.Duration `help:"limit on the arrival of a request, unless the client streams"`
 	IdleTimeout      time.Duration `help:"how long a connection with no calls is kept"`
+	MaxConnectionAge time.Duration `help:"ask a client to connect again after about this long, so that new replicas get traffic; 0 never does"`
 	Keepalive        Keepalive
-	RestartDrain     time.Duration `help:"limit on a restart's drain, which new calls wait for"`
+	RestartDrain     time.Duration `help:"limit on the calls in flight after a restart; 0 is the stop limit"`
 }
 
 // Keepalive is how the server finds dead peers, and what it lets them do to find it.
@@ -51,8 +54,7 @@ func DefaultConfig() Config {
 		ReadTimeout:      30 * time.Second,
 		IdleTimeout:      5 * time.Minute,
 		// grpc-go's clients cannot ping more often than every 10 s.
-		Keepalive:    Keepalive{Interval: time.Minute, Timeout: 20 * time.Second, MinClientInterval: 5 * time.Second},
-		RestartDrain: serving.DefaultRestartDrain,
+		Keepalive: Keepalive{Interval: time.Minute, Timeout: 20 * time.Second, MinClientInterval: 5 * time.Second},
 	}
 }
 
@@ -69,17 +71,22 @@ func (c Config) Validate() error {
 		return nil
 	}
 	return errors.Join(
-		serving.ValidateAddress(key("listen"), c.Listen),
-		c.TLS.ValidateIn(c.Name),
+		c.listener().Validate(),
 		within("max-request-size", int64(c.MaxRequestSize)),
 		within("max-header-size", int64(c.MaxHeaderSize)),
 		within("max-streams", int64(c.MaxStreams)),
-		serving.Positive(key("handshake-timeout"), c.HandshakeTimeout),
 		serving.Positive(key("read-timeout"), c.ReadTimeout),
 		serving.Positive(key("idle-timeout"), c.IdleTimeout),
 		serving.Positive(key("keepalive.interval"), c.Keepalive.Interval),
 		serving.Positive(key("keepalive.timeout"), c.Keepalive.Timeout),
 		serving.Positive(key("keepalive.min-client-interval"), c.Keepalive.MinClientInterval),
-		serving.Positive(key("restart-drain"), c.RestartDrain),
+		serving.NotNegative(key("max-connection-age"), c.MaxConnectionAge),
 	)
+}
+
+func (c Config) listener() serving.Config {
+	return serving.Config{
+		Name: c.Name, Listen: c.Listen, TLS: c.TLS, TrustedProxies: c.TrustedProxies, ProxyProtocol: c.ProxyProtocol,
+		HandshakeTimeout: c.HandshakeTimeout, RestartDrain: c.RestartDrain,
+	}
 }

@@ -6,9 +6,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/peer"
 
-	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
-	"github.com/keelson/keelson/modules/serving"
 )
 
 // Conn returns an in-process connection to the server, for any generated client. It
@@ -26,15 +24,15 @@ func (s *Server) Conn() grpc.ClientConnInterface { return conn{s} }
 type conn struct{ server *Server }
 
 func (c conn) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	g, held, err := c.acquire(ctx)
+	held, err := c.hold(ctx)
 	if err != nil {
 		return err
 	}
-	if d := g.prepare(ctx, method, request, opts); d != nil {
+	if d := held.gen.prepare(ctx, method, request, opts); d != nil {
 		return d.invoke(ctx, reply, held)
 	}
 	defer held.release()
-	ctx, client, leave, err := g.pipe.enter(ctx)
+	ctx, client, leave, err := held.gen.pipe.enter(ctx)
 	if err != nil {
 		return err
 	}
@@ -43,45 +41,41 @@ func (c conn) Invoke(ctx context.Context, method string, request, reply any, opt
 }
 
 func (c conn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	g, held, err := c.acquire(ctx)
+	held, err := c.hold(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer held.release() // from here on, the pipe's own drain waits for the stream
-	ctx, client, leave, err := g.pipe.enter(ctx)
+	ctx, client, leave, err := held.gen.pipe.enter(ctx)
 	if err != nil {
 		return nil, err
 	}
 	return relay.OpenStream(ctx, client, desc, method, opts, func(error) { leave() })
 }
 
-// acquire returns the generation that is to serve a call, whose drain waits for held.
-func (c conn) acquire(ctx context.Context) (g *generation, held hold, err error) {
-	// A handler that calls its own server must not wait for the next generation, which
-	// is waiting for it.
+// hold returns the generation that is to serve a call.
+func (c conn) hold(ctx context.Context) (hold, error) {
+	// A handler that calls its own server stays in its generation, since there may be no next.
 	if outer := callOf(ctx); outer != nil && outer.gen.server == c.server && !outer.ended.Load() {
-		return outer.gen, hold{nested: outer.gen.Begin(nil)}, nil
+		return outer.gen.hold(), nil
 	}
 	lease, err := c.server.current.Acquire(ctx)
 	if err != nil {
-		return nil, hold{}, relay.Unavailable(ctx, err)
+		return hold{}, relay.Unavailable(ctx, err)
 	}
-	return lease.Value(), hold{lease: lease}, nil
+	defer lease.Release()
+	return lease.Value().hold(), nil
 }
 
-// hold keeps a generation from ending, in one of two ways.
-type hold struct {
-	lease  lifecycle.Lease[*generation]
-	nested serving.Call
+// hold keeps a generation's drain from ending, until it is released.
+type hold struct{ gen *generation }
+
+func (g *generation) hold() hold {
+	g.handlers.Add(1)
+	return hold{g}
 }
 
-func (h hold) release() {
-	if h.nested != (serving.Call{}) {
-		h.nested.End()
-	} else {
-		h.lease.Release()
-	}
-}
+func (h hold) release() { h.gen.handlers.Add(-1) }
 
 // origin is what an in-process call knows of its caller.
 type origin struct {

@@ -216,7 +216,8 @@ func TestNoMessageIsSharedAndTheHandlersContextEndsWithTheCall(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if reply.Data[0] = 'X'; string(request.GetData()) != "mine" || string(kept.GetData()) != "kept" {
+		reply.Data[0] = 'X'
+		if string(request.GetData()) != "mine" || string(kept.GetData()) != "kept" {
 			t.Errorf("%s: the request is %v and the handler's reply %v", path, request, kept)
 		}
 		echotest.Await(t, (<-contexts).Done())

@@ -55,7 +55,7 @@ const defaultMaxReply = 4 << 20
 // prepare returns nil if the call is not an ordinary one.
 func (g *generation) prepare(ctx context.Context, name string, request any, opts []grpc.CallOption) *direct {
 	s := g.server
-	m := s.methods[name]
+	m := g.catalog.methods[name]
 	if m == nil || m.unary == nil || len(s.raw) > 0 || g.codec == nil || ctx.Err() != nil {
 		return nil
 	}
@@ -90,11 +90,13 @@ func (g *generation) prepare(ctx context.Context, name string, request any, opts
 			return nil
 		}
 	}
-	if d.md, _ = metadata.FromOutgoingContext(ctx); !arrivesUnchanged(d.md, int(s.config.MaxHeaderSize)) {
+	d.md, _ = metadata.FromOutgoingContext(ctx)
+	if !arrivesUnchanged(d.md, int(g.config.MaxHeaderSize)) {
 		return nil
 	}
 	var err error
-	if d.request, err = g.codec.Marshal(request); err != nil || d.request.Len() > min(maxRequest, int(s.config.MaxRequestSize)) {
+	d.request, err = g.codec.Marshal(request)
+	if err != nil || d.request.Len() > min(maxRequest, int(g.config.MaxRequestSize)) {
 		d.request.Free()
 		return nil
 	}
@@ -123,7 +125,7 @@ func (d *direct) invoke(caller context.Context, reply any, held hold) error {
 
 	d.mu.Lock()
 	if !d.ended { // the handler has been left behind, and may not add to the reply
-		d.ended, d.trailer, d.err = true, nil, errCutOff()
+		d.ended, d.trailer, d.err = true, nil, errServerStopped()
 		if !d.headerSent {
 			d.header = nil
 		}
@@ -234,7 +236,7 @@ func (d *direct) sendHeader() {
 	}
 }
 
-// The rest is [grpc.ServerTransportStream], for grpc.SetHeader and its kin.
+// The rest is [grpc.ServerTransportStream], for grpc.SetHeader, SendHeader and SetTrailer.
 
 func (d *direct) Method() string                  { return d.method.name }
 func (d *direct) SetHeader(md metadata.MD) error  { return d.addHeader(md, false) }

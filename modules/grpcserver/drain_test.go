@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/kernel"
@@ -208,4 +209,28 @@ func TestAHundredRestartsUnderLoadFailNoCallAndLeakNothing(t *testing.T) {
 		t.Fatal(err)
 	}
 	check()
+}
+
+func TestAnOldConnectionIsReplacedAndItsCallsFinish(t *testing.T) {
+	release := make(chan struct{})
+	conn := start(t, &echotest.Echo{
+		OnSay: reporting(func(ctx context.Context) any { from, _ := peer.FromContext(ctx); return from.Addr }),
+		OnWatch: func(m *message, stream echopb.Echo_WatchServer) error {
+			<-release
+			return stream.Send(m)
+		},
+	}, kernel.Set("grpc.max-connection-age", "100ms")).Dial("grpc")
+	client, ctx := echopb.NewEchoClient(conn), echotest.Context(t)
+	stream := watch(ctx, t, client)
+	for seen := map[string]bool{}; len(seen) < 3; time.Sleep(10 * time.Millisecond) {
+		reply, err := client.Say(ctx, &message{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		seen[reply.GetText()] = true
+	}
+	close(release)
+	if _, err := stream.Recv(); err != nil {
+		t.Error(err)
+	}
 }

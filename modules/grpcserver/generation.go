@@ -16,6 +16,8 @@ import (
 	"google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/keepalive"
 
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/internal/relay"
 	"github.com/keelson/keelson/modules/serving"
 )
 
@@ -24,6 +26,8 @@ import (
 type generation struct {
 	*serving.Generation
 	server      *Server
+	config      Config // as it was when the generation began
+	catalog     *catalog
 	drainingCtx context.Context // ends when the drain begins
 	unary       grpc.UnaryServerInterceptor
 	codec       encoding.CodecV2 // nil if the program has replaced it with an older kind
@@ -31,60 +35,75 @@ type generation struct {
 	running     directCalls
 	arrivals    arrivals
 	spareIDs    sync.Pool    // of the metadata that carries a reply's id
-	handlers    atomic.Int64 // that are running
+	handlers    atomic.Int64 // that are running, or in process and about to
 }
 
-func (s *Server) build(base *serving.Generation) (serving.Server, error) {
-	secure, err := s.certs.Config()
-	if err != nil {
-		return serving.Server{}, err
+// newGeneration builds the servers of the Run that ctx belongs to.
+func (s *Server) newGeneration(ctx context.Context, cfg Config, base *serving.Generation) (serving.Server, error) {
+	g := &generation{Generation: base, server: s, config: cfg, catalog: &s.catalog, unary: chain(s.unary), codec: encoding.GetCodecV2(proto.Name)}
+	if cfg.Reflection {
+		var err error
+		g.catalog, err = s.catalog.withReflection()
+		if err != nil {
+			return serving.Server{}, err
+		}
 	}
-	creds := insecure.NewCredentials()
-	if secure != nil {
-		creds = credentials.NewTLS(secure)
-	}
-	g := &generation{Generation: base, server: s, unary: chain(s.unary), codec: encoding.GetCodecV2(proto.Name)}
 	g.running.calls = map[*direct]struct{}{}
-	g.arrivals = arrivals{limit: s.config.ReadTimeout, late: (*call).abortLate, waiting: map[*call]time.Time{}}
+	g.arrivals = arrivals{limit: cfg.ReadTimeout, late: (*call).abortLate, waiting: map[*call]time.Time{}}
 	g.pipe.newServer = func() *grpc.Server {
-		return g.newServer(grpc.MaxConcurrentStreams(math.MaxUint32), grpc.StatsHandler(usher{&g.pipe}))
+		return g.newServer(grpc.MaxConcurrentStreams(math.MaxUint32), grpc.StatsHandler(originRestorer{&g.pipe}))
 	}
-	c := s.config
-	socket := g.newServer(
-		grpc.Creds(wired{creds}),
-		grpc.MaxConcurrentStreams(c.MaxStreams),
-		grpc.NumStreamWorkers(uint32(8*runtime.GOMAXPROCS(0))), // whose stacks are grown; a call never waits for one
-		grpc.ConnectionTimeout(c.HandshakeTimeout),
-		grpc.KeepaliveParams(keepalive.ServerParameters{MaxConnectionIdle: c.IdleTimeout, Time: c.Keepalive.Interval, Timeout: c.Keepalive.Timeout}),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: c.Keepalive.MinClientInterval, PermitWithoutStream: true}),
-	)
-	g.publish()
+	socket := g.newSocketServer()
+	stopForwarding := relay.ForwardLibraryLog(s.log)
+	g.drainPipeInTurn()
+	s.current.Publish(ctx, g)
 	return serving.Server{
-		Serve:    socket.Serve,
-		Shutdown: socket.GracefulStop,
+		Serve: socket.Serve,
+		// A lease is held only for as long as it takes to count a call, so this is quick.
+		StopAccepting: func() { _ = s.current.Withdraw(lifecycle.StopContext(ctx)) },
+		Shutdown:      socket.GracefulStop,
 		Close: func() {
-			g.running.cutOff()
+			stopForwarding()
+			g.running.cancelAll()
 			g.arrivals.close()
 			g.pipe.close()
 			socket.Stop()
 		},
+		InFlight: g.catalog.inFlight,
 	}, nil
 }
 
-// publish takes in-process calls until the drain, and has that wait for them.
-func (g *generation) publish() {
+func (g *generation) newSocketServer() *grpc.Server {
+	c, creds := g.config, insecure.NewCredentials()
+	if secure := g.TLSConfig("h2"); secure != nil {
+		creds = credentials.NewTLS(secure)
+	}
+	return g.newServer(
+		grpc.Creds(followedCredentials{creds}),
+		grpc.MaxConcurrentStreams(c.MaxStreams),
+		grpc.NumStreamWorkers(uint32(8*runtime.GOMAXPROCS(0))), // whose stacks are grown; a call never waits for one
+		grpc.ConnectionTimeout(c.HandshakeTimeout),
+		// With no MaxConnectionAgeGrace, the calls on an old connection take as long as they need.
+		grpc.KeepaliveParams(keepalive.ServerParameters{
+			MaxConnectionIdle: c.IdleTimeout, MaxConnectionAge: c.MaxConnectionAge, Time: c.Keepalive.Interval, Timeout: c.Keepalive.Timeout,
+		}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: c.Keepalive.MinClientInterval, PermitWithoutStream: true}),
+	)
+}
+
+// drainPipeInTurn has the drain wait for the pipe, which is drained after the last
+// handler has returned, since a handler may call through it.
+func (g *generation) drainPipeInTurn() {
 	var drainBegan context.CancelFunc
 	g.drainingCtx, drainBegan = context.WithCancel(context.Background())
 	held := g.Begin(nil)
-	g.server.current.Publish(g.Context(), g)
 	go func() {
 		defer held.End()
 		<-g.Draining()
 		drainBegan()
-		_ = g.server.current.Withdraw(g.Context()) // the drain reports calls that outlast it
-		// Until the last handler has returned, it may call through the pipe.
-		for g.handlers.Load() > 0 && g.Context().Err() == nil {
-			time.Sleep(time.Millisecond)
+		const maxInterval = 20 * time.Millisecond
+		for interval := time.Millisecond; g.handlers.Load() > 0 && g.Context().Err() == nil; interval = min(2*interval, maxInterval) {
+			time.Sleep(interval)
 		}
 		select {
 		case <-g.pipe.drain():
@@ -96,8 +115,8 @@ func (g *generation) publish() {
 func (g *generation) newServer(transport ...grpc.ServerOption) *grpc.Server {
 	s := g.server
 	common := []grpc.ServerOption{
-		grpc.MaxRecvMsgSize(int(s.config.MaxRequestSize)),
-		grpc.MaxHeaderListSize(uint32(s.config.MaxHeaderSize)),
+		grpc.MaxRecvMsgSize(int(g.config.MaxRequestSize)),
+		grpc.MaxHeaderListSize(uint32(g.config.MaxHeaderSize)),
 		grpc.UnknownServiceHandler(unknownMethod),
 		grpc.ChainStreamInterceptor(g.serveStream),
 		grpc.ChainStreamInterceptor(s.stream...),
@@ -112,15 +131,16 @@ func (g *generation) newServer(transport ...grpc.ServerOption) *grpc.Server {
 
 // directCalls are those whose handlers are running.
 type directCalls struct {
-	mu    sync.Mutex // guards the rest
-	calls map[*direct]struct{}
-	cut   bool
+	mu        sync.Mutex // guards the rest
+	calls     map[*direct]struct{}
+	cancelled bool
 }
 
 func (c *directCalls) add(d *direct) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.calls[d] = struct{}{}; c.cut {
+	c.calls[d] = struct{}{}
+	if c.cancelled {
 		d.cancel()
 	}
 }
@@ -131,11 +151,11 @@ func (c *directCalls) remove(d *direct) {
 	delete(c.calls, d)
 }
 
-// cutOff does to them what closing a socket would.
-func (c *directCalls) cutOff() {
+// cancelAll does to them what closing a socket would.
+func (c *directCalls) cancelAll() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.cut = true
+	c.cancelled = true
 	for d := range c.calls {
 		d.cancel()
 	}

@@ -24,6 +24,9 @@ func newHealth(registry *probes.Registry) *health {
 	}}
 }
 
+// addService makes a service's name follow readiness.
+func (h *health) addService(name string) { h.kinds[name] = probes.Readiness }
+
 func (h *health) status(name string) healthpb.HealthCheckResponse_ServingStatus {
 	switch kind, known := h.kinds[name]; {
 	case !known:

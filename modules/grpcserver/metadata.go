@@ -37,7 +37,8 @@ func arrivesUnchanged(md metadata.MD, limit int) bool {
 		}
 		binary := strings.HasSuffix(key, "-bin")
 		for _, value := range values {
-			if size += perField + len(key) + len(value); binary {
+			size += perField + len(key) + len(value)
+			if binary {
 				size += len(value)/3 + 2
 			} else if strings.ContainsFunc(value, func(r rune) bool { return r < ' ' || r > '~' }) {
 				return false

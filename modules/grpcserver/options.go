@@ -8,7 +8,6 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/keelson/keelson/kernel"
-	"github.com/keelson/keelson/modules/internal/named"
 )
 
 // Service serves what constructor returns, which must implement the interface that the
@@ -48,24 +47,10 @@ func (n Named) RawOption(constructor any) fx.Option {
 	return contribute(n, "RawOption", constructor, (*Server).AddRawOption)
 }
 
-// target is the server that one contribution is for.
-type target struct{ *Server }
-
-func contribute[T any](n Named, what string, constructor any, add func(*Server, T)) fx.Option {
-	// A T is its own constructor, unless anything at all is a T.
-	if given, want := reflect.ValueOf(constructor), reflect.TypeFor[T](); given.IsValid() && given.Type().AssignableTo(want) && !reflect.TypeFor[any]().AssignableTo(want) {
-		constructor = func() (v T) {
-			reflect.ValueOf(&v).Elem().Set(given)
-			return v
-		}
-	}
-	label := "grpcserver." + what
-	return fx.Module(label,
-		kernel.Needs(label, n.module()),
-		fx.Provide(fx.Private, fx.Annotate(func(s *Server) target { return target{s} }, fx.ParamTags(named.Tag(n)))),
-		kernel.Contribute(label, constructor, func(to target, built T) error {
-			add(to.Server, built)
-			return to.mistakes
-		}),
-	)
+// contribute reports the mistakes that a [grpc.ServiceRegistrar] has no way to return.
+func contribute[T any](n Named, option string, given any, add func(*Server, T)) fx.Option {
+	return kernel.ContributeTo(n.copy(), option, given, func(s *Server, built T) error {
+		add(s, built)
+		return s.mistakes
+	})
 }

@@ -25,23 +25,23 @@ type pipe struct {
 	mu      sync.Mutex // guards the rest
 	server  *grpc.Server
 	conn    *grpc.ClientConn
-	origins map[string]*origin // by ticket, which can cross HTTP/2 in an origin's place
+	origins map[string]*origin // by the number of their call, which can cross HTTP/2 in an origin's place
 	issued  uint64
 	closed  bool
 }
 
 const (
-	ticketKey  = "keelson-ticket"
+	numberKey  = "keelson-call-number"
 	pipeBuffer = 256 << 10
 )
 
-// enter readies the connection for a call, and gives that its ticket, until leave.
+// enter readies the connection for a call, and gives that its number, until leave.
 func (p *pipe) enter(ctx context.Context) (_ context.Context, _ *grpc.ClientConn, leave func(), err error) {
 	from := originOf(ctx)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed {
-		return nil, nil, nil, errCutOff()
+		return nil, nil, nil, errServerStopped()
 	}
 	if p.conn == nil {
 		if err := p.connect(); err != nil {
@@ -49,13 +49,13 @@ func (p *pipe) enter(ctx context.Context) (_ context.Context, _ *grpc.ClientConn
 		}
 	}
 	p.issued++
-	ticket := strconv.FormatUint(p.issued, 36)
-	p.origins[ticket] = &from
-	return metadata.AppendToOutgoingContext(ctx, ticketKey, ticket), p.conn, func() {
+	number := strconv.FormatUint(p.issued, 36)
+	p.origins[number] = &from
+	return metadata.AppendToOutgoingContext(ctx, numberKey, number), p.conn, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		delete(p.origins, ticket)
-		p.hangUp()
+		delete(p.origins, number)
+		p.closeClientIfUnused()
 	}, nil
 }
 
@@ -95,44 +95,44 @@ func (p *pipe) close() {
 	p.mu.Lock()
 	p.closed = true
 	server := p.server
-	p.hangUp()
+	p.closeClientIfUnused()
 	p.mu.Unlock()
 	if server != nil {
 		server.Stop()
 	}
 }
 
-// hangUp closes the client's end only after its last call, which would otherwise end
+// closeClientIfUnused closes the client's end only after its last call, which would otherwise end
 // as cancelled and not as unavailable.
-func (p *pipe) hangUp() {
+func (p *pipe) closeClientIfUnused() {
 	if p.closed && p.conn != nil && len(p.origins) == 0 {
 		go p.conn.Close() // the caller may hold a stream's lock
 	}
 }
 
-// usher redeems tickets. It is a stats.Handler because nothing else runs before every
-// interceptor, raw ones too, and only the pipe's server has it: a ticket that comes from
-// a socket counts for nothing.
-type usher struct{ pipe *pipe }
+// originRestorer gives a call that has come through the pipe the origin that its number
+// stands for. It is a stats.Handler because nothing else runs before every interceptor,
+// raw ones too. Only the pipe's server has it, so a number from a socket counts for nothing.
+type originRestorer struct{ pipe *pipe }
 
 type originKey struct{}
 
-func (u usher) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context {
+func (r originRestorer) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context {
 	md, _ := metadata.FromIncomingContext(ctx)
-	from := u.pipe.redeem(md[ticketKey])
-	delete(md, ticketKey)
+	from := r.pipe.originOf(md[numberKey])
+	delete(md, numberKey)
 	return context.WithValue(peer.NewContext(metadata.NewIncomingContext(ctx, md), from.peer), originKey{}, from)
 }
 
-func (usher) HandleRPC(context.Context, stats.RPCStats)                         {}
-func (usher) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
-func (usher) HandleConn(context.Context, stats.ConnStats)                       {}
+func (originRestorer) HandleRPC(context.Context, stats.RPCStats)                         {}
+func (originRestorer) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
+func (originRestorer) HandleConn(context.Context, stats.ConnStats)                       {}
 
-func (p *pipe) redeem(tickets []string) *origin {
+func (p *pipe) originOf(numbers []string) *origin {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(tickets) > 0 {
-		if from := p.origins[tickets[len(tickets)-1]]; from != nil { // ours comes last
+	if len(numbers) > 0 {
+		if from := p.origins[numbers[len(numbers)-1]]; from != nil { // ours comes last
 			return from
 		}
 	}

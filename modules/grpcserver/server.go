@@ -9,11 +9,7 @@ package grpcserver
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"net"
-	"slices"
-	"strings"
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -21,8 +17,8 @@ import (
 	"google.golang.org/grpc"
 	_ "google.golang.org/grpc/encoding/gzip" // clients in other languages expect every server to accept it
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/reflection"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
 	"github.com/keelson/keelson/modules/serving"
@@ -41,51 +37,52 @@ type Options struct {
 // Server is a [lifecycle.Service] in the Ingress phase. Services and interceptors are
 // added before it first runs, and each generation replays them on a new grpc.Server.
 type Server struct {
-	config   Config
+	config   *config.Live[Config]
 	log      *zap.Logger
 	tracer   spans.Tracer // may be nil
 	metrics  *metrics     // may be nil
 	health   *health
 	listener *serving.Listener
-	certs    *serving.Certificates
 	current  lifecycle.Handle[*generation]
 	unknown  method
 	errors   relay.ErrorFilter
 
+	cannotAbort sync.Once // the warning about an unknown version of grpc
+
 	mu       sync.Mutex // guards the rest, which is fixed once the server has run
 	started  bool
 	mistakes error
-	services []service
-	methods  map[string]*method
+	catalog  catalog
 	unary    []grpc.UnaryServerInterceptor
 	stream   []grpc.StreamServerInterceptor
 	raw      []grpc.ServerOption
 }
 
 // New returns a server, which opens nothing until it runs.
-func New(config Config, opts Options) (*Server, error) {
-	name := config.Name
-	if err := config.Validate(); err != nil {
+func New(cfg Config, opts Options) (*Server, error) { return newServer(config.Fixed(cfg), opts) }
+
+func newServer(live *config.Live[Config], opts Options) (*Server, error) {
+	cfg := live.Current()
+	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
-	log := cmp.Or(opts.Logger, zap.NewNop()).Named(name)
+	log := cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name)
 	s := &Server{
-		config:   config,
+		config:   live,
 		log:      log,
 		tracer:   opts.Tracer,
 		health:   newHealth(cmp.Or(opts.Probes, probes.NewRegistry())),
-		listener: serving.NewListener(serving.Options{Section: name, Listen: config.Listen, RestartDrain: config.RestartDrain, Logger: log}),
-		certs:    serving.NewCertificates(config.TLS, name, log, "h2"),
+		listener: serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log}),
 		unknown:  method{name: "unknown"},
-		methods:  map[string]*method{},
+		catalog:  catalog{methods: map[string]*method{}},
 	}
-	healthpb.RegisterHealthServer(builtIn{s, func(m *method) { m.probe = true }}, s.health)
-	if config.Reflection {
-		reflection.Register(builtIn{s, func(m *method) { m.endless = true }})
-	}
+	own := &builtIn{catalog: &s.catalog, mark: func(m *method) { m.probe = true }}
+	healthpb.RegisterHealthServer(own, s.health)
+	s.health.addService(healthpb.Health_ServiceDesc.ServiceName)
 	if opts.Registerer != nil {
 		var err error
-		if s.metrics, err = newMetrics(name, opts.Registerer); err != nil {
+		s.metrics, err = newMetrics(cfg.Name, opts.Registerer)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -117,20 +114,21 @@ func (s *Server) configure(change func()) {
 	change()
 }
 
-func (s *Server) note(mistake error) { s.mistakes = errors.Join(s.mistakes, mistake) }
-
 // Addr returns the bound address, or nil before the first start or if there is none.
 func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
-// Config returns the server's configuration.
-func (s *Server) Config() Config { return s.config }
+// Config returns the server's configuration as it is now.
+func (s *Server) Config() Config { return s.config.Current() }
+
+// LiveConfig is for a service that has to follow the server's configuration.
+func (s *Server) LiveConfig() *config.Live[Config] { return s.config }
 
 // LifecycleOptions implements [lifecycle.Configured].
 func (s *Server) LifecycleOptions() []lifecycle.Option {
 	return []lifecycle.Option{lifecycle.InPhase(lifecycle.Ingress), lifecycle.Provides(&s.current)}
 }
 
-// Run implements [lifecycle.Service].
+// Run implements [lifecycle.Service]. A change to the server's section restarts it.
 func (s *Server) Run(ctx context.Context, ready func()) error {
 	s.mu.Lock()
 	s.started = true
@@ -138,22 +136,8 @@ func (s *Server) Run(ctx context.Context, ready func()) error {
 	if s.mistakes != nil {
 		return s.mistakes
 	}
-	defer relay.ForwardLibraryLog(s.log)()
-	err := s.listener.Run(ctx, ready, s.build)
-	if running := s.running(); err != nil && running != "" {
-		return fmt.Errorf("%w (in %s)", err, running)
-	}
-	return err
-}
-
-// running names the methods that have a call in flight.
-func (s *Server) running() string {
-	var names []string
-	for name, m := range s.methods {
-		if m.inFlight.Load() > 0 {
-			names = append(names, name)
-		}
-	}
-	slices.Sort(names)
-	return strings.Join(names, ", ")
+	cfg := s.config.Get(ctx)
+	return s.listener.Run(ctx, ready, func(base *serving.Generation) (serving.Server, error) {
+		return s.newGeneration(ctx, cfg, base)
+	})
 }

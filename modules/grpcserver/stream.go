@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/modules/internal/relay"
+	"github.com/keelson/keelson/probes"
 )
 
 // stream is a streaming call as interceptors and its handler see it.
@@ -28,9 +29,10 @@ type stream struct {
 
 // serveStream is the outermost stream interceptor.
 func (g *generation) serveStream(impl any, ss grpc.ServerStream, info *grpc.StreamServerInfo, next grpc.StreamHandler) (err error) {
-	m := g.server.methods[info.FullMethod]
+	m := g.catalog.methods[info.FullMethod]
 	if m == nil {
-		if m = &g.server.unknown; len(g.server.raw) == 0 { // or it may have a handler after all
+		m = &g.server.unknown
+		if len(g.server.raw) == 0 { // or it may have a handler after all
 			next = unknownMethod
 		}
 	}
@@ -41,21 +43,22 @@ func (g *generation) serveStream(impl any, ss grpc.ServerStream, info *grpc.Stre
 		s.within, _ = time.ParseDuration(asked[0]) // what does not parse asks for nothing
 		s.ctx = grpc.NewContextWithServerTransportStream(c, streamTransport{s})
 	}
-	c.stream, err = s, errNoReturn
-	defer func() {
+	c.stream = s
+	probes.Guard(func() error {
+		if c.abandoned() {
+			return context.Canceled
+		}
+		err := next(impl, s)
+		if err == nil && info.IsServerStream && c.wasTold() {
+			return errDraining() // OK would claim that the stream is complete
+		}
+		return c.forClient(err)
+	}, func(failure error) {
 		s.mu.Lock()
 		s.opened = true
 		s.mu.Unlock()
-		err = c.end(err, recover())
-	}()
-
-	if c.abandoned() {
-		return context.Canceled
-	}
-	err = c.forClient(next(impl, s))
-	if err == nil && info.IsServerStream && c.wasTold() {
-		return errDraining() // OK would claim that the stream is complete
-	}
+		err = c.end(failure)
+	})
 	return err
 }
 
@@ -140,7 +143,7 @@ func (s *stream) openEarly() {
 	}
 }
 
-// streamTransport sends grpc.SetHeader and its kin through the stream.
+// streamTransport sends grpc.SetHeader and grpc.SendHeader through the stream.
 type streamTransport struct{ *stream }
 
 func (t streamTransport) Method() string {

@@ -10,18 +10,18 @@ import (
 	"time"
 )
 
-// body is a request's, within the size limit. The read timeout bounds each wait for
-// more of it, so an upload may take any time, and so may its handler between reads.
+// body is a request's body, within the size limit. The read timeout bounds each wait for
+// more of it. So an upload may take any time in all, and so may its handler between reads.
 type body struct {
 	io.ReadCloser
-	x           *exchange
-	unread      atomic.Bool  // there may be more to come
-	whole       atomic.Bool  // it has been read to its end
-	ownDeadline atomic.Bool  // the handler has set one
-	streaming   atomic.Bool  // it is a stream of messages, so silence is no fault
-	users       atomic.Int32 // calls of Read and Close that are under way
-	over        atomic.Bool  // the HTTP/1 handler has returned
-	refusal     atomic.Int32 // the status that its error deserves, if it is one of our limits
+	x               *exchange
+	unread          atomic.Bool  // there may be more to come
+	whole           atomic.Bool  // it has been read to its end
+	ownDeadline     atomic.Bool  // the handler has set a read deadline, which replaces the timeout
+	streaming       atomic.Bool  // it is a stream of messages, so the client may be silent
+	users           atomic.Int32 // calls of Read and Close that are under way
+	handlerReturned atomic.Bool  // set only for HTTP/1
+	refusal         atomic.Int32 // the status to answer with, if a read has passed one of our limits
 }
 
 // isMessageStream reports whether the body is a stream in the protocol of gRPC or
@@ -39,7 +39,7 @@ func (b *body) Read(p []byte) (int, error) {
 	if !b.enter() {
 		return 0, http.ErrBodyReadAfterClose
 	}
-	armed := b.arm(0)
+	limited := b.startTimeout(0)
 	n, err := b.ReadCloser.Read(p)
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		b.refusal.Store(http.StatusRequestEntityTooLarge)
@@ -53,48 +53,60 @@ func (b *body) Read(p []byte) (int, error) {
 		}
 		b.unread.Store(false)
 	}
-	b.disarm(armed)
+	if limited {
+		b.stopTimeout()
+	}
 	return n, err
 }
 
-// Close may read what is left.
+// Close has the timeout too, since net/http may read what is left of the body.
 func (b *body) Close() error {
 	defer b.users.Add(-1)
 	if !b.enter() {
 		return nil
 	}
-	defer b.disarm(b.arm(0))
+	if b.startTimeout(0) {
+		defer b.stopTimeout()
+	}
 	return b.ReadCloser.Close()
 }
 
-// enter counts a user first, so that either it sees over or retire sees it.
+// enter reports whether the body may still be used. It counts the user before it looks,
+// so that either it sees that the handler has returned, or finish sees the user.
 func (b *body) enter() bool {
 	b.users.Add(1)
-	return !b.over.Load()
+	return !b.handlerReturned.Load()
 }
 
-// retire leaves the body to net/http, and reports whether a goroutine still waits for it.
-func (b *body) retire() (awaited bool) {
-	b.over.Store(true)
+// finish leaves the body to net/http, and reports whether a goroutine is still reading it.
+func (b *body) finish() (beingRead bool) {
+	b.handlerReturned.Store(true)
 	return b.unread.Load() && b.users.Load() > 0
 }
 
-// arm bounds the reads that follow, at most so long after. A deadline must not outlast
-// them: once the body is over, net/http takes its expiry for a client that has left.
-func (b *body) arm(after time.Duration) bool {
+// startTimeout sets a deadline of the read timeout plus extra, if one applies, and reports
+// whether it has. The deadline must be cleared after the read: once the body has ended,
+// net/http takes a deadline that expires for a client that has left.
+func (b *body) startTimeout(extra time.Duration) bool {
 	if !b.unread.Load() || b.ownDeadline.Load() || b.streaming.Load() {
 		return false
 	}
-	armed := b.x.reply.setReadDeadline(time.Now().Add(after + b.x.pipeline.config.ReadTimeout))
-	b.disarm(b.streaming.Load()) // it may have become a stream meanwhile
-	return armed
+	started := b.x.reply.setReadDeadline(time.Now().Add(extra + b.x.pipeline.config.ReadTimeout))
+	if b.streaming.Load() { // another goroutine has made it a stream meanwhile
+		b.stopTimeout()
+	}
+	return started
 }
 
-// stream lifts the read timeout, also from a read that is under way.
-func (b *body) stream() { b.disarm(b.unread.Load() && !b.streaming.Swap(true)) }
-
-func (b *body) disarm(armed bool) {
-	if armed && !b.ownDeadline.Load() {
+func (b *body) stopTimeout() {
+	if !b.ownDeadline.Load() {
 		b.x.reply.setReadDeadline(time.Time{})
+	}
+}
+
+// makeStream lifts the read timeout, also from a read that is under way.
+func (b *body) makeStream() {
+	if b.unread.Load() && !b.streaming.Swap(true) {
+		b.stopTimeout()
 	}
 }

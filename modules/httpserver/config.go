@@ -2,7 +2,6 @@ package httpserver
 
 import (
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/keelson/keelson/kernel/config"
@@ -14,8 +13,10 @@ type Config struct {
 	// Name is the section's, which errors, logs and metrics call the server by.
 	Name string `koanf:"-"`
 
-	Listen         string        `help:"host:port or unix:PATH; empty serves nothing"`
+	Listen         string        `help:"host:port, unix:PATH or systemd:NAME; empty serves nothing"`
 	TLS            TLS           `koanf:"tls"`
+	TrustedProxies []string      `help:"addresses and networks of the proxies whose forwarding headers count; unix for a Unix socket's peers"`
+	ProxyProtocol  bool          `help:"read a PROXY protocol header on connections from trusted-proxies"`
 	H2C            bool          `koanf:"h2c" help:"also accept HTTP/2 without TLS, by prior knowledge"`
 	AccessLog      bool          `help:"log a line for each request"`
 	MaxRequestSize config.Size   `help:"limit on a request's body"`
@@ -24,7 +25,7 @@ type Config struct {
 	ReadTimeout    time.Duration `help:"longest wait for more of a request's body"`
 	WriteTimeout   time.Duration `help:"longest wait for a client to take more of a reply"`
 	IdleTimeout    time.Duration `help:"how long a connection is kept between requests"`
-	RestartDrain   time.Duration `help:"how long requests in flight get in a restart, while new ones wait"`
+	RestartDrain   time.Duration `help:"limit on the requests in flight after a restart; 0 is the stop limit"`
 }
 
 // TLS names PEM files. CertFile and KeyFile turn TLS on, and ClientCAFile mutual TLS.
@@ -42,7 +43,6 @@ func DefaultConfig() Config {
 		ReadTimeout:    30 * time.Second,
 		WriteTimeout:   time.Minute,
 		IdleTimeout:    2 * time.Minute,
-		RestartDrain:   serving.DefaultRestartDrain,
 	}
 }
 
@@ -51,22 +51,22 @@ func (c Config) Validate() error {
 	if c.Name == "" {
 		return errors.New("httpserver: the configuration has no Name: start from DefaultConfig")
 	}
+	listener := c.listener()
+	listener.HandshakeTimeout = time.Second // its key is header-timeout, which is checked below
 	return errors.Join(
-		serving.ValidateAddress(c.Name+".listen", c.Listen),
-		c.TLS.ValidateIn(c.Name),
-		positiveSize(c.Name+".max-request-size", c.MaxRequestSize),
-		positiveSize(c.Name+".max-header-size", c.MaxHeaderSize),
+		listener.Validate(),
+		serving.Positive(c.Name+".max-request-size", c.MaxRequestSize),
+		serving.Positive(c.Name+".max-header-size", c.MaxHeaderSize),
 		serving.Positive(c.Name+".header-timeout", c.HeaderTimeout),
 		serving.Positive(c.Name+".read-timeout", c.ReadTimeout),
 		serving.Positive(c.Name+".write-timeout", c.WriteTimeout),
 		serving.Positive(c.Name+".idle-timeout", c.IdleTimeout),
-		serving.Positive(c.Name+".restart-drain", c.RestartDrain),
 	)
 }
 
-func positiveSize(key string, size config.Size) error {
-	if size <= 0 {
-		return fmt.Errorf("%s must be positive, and is %v", key, size)
+func (c Config) listener() serving.Config {
+	return serving.Config{
+		Name: c.Name, Listen: c.Listen, TLS: c.TLS, TrustedProxies: c.TrustedProxies, ProxyProtocol: c.ProxyProtocol,
+		HandshakeTimeout: c.HeaderTimeout, RestartDrain: c.RestartDrain,
 	}
-	return nil
 }

@@ -24,45 +24,48 @@ func (w *reply) setReadDeadline(t time.Time) bool {
 	return !w.finished && w.controller().SetReadDeadline(t) == nil
 }
 
-// buffered is how much of a reply net/http holds before it writes to the connection.
-const buffered = 2048
+// replyBuffer is how much of a reply net/http holds before it writes to the connection.
+const replyBuffer = 2048
 
-// arm bounds a write of n bytes, unless that cannot block, and reports whether it has
-// set a read deadline too. It uses a timer of its own, since each change of a deadline
-// costs HTTP/2 a message to the connection's goroutine.
-func (w *reply) arm(n int) (reading bool) {
-	if w.bytes+int64(n) < buffered || w.hijacked != nil {
+// startTimeout bounds a write of n bytes, unless that cannot block, and reports whether
+// it has started the read timeout too. It uses a timer of its own, since under HTTP/2 each
+// change of a deadline costs a message to the connection's goroutine.
+func (w *reply) startTimeout(n int) (reading bool) {
+	if w.bytes+int64(n) < replyBuffer || w.hijacked != nil {
 		return false
 	}
-	if timeout := w.x.pipeline.config.WriteTimeout; w.stall == nil {
-		w.stall = time.AfterFunc(timeout, w.stalled)
+	if timeout := w.x.pipeline.config.WriteTimeout; w.writeTimer == nil {
+		w.writeTimer = time.AfterFunc(timeout, w.failWrite)
 	} else {
-		w.stall.Reset(timeout)
+		w.writeTimer.Reset(timeout)
 	}
-	// HTTP/1 discards what is unread of the body before it sends the header.
+	// Under HTTP/1, net/http reads and discards the rest of the body before it sends the
+	// header, so the first write can also wait for the client to send.
 	if w.x.original.ProtoMajor > 1 || w.headerSent() {
 		return false
 	}
-	w.discarding = time.Now()
-	return w.x.body.arm(0)
+	w.discardBegan = time.Now()
+	return w.x.body.startTimeout(0)
 }
 
-// headerSent reports whether net/http may have read the body to its end, unseen by us.
-// It would then take a read deadline that expires for a client that has left.
-func (w *reply) headerSent() bool { return w.flushed || w.bytes > buffered }
+// headerSent reports whether the header may have left net/http's buffer. If so, net/http
+// may have read the body to its end without our knowing, and would take a read deadline
+// that expires for a client that has left.
+func (w *reply) headerSent() bool { return w.flushed || w.bytes > replyBuffer }
 
-// disarm lets a stream be silent for any time between its writes.
-func (w *reply) disarm(reading bool) {
-	if w.stall != nil {
-		w.stall.Stop()
+// stopTimeout follows each write, so that a stream can be silent for any time between two.
+func (w *reply) stopTimeout(reading bool) {
+	if w.writeTimer != nil {
+		w.writeTimer.Stop()
 	}
 	if reading {
-		w.overdue = time.Since(w.discarding) >= w.x.pipeline.config.ReadTimeout
-		w.x.body.disarm(true)
+		w.discardTimedOut = time.Since(w.discardBegan) >= w.x.pipeline.config.ReadTimeout
+		w.x.body.stopTimeout()
 	}
 }
 
-func (w *reply) stalled() {
+// failWrite ends a write that has outlasted the timeout.
+func (w *reply) failWrite() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !w.finished && !w.ownDeadline.Load() {
@@ -70,21 +73,23 @@ func (w *reply) stalled() {
 	}
 }
 
-// armLast bounds what HTTP/1 does after the handler has returned. Under HTTP/2 a
-// deadline that is set this late can outlive its stream, and reset it once it is closed.
-func (w *reply) armLast() {
+// setFinalDeadlines bounds the reads and writes that net/http makes after an HTTP/1 handler
+// has returned. Under HTTP/2 a deadline that is set this late can outlive its stream, and
+// would then reset a stream that is already closed.
+func (w *reply) setFinalDeadlines() {
 	if w.x.original.ProtoMajor > 1 {
 		return
 	}
-	switch awaited := w.x.body.retire(); {
-	case w.outrunsBody(), awaited && !w.promisedReuse():
+	beingRead := w.x.body.finish()
+	switch {
+	case w.streamIsUnfinished(), beingRead && !w.promisedReuse():
 		w.abandonBody()
-	case w.headerSent() && !w.overdue: // the rest of the reply goes first
-		w.x.body.arm(w.x.pipeline.config.WriteTimeout)
+	case w.headerSent() && !w.discardTimedOut: // the rest of the reply is written before the body is read
+		w.x.body.startTimeout(w.x.pipeline.config.WriteTimeout)
 	default:
-		w.x.body.arm(0)
+		w.x.body.startTimeout(0)
 	}
 	if !w.ownDeadline.Load() {
-		_ = w.controller().SetWriteDeadline(time.Now().Add(w.x.pipeline.config.WriteTimeout)) // as in stalled
+		_ = w.controller().SetWriteDeadline(time.Now().Add(w.x.pipeline.config.WriteTimeout)) // it fails only on a closed connection
 	}
 }

@@ -58,7 +58,8 @@ func TestAHundredRestartsUnderSixteenClientsLoseNothing(t *testing.T) {
 							req.GetBody = nil
 						}
 						a := send(own, req)
-						if a.want(t, http.StatusOK, "order"); a.closing {
+						a.want(t, http.StatusOK, "order")
+						if a.closing {
 							retired.Add(1)
 						}
 						served.Add(1)
@@ -72,7 +73,8 @@ func TestAHundredRestartsUnderSixteenClientsLoseNothing(t *testing.T) {
 			}
 			done.Store(true)
 			clients.Wait()
-			if t.Logf("%d requests, %d told to close", served.Load(), retired.Load()); !c.protocol.multiplexed() && retired.Load() < int64(c.restarts) {
+			t.Logf("%d requests, %d told to close", served.Load(), retired.Load())
+			if !c.protocol.multiplexed() && retired.Load() < int64(c.restarts) {
 				t.Error("connections were not retired by Connection: close")
 			}
 			check(t, r.stop())
@@ -82,7 +84,7 @@ func TestAHundredRestartsUnderSixteenClientsLoseNothing(t *testing.T) {
 	}
 }
 
-func TestACallInFlightFinishesWithALiveContextWhileNewOnesWait(t *testing.T) {
+func TestACallInFlightFinishesWithALiveContextWhileTheNextGenerationServes(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, p protocol) {
 		began, draining, release := make(chan bool, 1), make(chan bool, 1), make(chan bool)
 		r := serve(t, p, routes{"/": say("new"), "/slow": func(w http.ResponseWriter, r *http.Request) {
@@ -94,18 +96,17 @@ func TestACallInFlightFinishesWithALiveContextWhileNewOnesWait(t *testing.T) {
 		}})
 		slow := later(func() answer { return r.get("/slow") })
 		receive(t, began)
-		restarted := later(r.restart)
+		check(t, r.restart())
 		receive(t, draining)
 		other := r.otherClient()
 		defer other.CloseIdleConnections()
-		waiting := later(func() answer { return send(other, r.request(http.MethodGet, "/", nil)) })
+		send(other, r.request(http.MethodGet, "/", nil)).want(t, http.StatusOK, "new")
 		close(release)
 		a := receive(t, slow)
-		if a.want(t, http.StatusOK, "<nil> false"); !p.multiplexed() && !a.closing {
+		a.want(t, http.StatusOK, "<nil> false")
+		if !p.multiplexed() && !a.closing {
 			t.Error("the reply did not say Connection: close")
 		}
-		receive(t, waiting).want(t, http.StatusOK, "new")
-		check(t, receive(t, restarted))
 	})
 }
 
@@ -222,9 +223,10 @@ func TestAHandlerStuckForEverDoesNotKeepTheNextGenerationAway(t *testing.T) {
 	t.Parallel()
 	r := serve(t, http1, stuck(t), func(r *rig) { r.config.RestartDrain = 10 * time.Millisecond })
 	r.open(http.MethodGet, "/stuck", nil)
-	_ = r.restart() // whatever it says of the old generation
+	check(t, r.restart())
 	r.get("/").want(t, http.StatusOK, "next")
-	wantError(t, errors.New(r.controller.Status().Services[0].LastError), "handlers still running")
+	eventually(t, "it is logged", func() bool { return r.logs.FilterMessage("the drain after a restart failed").Len() == 1 })
+	wantError(t, r.stop(), "handlers still running")
 }
 
 // The deadlines and timeouts here are all past the test's patience.
@@ -260,7 +262,8 @@ func TestAConnectionThatWasJustAcceptedMayStillSendItsRequest(t *testing.T) {
 	r.open(http.MethodGet, "/signal", nil)
 	stopped := later(r.stop)
 	a := conn.answer()
-	if a.want(t, http.StatusOK, "ok"); !a.closing {
+	a.want(t, http.StatusOK, "ok")
+	if !a.closing {
 		t.Error("the reply did not say Connection: close")
 	}
 	r.transport.CloseIdleConnections()
@@ -303,7 +306,8 @@ func TestTheDefaultMiddlewareAllocatesLittle(t *testing.T) {
 	defer bare.Shutdown(context.Background()) //nolint:errcheck // it has no deadline to miss
 	runtime.GC()
 	floor, ours := cost(l.Addr().String()), cost(serve(t, http1, routes{"/": handler}).Addr().String())
-	if t.Logf("%v allocations, to the bare server's %v", ours, floor); ours > floor+8 {
+	t.Logf("%v allocations, to the bare server's %v", ours, floor)
+	if ours > floor+8 {
 		t.Error("too many")
 	}
 }

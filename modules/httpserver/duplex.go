@@ -9,12 +9,12 @@ import (
 )
 
 func (w *reply) EnableFullDuplex() error {
-	w.x.body.stream()
+	w.x.body.makeStream()
 	return w.controller().EnableFullDuplex()
 }
 
-// outrunsBody reports whether this is an HTTP/1 stream whose body has not ended.
-func (w *reply) outrunsBody() bool {
+// streamIsUnfinished reports whether this is an HTTP/1 stream whose body has not ended.
+func (w *reply) streamIsUnfinished() bool {
 	return w.x.original.ProtoMajor == 1 && w.x.body.streaming.Load() && !w.x.body.whole.Load()
 }
 
@@ -28,6 +28,7 @@ func (w *reply) promisedReuse() bool {
 // the body, with no deadline, and if that failed would read it as the next request.
 func (w *reply) abandonBody() {
 	serving.StopReading(w.x.original)
-	// Passing a limit is the one way to close, gently, after a header that has been sent.
+	// Once the header has been sent, the only way to make net/http close the connection after
+	// the reply is to exceed the limit of a MaxBytesReader.
 	_, _ = io.Copy(io.Discard, http.MaxBytesReader(w.ResponseWriter, io.NopCloser(strings.NewReader("x")), 0))
 }

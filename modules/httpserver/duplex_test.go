@@ -25,7 +25,8 @@ func unfinished(t *testing.T, timeout time.Duration, test func(*testing.T, *rig,
 				}}, func(r *rig) { r.config.ReadTimeout = timeout })
 				client := r.dial("POST /stream HTTP/1.1\r\nHost: a\r\n" + rest)
 				reply, err := http.ReadResponse(client.Reader, nil)
-				if collect(reply, err).want(t, http.StatusOK, "over"); err == nil && !reply.Close {
+				collect(reply, err).want(t, http.StatusOK, "over")
+				if err == nil && !reply.Close {
 					t.Error("the client was not told that the connection would close")
 				}
 				test(t, r, client)

@@ -104,7 +104,7 @@ func newRig(t testing.TB, p protocol, handlers routes, adjust ...func(*rig)) *ri
 	r := &rig{t: t, config: httpserver.DefaultConfig(), scheme: "http", registry: prometheus.NewRegistry(),
 		controller: lifecycle.NewController(lifecycle.WithLogger(nil), lifecycle.WithStopLimit(4*patience)),
 		transport:  &http.Transport{Protocols: new(http.Protocols), MaxIdleConnsPerHost: 16}}
-	r.config.Listen, r.config.H2C, r.config.RestartDrain = "127.0.0.1:0", p == h2c, 2*patience
+	r.config.Listen, r.config.H2C = "127.0.0.1:0", p == h2c
 	r.transport.Protocols.SetHTTP1(!p.multiplexed())
 	r.transport.Protocols.SetHTTP2(p == http2TLS)
 	r.transport.Protocols.SetUnencryptedHTTP2(p == h2c)

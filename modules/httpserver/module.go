@@ -9,7 +9,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
-	"github.com/keelson/keelson/modules/internal/named"
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/modules/spans"
 )
 
@@ -29,21 +29,16 @@ type Named string
 // Module runs the server, and provides it as a [*Server] tagged name:"<name>". Only
 // [Default] has a default port: any other takes a free one until its key listen is set.
 func (n Named) Module() fx.Option {
-	defaults, untagged := DefaultConfig(), fx.Provide(fx.Annotate(itself, fx.ParamTags(named.Tag(n))))
+	defaults := DefaultConfig()
 	if n != Default {
-		defaults.Name, defaults.Listen, untagged = string(n), "127.0.0.1:0", fx.Options()
+		defaults.Name, defaults.Listen = string(n), "127.0.0.1:0"
 	}
-	build := func(cfg Config, log kernel.Logger, registerer prometheus.Registerer, tracer spans.Tracer) (*Server, error) {
-		return New(cfg, Options{Logger: log.Logger, Registerer: registerer, Tracer: tracer})
+	build := func(live *config.Live[Config], log kernel.Logger, registerer prometheus.Registerer, tracer spans.Tracer) (*Server, error) {
+		return newServer(live, Options{Logger: log.Logger, Registerer: registerer, Tracer: tracer})
 	}
-	return fx.Module("httpserver",
-		kernel.Once(n.module()),
-		kernel.NamedConfig(string(n), defaults),
-		kernel.Service(string(n), fx.Annotate(build, fx.ParamTags(named.Tag(n), "", `optional:"true"`, `optional:"true"`), fx.ResultTags(named.Tag(n)))),
-		untagged,
-	)
+	return kernel.CopyModule(n.copy(), defaults, fx.Annotate(build, fx.ParamTags("", "", `optional:"true"`, `optional:"true"`)))
 }
 
-func itself(s *Server) *Server { return s }
-
-func (n Named) module() string { return named.Module("httpserver", n, Default) }
+func (n Named) copy() kernel.Copy {
+	return kernel.Copy{Package: "httpserver", Name: string(n), Default: string(Default)}
+}

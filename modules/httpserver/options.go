@@ -7,7 +7,6 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
-	"github.com/keelson/keelson/modules/internal/named"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -38,10 +37,7 @@ func (n Named) Route(pattern string, constructor any) fx.Option {
 
 // Middleware is [Middleware] for this server.
 func (n Named) Middleware(constructor any) fx.Option {
-	if wrap, plain := constructor.(func(http.Handler) http.Handler); plain {
-		constructor = constant(wrap)
-	}
-	return contribute(n, "Middleware", constructor, (*Server).Use)
+	return kernel.ContributeTo(n.copy(), "Middleware", constructor, (*Server).Use)
 }
 
 // Fallback is [Fallback] for this server.
@@ -51,43 +47,22 @@ func (n Named) Fallback(constructor any) fx.Option { return n.fallback(construct
 func (n Named) Probes() fx.Option { return n.probes(caller()) }
 
 func (n Named) route(pattern string, constructor any, origin string) fx.Option {
-	return contribute(n, fmt.Sprintf("Route(%q)", pattern), handlerConstructor(constructor), func(s *Server, h http.Handler) error {
+	return kernel.ContributeTo(n.copy(), fmt.Sprintf("Route(%q)", pattern), constructor, func(s *Server, h http.Handler) error {
 		return s.add(&route{pattern: pattern, handler: h, origin: origin})
-	})
+	}, plainHandler())
 }
 
 func (n Named) fallback(constructor any, origin string) fx.Option {
-	return contribute(n, "Fallback", handlerConstructor(constructor), func(s *Server, h http.Handler) error {
+	return kernel.ContributeTo(n.copy(), "Fallback", constructor, func(s *Server, h http.Handler) error {
 		return s.add(&route{kind: fallback, pattern: "/", handler: h, origin: origin})
-	})
+	}, plainHandler())
 }
 
 func (n Named) probes(origin string) fx.Option {
-	return contribute(n, "Probes", func(r *probes.Registry) *probes.Registry { return r }, func(s *Server, r *probes.Registry) error {
+	return kernel.ContributeTo(n.copy(), "Probes", func(r *probes.Registry) *probes.Registry { return r }, func(s *Server, r *probes.Registry) error {
 		return s.addProbes(r, origin)
 	})
 }
 
-func handlerConstructor(given any) any {
-	switch h := given.(type) {
-	case http.Handler:
-		return constant(h)
-	case func(http.ResponseWriter, *http.Request):
-		return constant(http.HandlerFunc(h))
-	}
-	return given
-}
-
-func constant[T any](v T) func() T { return func() T { return v } }
-
-// target is the server that one contribution is for.
-type target struct{ *Server }
-
-func contribute[T any](n Named, what string, constructor any, use func(*Server, T) error) fx.Option {
-	label := named.Qualifier("httpserver", n, Default) + "." + what
-	return fx.Module(label,
-		kernel.Needs(label, n.module()),
-		fx.Provide(fx.Private, fx.Annotate(func(s *Server) target { return target{s} }, fx.ParamTags(named.Tag(n)))),
-		kernel.Contribute(label, constructor, func(to target, built T) error { return use(to.Server, built) }),
-	)
-}
+// plainHandler lets a plain function be given where an http.Handler is wanted.
+func plainHandler() http.Handler { return http.HandlerFunc(nil) }

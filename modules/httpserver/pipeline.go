@@ -9,7 +9,9 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/serving"
+	"github.com/keelson/keelson/probes"
 )
 
 const requestIDHeader = "X-Request-Id"
@@ -18,18 +20,19 @@ const requestIDHeader = "X-Request-Id"
 // then the program's, then the routes.
 type pipeline struct {
 	*Server
+	config   Config // as it was when the generation began
 	probes   map[string]http.Handler
 	mux      *http.ServeMux
 	ordinary *http.ServeMux // mux without the fallback
 	next     http.Handler
 }
 
-func (s *Server) newPipeline() (*pipeline, error) {
+func (s *Server) newPipeline(cfg Config) (*pipeline, error) {
 	s.mu.Lock()
 	routes, middleware := s.routes.all, s.middleware // both only grow
 	s.mu.Unlock()
 
-	p := &pipeline{Server: s, probes: map[string]http.Handler{}, mux: http.NewServeMux(), ordinary: http.NewServeMux()}
+	p := &pipeline{Server: s, config: cfg, probes: map[string]http.Handler{}, mux: http.NewServeMux(), ordinary: http.NewServeMux()}
 	for _, rt := range routes {
 		switch rt.kind {
 		case probe:
@@ -43,7 +46,8 @@ func (s *Server) newPipeline() (*pipeline, error) {
 	}
 	p.next = http.HandlerFunc(p.route)
 	for i, wrap := range slices.Backward(middleware) {
-		if p.next = wrap(p.next); p.next == nil {
+		p.next = wrap(p.next)
+		if p.next == nil {
 			return nil, fmt.Errorf("middleware %d of %d returned no handler", i+1, len(middleware))
 		}
 	}
@@ -74,39 +78,37 @@ func (p *pipeline) serve(w http.ResponseWriter, r *http.Request, next http.Handl
 		return
 	}
 	began, span := time.Now(), x.startSpan()
-	failure := errGoexit
-	defer func() {
-		if value := recover(); value != nil {
-			failure = x.panicked(value)
-		} else if failure != nil { // net/http sends nothing for a goroutine that exits
-			x.reply.aborted, failure = true, x.panicked(failure)
+	probes.Guard(func() error {
+		if r.ContentLength > int64(p.config.MaxRequestSize) {
+			x.reply.refuse(http.StatusRequestEntityTooLarge)
+		} else {
+			next.ServeHTTP(&x.reply, &x.request)
 		}
-		complete := failure == nil || x.reply.fail()
+		return nil
+	}, func(failure error) {
+		complete := failure == nil || x.answerPanic(failure)
 		removeUploads(&x.request)
 		x.reply.finish()
 		x.record(time.Since(began), span, failure)
 		if !complete {
 			panic(http.ErrAbortHandler) // or the client would take half a reply for the whole
 		}
-	}()
-	if r.ContentLength > int64(p.config.MaxRequestSize) {
-		x.reply.refuse(http.StatusRequestEntityTooLarge)
-	} else {
-		next.ServeHTTP(&x.reply, &x.request)
-	}
-	failure = nil
+	})
 }
 
-var errGoexit = errors.New("the handler called runtime.Goexit")
-
-// panicked must be called while the stack is still that of the panic.
-func (x *exchange) panicked(value any) error {
-	if err, is := value.(error); is && errors.Is(err, http.ErrAbortHandler) {
+// answerPanic logs the failure of a handler that did not return, answers 500 if the
+// reply has not begun, and reports whether it could.
+func (x *exchange) answerPanic(failure error) bool {
+	panicked, _ := errors.AsType[*lifecycle.PanicError](failure) // a handler has no other way to fail
+	if errors.Is(failure, http.ErrAbortHandler) {
 		x.reply.aborted = true
-		return err
+		return x.reply.fail()
 	}
-	text := fmt.Sprint(value)
+	text := fmt.Sprint(panicked.Value)
+	if panicked.Value == nil { // net/http sends nothing for a goroutine that exits
+		x.reply.aborted, text = true, "the handler called runtime.Goexit"
+	}
 	serving.Logger(x.request.Context()).Error("a handler panicked",
-		zap.String("method", x.original.Method), zap.String("route", x.route()), zap.String("panic", text), zap.StackSkip("stack", 2))
-	return errors.New("panic: " + text)
+		zap.String("method", x.original.Method), zap.String("route", x.route()), zap.String("panic", text), zap.String("stack", panicked.Stack))
+	return x.reply.fail()
 }

@@ -28,7 +28,14 @@ func TestMain(m *testing.M) {
 		os.Exit(m.Run())
 	}
 	kernel.Main("replica", httpserver.Module, httpserver.Probes(), kernel.Service("store", func() *store { return &store{} }),
-		httpserver.Route("POST /", echo), httpserver.Route("GET /slow", newSlow), kernel.Service("announcer", newAnnouncer, lifecycle.InPhase(lifecycle.Ingress)))
+		httpserver.Route("POST /", echo), httpserver.Route("GET /process", describeProcess),
+		httpserver.Route("GET /slow", newSlow), kernel.Service("announcer", newAnnouncer, lifecycle.InPhase(lifecycle.Ingress)))
+}
+
+// describeProcess answers with the process's id, and the number of sockets that a child of it has.
+func describeProcess(w http.ResponseWriter, _ *http.Request) {
+	open, err := exec.Command("ls", "-l", "/proc/self/fd/").Output()
+	fmt.Fprint(w, os.Getpid(), " ", strings.Count(string(open), "socket:"), " ", err)
 }
 
 type store struct{ open lifecycle.Handle[string] }
@@ -106,7 +113,8 @@ func TestSIGTERMToOneOfTwoReplicasBehindALateProxyFailsNoRequest(t *testing.T) {
 	defer backends.CloseIdleConnections()
 	proxy := httptest.NewServer(&httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
-			if r.SetURL(staying.url); !removed.Load() && turn.Add(1)%2 == 0 {
+			r.SetURL(staying.url)
+			if !removed.Load() && turn.Add(1)%2 == 0 {
 				r.SetURL(leaving.url)
 			}
 		},
@@ -180,7 +188,8 @@ func TestABadAddressExitsAtOnceWithTheKeyToChange(t *testing.T) {
 		"localhost":           {2, "http.listen must be host:port"},
 	} {
 		r := newReplica(t, "--http.listen="+listen)
-		if _ = r.Run(); r.ProcessState.ExitCode() != want.code || !strings.Contains(r.stderr.String(), want.text) {
+		_ = r.Run()
+		if r.ProcessState.ExitCode() != want.code || !strings.Contains(r.stderr.String(), want.text) {
 			t.Errorf("got %v and %s; want %v", r.ProcessState, &r.stderr, want)
 		}
 	}

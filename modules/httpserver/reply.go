@@ -20,20 +20,20 @@ import (
 // each wait for the client.
 type reply struct {
 	http.ResponseWriter
-	x        *exchange
-	status   int // zero until the final header is written
-	bytes    int64
-	hijacked net.Conn
-	flushed  bool
-	replaced bool        // the handler's body is dropped
-	aborted  bool        // with http.ErrAbortHandler
-	stall    *time.Timer // runs during a write that may block
+	x          *exchange
+	status     int // zero until the final header is written
+	bytes      int64
+	hijacked   net.Conn
+	flushed    bool
+	replaced   bool        // the handler's body is dropped
+	aborted    bool        // with http.ErrAbortHandler
+	writeTimer *time.Timer // runs during a write that may block
 
-	discarding time.Time // when net/http may have begun to discard the body
-	overdue    bool      // that outlasted the read timeout
+	discardBegan    time.Time // when net/http may have begun to discard the body
+	discardTimedOut bool      // that outlasted the read timeout
 
 	ownDeadline atomic.Bool // the handler has set one for writes
-	mu          sync.Mutex  // guards finished, against stall and a body that is read in the background
+	mu          sync.Mutex  // guards finished, against writeTimer and a body that is read in the background
 	finished    bool
 }
 
@@ -48,7 +48,7 @@ func (w *reply) WriteHeader(code int) {
 	if refusal := w.x.body.refusal.Load(); refusal != 0 && code >= http.StatusBadRequest {
 		code = int(refusal)
 	}
-	if code != http.StatusSwitchingProtocols && (w.outrunsBody() || serving.Retiring(w.x.original)) {
+	if code != http.StatusSwitchingProtocols && (w.streamIsUnfinished() || serving.Closing(w.x.original)) {
 		w.Header().Set("Connection", "close")
 	}
 	if code == http.StatusNotFound && w.wrongMethod() {
@@ -65,20 +65,22 @@ func (w *reply) begin() {
 	}
 }
 
-// piece is the most that a client must take within one write timeout.
-const piece = 256 << 10
+// maxWrite is how much a client must take within one write timeout.
+const maxWrite = 256 << 10
 
 func (w *reply) Write(p []byte) (n int, err error) {
-	if w.begin(); w.replaced {
+	w.begin()
+	if w.replaced {
 		return len(p), nil
 	}
 	for {
-		next := p[n:min(n+piece, len(p))]
-		armed := w.arm(len(next))
+		next := p[n:min(n+maxWrite, len(p))]
+		reading := w.startTimeout(len(next))
 		wrote, err := w.ResponseWriter.Write(next)
-		w.disarm(armed)
+		w.stopTimeout(reading)
 		w.bytes += int64(wrote)
-		if n += wrote; err != nil || n == len(p) {
+		n += wrote
+		if err != nil || n == len(p) {
 			return n, err
 		}
 	}
@@ -91,10 +93,10 @@ func (w *reply) ReadFrom(r io.Reader) (n int64, err error) {
 	if !limited || !can || w.status == 0 || w.replaced || !isRegularFile(rest.R) {
 		return io.Copy(struct{ io.Writer }{w}, r)
 	}
-	for sent := int64(piece); sent == piece && err == nil; n += sent {
-		armed := w.arm(piece)
-		sent, err = direct.ReadFrom(io.LimitReader(rest.R, min(rest.N, piece)))
-		w.disarm(armed)
+	for sent := int64(maxWrite); sent == maxWrite && err == nil; n += sent {
+		reading := w.startTimeout(maxWrite)
+		sent, err = direct.ReadFrom(io.LimitReader(rest.R, min(rest.N, maxWrite)))
+		w.stopTimeout(reading)
 		rest.N, w.bytes = rest.N-sent, w.bytes+sent
 	}
 	return n, err
@@ -110,13 +112,14 @@ func isRegularFile(r io.Reader) bool {
 }
 
 func (w *reply) FlushError() error {
-	if w.begin(); w.hijacked != nil {
+	w.begin()
+	if w.hijacked != nil {
 		return http.ErrHijacked
 	}
 	if w.x.original.ProtoMajor > 1 { // which is always full duplex
-		w.x.body.stream()
+		w.x.body.makeStream()
 	}
-	defer w.disarm(w.arm(piece))
+	defer w.stopTimeout(w.startTimeout(maxWrite))
 	w.flushed = true
 	return w.controller().Flush()
 }
@@ -186,7 +189,7 @@ func (w *reply) finish() {
 			w.refuse(int(refusal))
 		}
 		w.begin()
-		w.armLast()
+		w.setFinalDeadlines()
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()

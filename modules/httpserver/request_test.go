@@ -27,7 +27,8 @@ func TestEachProtocolIsSpoken(t *testing.T) {
 			w.Header().Set("Sum", "7")
 		}})
 		a := r.get("/items/a%20b")
-		if a.want(t, http.StatusOK, fmt.Sprint("a b ", p.multiplexed(), " ", r.scheme == "https")); a.trailer.Get("Sum") != "7" {
+		a.want(t, http.StatusOK, fmt.Sprint("a b ", p.multiplexed(), " ", r.scheme == "https"))
+		if a.trailer.Get("Sum") != "7" {
 			t.Errorf("got the trailers %v", a.trailer)
 		}
 		r.get("/debug/pprof/").want(t, http.StatusNotFound, "")
@@ -58,7 +59,8 @@ func TestAPanicIsLoggedWithItsStackAndTheServerCarriesOn(t *testing.T) {
 			"/abort": func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) },
 		})
 		a := r.get("/early")
-		if a.want(t, http.StatusInternalServerError, ""); strings.Contains(a.body, "secret") || a.header["Set-Cookie"] != nil {
+		a.want(t, http.StatusInternalServerError, "")
+		if strings.Contains(a.body, "secret") || a.header["Set-Cookie"] != nil {
 			t.Errorf("the reply tells too much: %v, %v", a, a.header)
 		}
 		fields := r.logs.FilterMessage("a handler panicked").All()[0].ContextMap()
@@ -272,7 +274,8 @@ func TestARequestIDIsOnTheReplyTheContextAndTheLog(t *testing.T) {
 		if fresh := regexp.MustCompile(`^[0-9a-f]{32}$`).MatchString(id); kept && id != sent || !kept && !fresh || seen[id] {
 			t.Errorf("sent %q, got %q", sent, id)
 		}
-		if seen[id] = true; a.body != id || len(logged) != 1 || logged[0].ContextMap()["request_id"] != id {
+		seen[id] = true
+		if a.body != id || len(logged) != 1 || logged[0].ContextMap()["request_id"] != id {
 			t.Errorf("the reply has %q, the context %q and the log %v", id, a.body, logged)
 		}
 	}

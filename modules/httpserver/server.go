@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/modules/spans"
@@ -21,12 +22,12 @@ import (
 // Server is an HTTP server, and a [lifecycle.Service] of the Ingress phase. Routes and
 // middleware are added while it is not running, and each generation replays them.
 type Server struct {
-	config       Config
-	log          *zap.Logger
-	tracer       spans.Tracer // may be nil
-	metrics      *metrics     // may be nil
-	listener     *serving.Listener
-	certificates *serving.Certificates
+	config   *config.Live[Config]
+	name     string
+	log      *zap.Logger
+	tracer   spans.Tracer // may be nil
+	metrics  *metrics     // may be nil
+	listener *serving.Listener
 
 	mu         sync.Mutex // guards the rest
 	routes     table
@@ -42,14 +43,18 @@ type Options struct {
 
 // New returns a server with no routes. It opens nothing until it is run.
 func New(cfg Config, opts Options) (*Server, error) {
+	return newServer(config.Fixed(cfg), opts)
+}
+
+func newServer(live *config.Live[Config], opts Options) (*Server, error) {
+	cfg := live.Current()
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
 	log := cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name)
 	s := &Server{
-		config: cfg, log: log, tracer: opts.Tracer,
-		listener:     serving.NewListener(serving.Options{Section: cfg.Name, Listen: cfg.Listen, RestartDrain: cfg.RestartDrain, Logger: log}),
-		certificates: serving.NewCertificates(cfg.TLS, cfg.Name, log, "h2", "http/1.1"),
+		config: live, name: cfg.Name, log: log, tracer: opts.Tracer,
+		listener: serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log}),
 	}
 	if opts.Registerer != nil {
 		s.metrics = newMetrics(cfg.Name)
@@ -107,7 +112,7 @@ func (s *Server) change(f func() error) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.listener.Running() {
-		return fmt.Errorf("%s is running: add routes and middleware before it starts", s.config.Name)
+		return fmt.Errorf("%s is running: add routes and middleware before it starts", s.name)
 	}
 	return f()
 }
@@ -116,39 +121,38 @@ func (s *Server) change(f func() error) error {
 // when there is no address to listen on.
 func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 
-// Config returns what the server was built from.
-func (s *Server) Config() Config { return s.config }
+// Config returns the server's configuration as it is now.
+func (s *Server) Config() Config { return s.config.Current() }
+
+// LiveConfig is for a service that has to follow the server's configuration.
+func (s *Server) LiveConfig() *config.Live[Config] { return s.config }
 
 // RequiresClientCerts reports whether the server serves only clients with a certificate.
-func (s *Server) RequiresClientCerts() bool { return s.config.TLS.Mutual() }
+func (s *Server) RequiresClientCerts() bool { return s.Config().TLS.Mutual() }
 
 // LifecycleOptions puts the server in the Ingress phase.
 func (s *Server) LifecycleOptions() []lifecycle.Option {
 	return []lifecycle.Option{lifecycle.InPhase(lifecycle.Ingress)}
 }
 
-// Run serves until ctx ends, and then drains.
+// Run serves until ctx ends, and then drains. A change to the server's section restarts it.
 func (s *Server) Run(ctx context.Context, ready func()) error {
-	secure, err := s.certificates.Config()
-	if err != nil {
-		return err
-	}
-	handler, err := s.newPipeline()
+	cfg := s.config.Get(ctx)
+	handler, err := s.newPipeline(cfg)
 	if err != nil {
 		return err
 	}
 	protocols := new(http.Protocols)
 	protocols.SetHTTP1(true)
 	protocols.SetHTTP2(true)
-	protocols.SetUnencryptedHTTP2(s.config.H2C)
+	protocols.SetUnencryptedHTTP2(cfg.H2C)
 	// ReadTimeout and WriteTimeout would cut streams, so each exchange keeps its own.
 	return s.listener.RunHTTP(ctx, ready, &http.Server{
 		Handler:           handler,
-		TLSConfig:         secure,
 		Protocols:         protocols,
-		MaxHeaderBytes:    int(s.config.MaxHeaderSize),
-		ReadHeaderTimeout: s.config.HeaderTimeout,
-		IdleTimeout:       s.config.IdleTimeout,
-		HTTP2:             &http.HTTP2Config{WriteByteTimeout: s.config.WriteTimeout},
+		MaxHeaderBytes:    int(cfg.MaxHeaderSize),
+		ReadHeaderTimeout: cfg.HeaderTimeout,
+		IdleTimeout:       cfg.IdleTimeout,
+		HTTP2:             &http.HTTP2Config{WriteByteTimeout: cfg.WriteTimeout},
 	})
 }

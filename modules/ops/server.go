@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/ops/internal/status"
 	"github.com/keelson/keelson/modules/serving"
@@ -52,10 +53,10 @@ func New(cfg Config, c *lifecycle.Controller, opts Options) (*Server, error) {
 		return nil, fmt.Errorf("the registry already reports on a controller: %w", err)
 	}
 
-	s := &Server{config: cfg, controller: c, log: log, mux: http.NewServeMux(), listener: serving.NewListener(serving.Options{
-		Section: "ops", Listen: cfg.Listen, Logger: log,
-		RestartDrain: min(cfg.ShutdownTimeout, serving.DefaultRestartDrain), StopDrain: cfg.ShutdownTimeout,
-	})}
+	socket := serving.DefaultConfig("ops")
+	socket.Listen, socket.RestartDrain, socket.StopDrain = cfg.Listen, cfg.ShutdownTimeout, cfg.ShutdownTimeout
+	listener := serving.NewListener(config.Fixed(socket), serving.Options{Logger: log})
+	s := &Server{config: cfg, controller: c, log: log, mux: http.NewServeMux(), listener: listener}
 	for path, handler := range c.Probes().Routes() {
 		s.mux.Handle(path, handler)
 	}

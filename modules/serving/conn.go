@@ -2,7 +2,6 @@ package serving
 
 import (
 	"crypto/tls"
-	"errors"
 	"io"
 	"net"
 	"os"
@@ -10,52 +9,9 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/pires/go-proxyproto"
 )
-
-// acceptor is one generation's view of the kept socket. Closing it leaves that open.
-type acceptor struct {
-	gen    *Generation
-	socket socket // nil if there is no address
-	once   sync.Once
-	closed chan struct{}
-	broken atomic.Bool
-}
-
-func (a *acceptor) Accept() (net.Conn, error) {
-	if a.socket == nil {
-		<-a.closed
-		return nil, net.ErrClosed
-	}
-	raw, err := a.socket.Accept()
-	if err == nil {
-		return a.gen.track(raw), nil
-	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		return nil, net.ErrClosed
-	}
-	// Servers retry what is temporary, such as running out of descriptors.
-	if errno, is := errors.AsType[syscall.Errno](err); !is || !errno.Temporary() {
-		a.broken.Store(true)
-	}
-	return nil, err
-}
-
-func (a *acceptor) Close() error {
-	a.once.Do(func() {
-		close(a.closed)
-		if a.socket != nil {
-			_ = a.socket.SetDeadline(time.Unix(1, 0)) // if it fails, so does Accept
-		}
-	})
-	return nil
-}
-
-func (a *acceptor) Addr() net.Addr {
-	if a.socket == nil {
-		return &net.TCPAddr{}
-	}
-	return a.socket.Addr()
-}
 
 // stream is a TCP or Unix connection.
 type stream interface {
@@ -77,24 +33,34 @@ const (
 // conn is a raw connection, known to its generation until it is closed.
 type conn struct {
 	stream
-	gen    *Generation
-	remote net.Addr // a pointer that is this connection's alone
-	usage  atomic.Int32
-	calls  atomic.Int32
-	active atomic.Bool  // the protocol has work beyond the calls, such as a reply to finish
-	deaf   atomic.Bool  // see StopReading
-	since  atomic.Int64 // by the generation's clock: when it was accepted, or last had work
-	// farewell, if set, is asked before a drain closes the connection for being quiet.
-	farewell atomic.Pointer[func() bool]
+	gen  *Generation
+	peer net.Addr // a pointer that is this connection's alone
+
+	// reader is the stream or, for a proxy, a wrapper that takes the PROXY header off it.
+	reader     net.Conn
+	readHeader sync.Once
+	client     atomic.Pointer[net.TCPAddr] // from that header; nil if there is none
+
+	usage       atomic.Int32
+	calls       atomic.Int32
+	active      atomic.Bool  // the protocol has work beyond the calls, such as a reply to finish
+	readsFail   atomic.Bool  // see StopReading
+	closed      atomic.Bool  // and so no longer known to the generation
+	since       atomic.Int64 // by the generation's clock: when it was accepted, or last had work
+	beforeClose atomic.Pointer[func() bool]
 }
 
 // Follow is for a multiplexed protocol that knows more of a connection than its calls
 // tell. It reports through busy whether the connection has work, such as a reply to
-// finish. A drain calls farewell before it closes the connection for being quiet, and
-// leaves it open if that returns false. raw must come from a generation's listener.
-func Follow(raw net.Conn, farewell func() bool) (busy func(bool)) {
+// finish. A drain calls beforeClose before it closes the connection for being quiet, and
+// leaves it open if that returns false. It does nothing unless raw comes from a
+// generation's listener.
+func Follow(raw net.Conn, beforeClose func() bool) (busy func(bool)) {
 	c := rawConn(raw)
-	c.farewell.Store(&farewell)
+	if c == nil {
+		return func(bool) {}
+	}
+	c.beforeClose.Store(&beforeClose)
 	return func(busy bool) {
 		c.touch()
 		c.usage.Store(multiplexed)
@@ -103,18 +69,33 @@ func Follow(raw net.Conn, farewell func() bool) (busy func(bool)) {
 }
 
 func (c *conn) mayClose() bool {
-	farewell := c.farewell.Load()
-	return farewell == nil || (*farewell)()
+	ask := c.beforeClose.Load()
+	return ask == nil || (*ask)()
 }
 
+// track makes an accepted connection known to the generation.
 func (g *Generation) track(raw net.Conn) *conn {
-	c := &conn{gen: g, remote: raw.RemoteAddr()}
-	if c.stream, _ = raw.(stream); c.remote == nil {
-		c.remote = &net.UnixAddr{Net: raw.LocalAddr().Network()}
+	c := &conn{gen: g, peer: raw.RemoteAddr(), reader: raw}
+	c.stream, _ = raw.(stream)
+	if c.peer == nil {
+		c.peer = &net.UnixAddr{Net: raw.LocalAddr().Network()}
+	}
+	if g.config.ProxyProtocol && g.proxies.Trusts(c.peer) {
+		// The header is optional, since health checks come from the same networks.
+		c.reader = proxyproto.NewConn(raw, proxyproto.WithPolicy(proxyproto.USE), proxyproto.SetReadHeaderTimeout(g.config.HandshakeTimeout))
 	}
 	c.touch()
-	g.conns.Store(c.remote, c)
+	g.conns.Store(c.peer, c)
 	return c
+}
+
+// rawConn returns the connection under c, if a generation's listener has accepted it.
+func rawConn(c net.Conn) *conn {
+	if secure, is := c.(*tls.Conn); is {
+		c = secure.NetConn()
+	}
+	raw, _ := c.(*conn)
+	return raw
 }
 
 func (c *conn) touch() { c.since.Store(int64(c.gen.clock())) }
@@ -126,28 +107,48 @@ func (c *conn) quietSince() (since time.Duration, quiet bool) {
 	return time.Duration(c.since.Load()), quiet
 }
 
-func (c *conn) RemoteAddr() net.Addr { return c.remote }
+// RemoteAddr waits for a proxy's header, so it must not be called in an accept loop.
+func (c *conn) RemoteAddr() net.Addr {
+	proxied, is := c.reader.(*proxyproto.Conn)
+	if !is {
+		return c.peer
+	}
+	c.readHeader.Do(func() {
+		// Without a header, the wrapper gives the peer's own address.
+		if client, isTCP := proxied.RemoteAddr().(*net.TCPAddr); isTCP && net.Addr(client) != c.peer {
+			c.client.Store(client)
+			c.gen.clients.Store(client, c)
+			if c.closed.Load() {
+				c.gen.clients.Delete(client)
+			}
+		}
+	})
+	if client := c.client.Load(); client != nil {
+		return client
+	}
+	return c.peer
+}
+
+func (c *conn) LocalAddr() net.Addr               { return c.reader.LocalAddr() }
+func (c *conn) SetDeadline(t time.Time) error     { return c.reader.SetDeadline(t) }
+func (c *conn) SetReadDeadline(t time.Time) error { return c.reader.SetReadDeadline(t) }
 
 func (c *conn) Read(p []byte) (int, error) {
-	if c.deaf.Load() {
+	if c.readsFail.Load() {
 		return 0, os.ErrDeadlineExceeded
 	}
-	return c.stream.Read(p)
+	return c.reader.Read(p)
 }
 
 // ReadFrom keeps sendfile within reach of net/http.
 func (c *conn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(c.stream, r) }
 
 func (c *conn) Close() error {
-	defer c.gen.conns.Delete(c.remote)
-	return c.stream.Close()
-}
-
-// rawConn returns the connection under c, which a generation's listener has accepted.
-func rawConn(c net.Conn) *conn {
-	if secure, is := c.(*tls.Conn); is {
-		c = secure.NetConn()
+	err := c.stream.Close()
+	c.closed.Store(true)
+	c.gen.conns.Delete(c.peer)
+	if client := c.client.Load(); client != nil {
+		c.gen.clients.Delete(client)
 	}
-	raw, _ := c.(*conn)
-	return raw
+	return err
 }

@@ -12,33 +12,43 @@ import (
 )
 
 const (
-	// Allowance is how long a drain waits for a connection that has no call in flight.
-	Allowance = 250 * time.Millisecond
-	// unwinding is the most that cancelled calls are given to return.
-	unwinding = time.Second
-	// A drain polls, so that calls pay nothing to wake it.
-	pollInterval = 2 * time.Millisecond
+	// allowance is how long a drain waits for a connection that has no call in flight.
+	allowance = 250 * time.Millisecond
+	// maxReturnTime is the most that cancelled calls are given to return.
+	maxReturnTime = time.Second
+	// A drain polls, so that calls pay nothing to wake it. It does so less often as it
+	// goes on, since a long call can keep many generations draining at once.
+	firstPollInterval, maxPollInterval = 2 * time.Millisecond, 20 * time.Millisecond
 )
 
-// drain ends the generation before stop ends, or just after. limit may be zero.
-func (g *Generation) drain(stop context.Context, limit time.Duration, server Server, log *zap.Logger) error {
-	began, grace := g.clock(), stop
-	if limit > 0 {
-		var cancel context.CancelFunc
-		grace, cancel = context.WithTimeout(stop, limit)
-		defer cancel()
+// beginDrain tells the handlers. Either the deadline or the limit may be zero.
+func (g *Generation) beginDrain(deadline time.Time, limit time.Duration) {
+	g.deadline = deadline
+	if byLimit := time.Now().Add(limit); limit > 0 && (deadline.IsZero() || byLimit.Before(deadline)) {
+		g.deadline = byLimit
 	}
 	close(g.draining)
-	await(grace, g.settled)
+}
 
-	asked, shutDown := g.clock(), background(server.Shutdown)
-	if await(grace, func() bool { return g.closeQuiet(began, asked) && g.calls.Load() == 0 }) {
+// drain ends the connections and calls by the generation's deadline or the end of stop,
+// or just after.
+func (g *Generation) drain(stop context.Context) error {
+	began, limited := g.clock(), stop
+	if !g.deadline.IsZero() {
+		var cancel context.CancelFunc
+		limited, cancel = context.WithDeadline(stop, g.deadline)
+		defer cancel()
+	}
+	await(limited, g.closeQuietUntold)
+
+	asked, shutDown := g.clock(), background(g.server.Shutdown)
+	if await(limited, func() bool { return g.closeQuiet(began, asked) && g.calls.Load() == 0 }) {
 		// Replies may still be on their way over connections inside the process.
-		flushing, cancel := context.WithTimeout(grace, Allowance)
+		flushing, cancel := context.WithTimeout(limited, allowance)
 		defer cancel()
 		_ = shutDown.wait(flushing) // it is asked again below
 	} else if calls, conns := g.calls.Load(), g.busyConns(); calls > 0 || conns > 0 {
-		log.Warn("the drain ran out of time: cutting what is still in flight",
+		g.log.Warn("the drain ran out of time: cutting what is still in flight",
 			zap.Int64("calls", calls), zap.Int("connections", conns), zap.Duration("after", g.clock()-began))
 	}
 
@@ -47,20 +57,31 @@ func (g *Generation) drain(stop context.Context, limit time.Duration, server Ser
 		c.Close()
 	}
 	g.cancel()
-	closed := background(server.Close)
-	patience := unwinding
+	closed := background(g.server.Close)
+	returnTime := maxReturnTime
 	if stop.Err() != nil { // a quarter as long as the drain took is left before abandonment
-		patience, stop = min((g.clock()-began)/8, unwinding/2), context.WithoutCancel(stop)
+		returnTime, stop = min((g.clock()-began)/8, maxReturnTime/2), context.WithoutCancel(stop)
 	}
-	last, cancel := context.WithTimeout(stop, patience)
+	last, cancel := context.WithTimeout(stop, returnTime)
 	defer cancel()
 	if !await(last, func() bool { return g.calls.Load() == 0 }) {
-		return fmt.Errorf("handlers still running after they were cancelled: %d: %w", g.calls.Load(), errStuck)
+		return g.stuckCalls()
 	}
 	return errors.Join(shutDown.wait(last), closed.wait(last))
 }
 
-var errStuck = errors.New("a handler must return when its context ends")
+// stuckCalls returns an error if calls are still running after the drain.
+func (g *Generation) stuckCalls() error {
+	calls := g.calls.Load()
+	if calls == 0 {
+		return nil
+	}
+	var where string
+	if g.server.InFlight != nil {
+		where = " (in " + g.server.InFlight() + ")"
+	}
+	return fmt.Errorf("handlers still running after they were cancelled: %d%s: a handler must return when its context ends", calls, where)
+}
 
 func (g *Generation) each(yield func(*conn) bool) {
 	g.conns.Range(func(_, value any) bool {
@@ -69,18 +90,23 @@ func (g *Generation) each(yield func(*conn) bool) {
 	})
 }
 
-// settled reports whether a shutdown would now drop no request that is on its way.
-// Servers drop those of connections that they cannot tell to go away.
-func (g *Generation) settled() bool {
-	now := g.clock()
+// closeQuietUntold deals with the connections whose peers cannot be told to leave, and
+// whose requests a shutdown would therefore drop. It closes those that are idle between
+// requests, and reports whether none of the others has a request on its way.
+func (g *Generation) closeQuietUntold() (safe bool) {
+	now, safe := g.clock(), true
 	for c := range g.each {
-		if use := c.usage.Load(); use == unused || use == serial {
-			if since, quiet := c.quietSince(); !quiet || now < since+Allowance {
-				return false
-			}
+		use := c.usage.Load()
+		if use != unused && use != serial {
+			continue
+		}
+		if since, quiet := c.quietSince(); !quiet || now < since+allowance {
+			safe = false
+		} else if use == serial { // or a long call on another connection would keep it in service
+			c.Close()
 		}
 	}
-	return true
+	return safe
 }
 
 // closeQuiet closes the connections whose allowance is over, and reports whether none
@@ -96,7 +122,7 @@ func (g *Generation) closeQuiet(began, asked time.Duration) (none bool) {
 		case multiplexed:
 			from = max(since, asked)
 		}
-		if quiet && now >= from+Allowance && c.mayClose() {
+		if quiet && now >= from+allowance && c.mayClose() {
 			c.Close()
 		} else {
 			none = false
@@ -116,11 +142,17 @@ func (g *Generation) busyConns() (n int) {
 
 // await reports whether done held before ctx ended.
 func await(ctx context.Context, done func() bool) bool {
-	poll := time.NewTicker(pollInterval)
+	began := time.Now()
+	poll := time.NewTimer(firstPollInterval)
 	defer poll.Stop()
 	for !done() {
 		select {
 		case <-poll.C:
+			interval := firstPollInterval
+			if time.Since(began) > 2*allowance {
+				interval = maxPollInterval
+			}
+			poll.Reset(interval)
 		case <-ctx.Done():
 			return done()
 		}
@@ -134,7 +166,11 @@ type task struct {
 	err    error
 }
 
+// background begins to run f, which may be nil.
 func background(f func()) *task {
+	if f == nil {
+		return &task{}
+	}
 	return &task{result: lifecycle.Go(func() error { f(); return nil })}
 }
 

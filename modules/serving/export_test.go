@@ -1,8 +1,11 @@
 package serving
 
-// Break closes the socket behind the listener's back.
+// Break closes the socket without telling the listener.
 func (l *Listener) Break() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.socket.Close()
+	return l.sockets[0].Close()
 }
+
+// ParseProxies reads the value of trusted-proxies.
+var ParseProxies = parseProxies

@@ -1,40 +1,82 @@
 package serving
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"fmt"
+	"crypto/tls"
 	"net"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"go.uber.org/zap"
+
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
 )
 
-// Server is one generation of a protocol's server. Each function is called once, on a
-// goroutine of its own.
-type Server struct {
-	// Serve accepts from the listener until that fails, as it does when the drain
-	// begins. Connections must outlive its return.
-	Serve func(net.Listener) error
-	// Shutdown asks the peers to leave when their calls are over, as GracefulStop does.
-	// It may wait for that.
-	Shutdown func()
-	// Close releases what is left, after the raw connections have been closed.
-	Close func()
+// Generation is the connections and calls of one [Listener.Run]. After a restart it
+// lives on until its drain has ended.
+type Generation struct {
+	config       Config
+	log          *zap.Logger
+	proxies      Proxies
+	certificates *certificates // nil if TLS is off
+	server       Server
+	began        time.Time
+
+	service context.Context // ends when no generation can follow
+	release func()          // lets the service's stop go on
+	ctx     context.Context
+	cancel  context.CancelFunc
+
+	draining chan struct{}
+	deadline time.Time // of the drain, or zero; set before draining is closed
+	ended    chan struct{}
+
+	conns   sync.Map // of *conn, by the address of their socket's peer
+	clients sync.Map // of *conn, by the address in their PROXY header
+	calls   atomic.Int64
 }
 
-// Generation is the connections and calls of one [Listener.Run].
-type Generation struct {
-	ctx      context.Context
-	cancel   context.CancelFunc
-	draining chan struct{}
-	began    time.Time
-	conns    sync.Map // of *conn, by their remote address
-	calls    atomic.Int64
+func (l *Listener) newGeneration(ctx context.Context) (*Generation, error) {
+	cfg := l.config.Get(ctx)
+	if err := cfg.Validate(); err != nil {
+		return nil, err
+	}
+	g := &Generation{config: cfg, log: l.log, began: time.Now(), draining: make(chan struct{}), ended: make(chan struct{})}
+	g.proxies, _ = parseProxies(cfg.TrustedProxies) // Validate has checked them
+	if cfg.TLS.Enabled() {
+		// Those in use are kept, so that a restart survives files that are half replaced.
+		g.certificates = l.certificates
+		if g.certificates == nil || g.certificates.files != cfg.TLS {
+			g.certificates = &certificates{files: cfg.TLS, section: cfg.Name, log: l.log}
+		}
+		if err := g.certificates.refresh(); err != nil {
+			return nil, err
+		}
+	}
+	g.service, g.release = lifecycle.Keep(ctx)
+	g.ctx, g.cancel = context.WithCancel(context.WithValue(context.WithoutCancel(g.service), generationKey{}, g))
+	return g, nil
 }
+
+// build contains a panic, since the generation must be ended for the service to stop.
+func (g *Generation) build(build func(*Generation) (Server, error)) error {
+	result := make(chan error, 1)
+	go probes.Guard(func() (err error) {
+		g.server, err = build(g)
+		return err
+	}, func(err error) { result <- err })
+	return <-result
+}
+
+func (g *Generation) end() {
+	g.cancel()
+	close(g.ended)
+	g.release()
+}
+
+func (g *Generation) isOver() bool { return isClosed(g.ended) && g.calls.Load() == 0 }
 
 // Context is for handlers. It has the values of the service's context, so that handles
 // know whose work it is, and carries [Draining]. It is cancelled when the drain ends.
@@ -42,6 +84,18 @@ func (g *Generation) Context() context.Context { return g.ctx }
 
 // Draining is closed when the drain begins.
 func (g *Generation) Draining() <-chan struct{} { return g.draining }
+
+// Proxies returns the trusted proxies.
+func (g *Generation) Proxies() Proxies { return g.proxies }
+
+// TLSConfig returns a configuration that follows the certificates as they are renewed,
+// and offers the given protocols by ALPN. It is nil if TLS is off.
+func (g *Generation) TLSConfig(protocols ...string) *tls.Config {
+	if g.certificates == nil {
+		return nil
+	}
+	return g.certificates.config(protocols)
+}
 
 func (g *Generation) clock() time.Duration { return time.Since(g.began) }
 
@@ -53,15 +107,16 @@ type Call struct {
 
 // Begin counts a call on a multiplexed connection. peer is the very value that the
 // connection's RemoteAddr returned; any other, or nil, is a call from inside the process.
-func (g *Generation) Begin(peer net.Addr) Call {
-	return g.begin(g.connOf(peer), multiplexed)
-}
+func (g *Generation) Begin(peer net.Addr) Call { return g.begin(g.connOf(peer), multiplexed) }
 
 // connOf returns the open connection whose RemoteAddr returned this very value, or nil.
 func (g *Generation) connOf(peer net.Addr) *conn {
 	switch peer.(type) {
 	case *net.TCPAddr, *net.UnixAddr: // others may not be comparable
-		found, _ := g.conns.Load(peer)
+		found, known := g.conns.Load(peer)
+		if !known {
+			found, _ = g.clients.Load(peer)
+		}
 		c, _ := found.(*conn)
 		return c
 	}
@@ -86,46 +141,11 @@ func (c Call) End() {
 	c.gen.calls.Add(-1)
 }
 
-// Run is one generation of a service. It binds the socket unless it is kept, serves
-// what build returns, calls ready, and drains when ctx ends or serving fails.
-//
-// Calls that are cancelled at the drain's deadline are logged. Only those that do not
-// return even then make an error.
-func (l *Listener) Run(ctx context.Context, ready func(), build func(*Generation) (Server, error)) error {
-	g := &Generation{draining: make(chan struct{}), began: time.Now()}
-	g.ctx, g.cancel = context.WithCancel(WithDraining(context.WithoutCancel(ctx), g.draining))
-	defer g.cancel()
-	socket, err := l.open(ctx)
-	if err != nil {
-		return err
-	}
-	defer l.finish()
-	accepting := &acceptor{gen: g, socket: socket, closed: make(chan struct{})}
-	release := sync.OnceValue(func() bool { return l.release(accepting.broken.Load()) })
-	defer release()
-	server, err := build(g)
-	if err != nil {
-		return err
-	}
-
-	served := lifecycle.Go(func() error { return server.Serve(accepting) })
-	ready()
-	var failure error
+func isClosed(ch <-chan struct{}) bool {
 	select {
-	case err := <-served:
-		failure = fmt.Errorf("serving %s: %w", formatAddress(accepting.Addr()), cmp.Or(err, net.ErrClosed))
-		lifecycle.Fail(ctx, failure) // unready now, and not after the drain
-		accepting.Close()
-	case <-ctx.Done():
-		accepting.Close()
-		// Once Serve has returned, every connection is known.
-		if panicked, is := errors.AsType[*lifecycle.PanicError](<-served); is {
-			failure = panicked
-		}
+	case <-ch:
+		return true
+	default:
+		return false
 	}
-	limit := l.opts.StopDrain
-	if kept := release(); kept {
-		limit = cmp.Or(l.opts.RestartDrain, DefaultRestartDrain)
-	}
-	return errors.Join(failure, g.drain(lifecycle.StopContext(ctx), limit, server, l.log))
 }

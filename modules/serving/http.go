@@ -15,14 +15,21 @@ import (
 )
 
 // RunHTTP is [Listener.Run] for an HTTP server, which must be new. The caller sets its
-// Handler, timeouts and Protocols, and its TLSConfig if it is to speak TLS. RunHTTP
-// owns BaseContext, ConnContext, ConnState and ErrorLog. A nil Handler answers 404.
+// Handler, timeouts and Protocols. RunHTTP owns TLSConfig, BaseContext, ConnContext,
+// ConnState and ErrorLog. A nil Handler answers 404.
 //
-// From the moment the program begins to stop, or the generation to drain, replies ask
-// clients to close their connection.
+// A request's RemoteAddr is its client's, as far as the trusted proxies tell, and the
+// forwarding headers of any other peer are removed. From the moment the program begins to
+// stop, or the generation to drain, replies ask clients to close their connection.
 func (l *Listener) RunHTTP(ctx context.Context, ready func(), server *http.Server) error {
 	return l.Run(ctx, ready, func(g *Generation) (Server, error) {
-		h := &httpHandler{gen: g, next: server.Handler, stopping: lifecycle.ProgramStopping(ctx)}
+		protocols := []string{"h2", "http/1.1"}
+		if server.Protocols != nil && !server.Protocols.HTTP2() {
+			protocols = protocols[1:]
+		}
+		secure := g.TLSConfig(protocols...)
+		server.TLSConfig = secure
+		h := &httpHandler{listener: l, gen: g, next: server.Handler, stopping: lifecycle.ProgramStopping(ctx)}
 		if h.next == nil { // never http.DefaultServeMux
 			h.next = http.NotFoundHandler()
 		}
@@ -34,8 +41,8 @@ func (l *Listener) RunHTTP(ctx context.Context, ready func(), server *http.Serve
 		}
 		return Server{
 			Serve: func(accepting net.Listener) error {
-				if server.TLSConfig != nil {
-					accepting = tls.NewListener(accepting, server.TLSConfig)
+				if secure != nil {
+					accepting = tls.NewListener(accepting, secure)
 				}
 				return server.Serve(accepting)
 			},
@@ -86,6 +93,7 @@ func (g *Generation) connState(nc net.Conn, state http.ConnState) {
 }
 
 type httpHandler struct {
+	listener *Listener
 	gen      *Generation
 	next     http.Handler
 	stopping <-chan struct{}
@@ -98,7 +106,13 @@ func (h *httpHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		use = serial
 	}
 	defer h.gen.begin(c.conn, use).End()
-	if h.retiring(r) && r.Header["Upgrade"] == nil { // an upgrade's reply has its own Connection
+	if removed := h.gen.proxies.resolveClient(r, c.RemoteAddr()); removed {
+		// Once is enough for an operator who has forgotten the key, and clients cannot fill the log.
+		h.listener.untrustedNotice.Do(func() {
+			h.listener.log.Info("ignoring the forwarding headers of peers that are not trusted proxies", zap.String("peer", r.RemoteAddr))
+		})
+	}
+	if h.closing(r) && r.Header["Upgrade"] == nil { // an upgrade's reply has its own Connection
 		w.Header().Set("Connection", "close")
 	}
 	h.next.ServeHTTP(w, r)
@@ -116,39 +130,30 @@ func BeginStream(r *http.Request) (end func()) {
 	return Call{c.gen, c.conn}.End
 }
 
-// retiring spares HTTP/2 until the drain, since there the header means GOAWAY.
-func (h *httpHandler) retiring(r *http.Request) bool {
+// closing spares HTTP/2 until the drain, since there the header means GOAWAY.
+func (h *httpHandler) closing(r *http.Request) bool {
 	return isClosed(h.gen.draining) || r.ProtoMajor == 1 && isClosed(h.stopping)
 }
 
-// Retiring reports whether the reply to r should say "Connection: close". RunHTTP sets
+// Closing reports whether the reply to r should say "Connection: close". RunHTTP sets
 // that on requests that arrive late enough; a handler that asks again as it writes its
-// header spares the drain an [Allowance].
-func Retiring(r *http.Request) bool {
+// header spares the drain a wait for its connection.
+func Closing(r *http.Request) bool {
 	c, served := r.Context().Value(connKey{}).(*httpConn)
-	return served && c.handler.retiring(r)
+	return served && c.handler.closing(r)
 }
 
 // StopReading fails every read of r's connection from now on. A deadline would not do,
 // since net/http clears it when it interrupts a read.
 func StopReading(r *http.Request) {
 	if c, served := r.Context().Value(connKey{}).(*httpConn); served {
-		c.deaf.Store(true)
+		c.readsFail.Store(true)
 		_ = c.SetReadDeadline(time.Unix(1, 0)) // it fails only on a closed connection
 	}
 }
 
-func isClosed(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return true
-	default:
-		return false
-	}
-}
-
 // errorLog takes net/http's own messages. Those that any peer can cause are at debug,
-// so that strangers cannot fill the log.
+// so that clients cannot fill the log.
 type errorLog struct{ log *zap.Logger }
 
 func (e errorLog) Write(p []byte) (int, error) {

@@ -7,46 +7,50 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"sync"
-	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/spans"
 )
 
-// DefaultRestartDrain is short because new connections wait for a restart's drain.
-const DefaultRestartDrain = 2 * time.Second
-
-// Options describe a [Listener].
+// Options are what a [Listener] can do without.
 type Options struct {
-	Section      string        // of the configuration, for the keys that errors name
-	Listen       string        // host:port or unix:PATH; empty accepts nothing
-	RestartDrain time.Duration // limit on a drain that another generation may follow; default DefaultRestartDrain
-	StopDrain    time.Duration // limit on the last drain; by default, only the service's stop deadline
-	Logger       *zap.Logger   // by default, nothing is logged
+	Logger *zap.Logger  // by default, nothing is logged
+	Tracer spans.Tracer // adds the trace's ids to the [Logger] of a connection of RunTCP
 }
 
 // Listener is a listening socket that is kept from one generation of a service to the
 // next, and closed when the service stops for good, gives up or is detached.
+//
+// A change to its configuration restarts the service. If the address has changed, the
+// new one is bound first, and the old socket is closed only once the reload has succeeded.
 type Listener struct {
-	opts Options
-	log  *zap.Logger
-	// serving is published while a generation accepts. A wait for it fails once no
-	// generation can follow, which is how the listener learns to close.
-	serving lifecycle.Handle[struct{}]
+	config *config.Live[Config]
+	log    *zap.Logger
+	tracer spans.Tracer // may be nil
 
-	mu      sync.Mutex // guards the rest
-	running bool
-	socket  socket
-	addr    net.Addr
-	broken  bool               // the next bind is to addr
-	unwatch context.CancelFunc // ends the watch that began when the last generation stopped accepting
+	untrustedNotice sync.Once
+
+	// Only the Run that has claimed the listener uses these.
+	certificates *certificates
+	earlier      []*Generation // whose calls may still be running
+
+	mu         sync.Mutex // guards the rest
+	running    bool
+	sockets    []*socket // of the configured address and, during a reload, of the one before
+	addr       net.Addr
+	replacing  *socket // it broke, so its port is bound again even if the key says 0
+	endWaiting func()  // ends the wait for a next generation; nil if there is none
 }
 
-// NewListener returns a listener that binds when it is first run.
-func NewListener(opts Options) *Listener {
-	return &Listener{opts: opts, log: cmp.Or(opts.Logger, zap.NewNop())}
+// NewListener returns a listener that binds when it is first run. Without fx, or for a
+// configuration that never changes, pass [config.Fixed].
+func NewListener(cfg *config.Live[Config], opts Options) *Listener {
+	return &Listener{config: cfg, log: cmp.Or(opts.Logger, zap.NewNop()), tracer: opts.Tracer}
 }
 
 // Addr returns the address that was last bound, or nil if none has been.
@@ -63,105 +67,126 @@ func (l *Listener) Running() bool {
 	return l.running
 }
 
-// open claims the listener for a generation. The socket is nil if there is no address.
-func (l *Listener) open(ctx context.Context) (socket, error) {
+// claim reserves the listener for one call of Run.
+func (l *Listener) claim() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.running {
-		return nil, errors.New("the server is already running")
-	}
-	if l.socket == nil && l.opts.Listen != "" {
-		if err := l.bind(); err != nil {
-			return nil, err
-		}
-	}
-	if l.unwatch != nil {
-		l.unwatch()
+		return errors.New("the server is already running")
 	}
 	l.running = true
-	l.serving.Publish(ctx, struct{}{})
-	if l.socket != nil {
-		_ = l.socket.SetDeadline(time.Time{}) // Accept reports a socket that is broken
-		lifecycle.Announce(ctx, formatAddress(l.addr))
-	}
-	return l.socket, nil
-}
-
-func (l *Listener) bind() error {
-	listen, key := l.opts.Listen, l.opts.Section+".listen"
-	if l.broken {
-		listen = formatAddress(l.addr)
-	}
-	s, err := bind(listen)
-	if err != nil {
-		return fmt.Errorf("listen %s: %w (set --%s)", listen, err, key)
-	}
-	l.socket, l.addr, l.broken = s, s.Addr(), false
-	if tcp, is := l.addr.(*net.TCPAddr); is && tcp.IP.IsLoopback() && os.Getenv("KUBERNETES_SERVICE_HOST") != "" {
-		l.log.Warn("listening on loopback, which Kubernetes probes and other pods cannot reach",
-			zap.Stringer("address", tcp), zap.String("fix", fmt.Sprintf("--%s=:%d", key, tcp.Port)))
+	if l.endWaiting != nil {
+		l.endWaiting()
+		l.endWaiting = nil
 	}
 	return nil
 }
 
-// release follows a generation's last Accept. It reports whether the socket is kept
-// for another; if so, it is closed as soon as none can come.
-func (l *Listener) release(broken bool) (kept bool) {
-	watch, unwatch := context.WithCancel(context.Background())
-	l.mu.Lock()
-	l.unwatch = unwatch
-	if broken {
-		l.closeSocket()
-		l.broken = true
-	}
-	l.mu.Unlock()
-	_ = l.serving.Withdraw(context.Background()) // it fails only when its context ends
-	if l.closeIfLast() {
-		return false
-	}
-	go l.closeUnlessServed(watch)
-	return true
-}
-
-// closeIfLast closes the socket if it is already known that no generation follows.
-func (l *Listener) closeIfLast() bool {
-	now, cancel := context.WithCancel(context.Background())
-	cancel()
-	if !l.neverAgain(now) {
-		return false
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.closeSocket()
-	return true
-}
-
-func (l *Listener) closeUnlessServed(watch context.Context) {
-	if !l.neverAgain(watch) {
-		return
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if watch.Err() == nil { // or the controller has been started again
-		l.closeSocket()
-	}
-}
-
-func (l *Listener) neverAgain(ctx context.Context) bool {
-	return errors.Is(l.serving.Use(ctx, func(struct{}) error { return nil }), lifecycle.ErrStopped)
-}
-
-func (l *Listener) closeSocket() {
-	if l.socket != nil {
-		l.socket.Close()
-	}
-	l.socket, l.broken = nil, false
-}
-
-// finish ends the claim that open made.
-func (l *Listener) finish() {
-	l.closeIfLast()
+// unclaim keeps the sockets for the next generation, and closes them as soon as there
+// can be none.
+func (l *Listener) unclaim(ctx context.Context) {
+	service, release := lifecycle.Keep(ctx)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.running = false
+	if service.Err() != nil {
+		l.closeAll()
+		release()
+		return
+	}
+	claimed := false // l.mu guards it
+	stop := context.AfterFunc(service, func() {
+		defer release()
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if !claimed {
+			l.closeAll()
+		}
+	})
+	l.endWaiting = func() {
+		claimed = true
+		if stop() {
+			release()
+		}
+	}
+}
+
+// open returns the sockets of the configured address, which it binds unless they are
+// kept, and those that are left from an earlier address.
+func (l *Listener) open(cfg Config) (current, earlier []*socket, err error) {
+	l.mu.Lock()
+	kept, replacing := slices.Clone(l.sockets), l.replacing
+	l.mu.Unlock()
+	for _, s := range kept {
+		if s.isFor(cfg.Listen) {
+			current = append(current, s)
+		} else {
+			earlier = append(earlier, s)
+		}
+	}
+	if len(current) > 0 || cfg.Listen == "" {
+		return current, earlier, nil
+	}
+
+	address := cfg.Listen
+	if network, _ := SplitAddress(address); network == "tcp" && replacing != nil && replacing.listen == address {
+		address = formatAddress(replacing.Addr())
+	}
+	bound, err := bind(address, earlier)
+	if err != nil {
+		return nil, nil, fmt.Errorf("listen %s: %w (set --%s.listen)", address, err, cfg.Name)
+	}
+	for _, one := range bound {
+		current = append(current, &socket{netListener: one.(netListener), listen: cfg.Listen})
+		l.warnOfLoopback(cfg, one.Addr())
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.sockets, l.replacing = append(l.sockets, current...), nil
+	return current, earlier, nil
+}
+
+func (l *Listener) warnOfLoopback(cfg Config, addr net.Addr) {
+	if tcp, is := addr.(*net.TCPAddr); is && tcp.IP.IsLoopback() && os.Getenv("KUBERNETES_SERVICE_HOST") != "" {
+		l.log.Warn("listening on loopback, which Kubernetes probes and other pods cannot reach",
+			zap.Stringer("address", tcp), zap.String("fix", fmt.Sprintf("--%s.listen=:%d", cfg.Name, tcp.Port)))
+	}
+}
+
+// announce records where the generation of ctx listens.
+func (l *Listener) announce(ctx context.Context, current []*socket) {
+	var addr net.Addr
+	var text string
+	if len(current) > 0 {
+		addr = current[0].Addr()
+		text = formatAddress(addr)
+	}
+	lifecycle.Announce(ctx, text)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.addr = addr
+}
+
+// close closes a socket, with any others of its address.
+func (l *Listener) close(s *socket) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.sockets = slices.DeleteFunc(l.sockets, func(other *socket) bool {
+		if other.listen != s.listen {
+			return false
+		}
+		if other.broken.Load() {
+			l.replacing = other
+		}
+		other.Close()
+		return true
+	})
+}
+
+// closeAll needs the lock.
+func (l *Listener) closeAll() {
+	for _, s := range l.sockets {
+		s.Close()
+	}
+	l.sockets, l.replacing = nil, nil
 }

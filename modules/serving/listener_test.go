@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/serving"
 )
@@ -39,8 +40,12 @@ func eventually(t *testing.T, what string, done func() bool) {
 // web is the least that a server on a Listener is. It answers 404.
 type web struct{ *serving.Listener }
 
+func webConfig(listen string) *config.Live[serving.Config] {
+	return fixed(func(c *serving.Config) { c.Name, c.Listen = "web", listen })
+}
+
 func newWeb(listen string) web {
-	return web{serving.NewListener(serving.Options{Section: "web", Listen: listen})}
+	return web{serving.NewListener(webConfig(listen), serving.Options{})}
 }
 
 func (w web) Run(ctx context.Context, ready func()) error {
@@ -137,7 +142,8 @@ func TestTheSocketIsClosedWhenNoGenerationCanFollow(t *testing.T) {
 			eventually(t, "it is bound", func() bool { return w.Addr() != nil })
 			before := w.Addr().String()
 			check(t, c.Restart(t.Context(), "web"))
-			if w.ask(t)(); w.Addr().String() != before {
+			w.ask(t)()
+			if w.Addr().String() != before {
 				t.Errorf("moved from %s to %v", before, w.Addr())
 			}
 			check(t, s.Detach(t.Context(), "child"))
@@ -202,7 +208,7 @@ func TestLoopbackIsWarnedOfOnceAndOnlyInsideKubernetes(t *testing.T) {
 	for host, want := range map[string]int{"": 0, "set": 1} {
 		t.Setenv("KUBERNETES_SERVICE_HOST", host)
 		core, logs := observer.New(zap.WarnLevel)
-		c := start(t, web{serving.NewListener(serving.Options{Section: "web", Listen: "127.0.0.1:0", Logger: zap.New(core)})})
+		c := start(t, web{serving.NewListener(webConfig("127.0.0.1:0"), serving.Options{Logger: zap.New(core)})})
 		check(t, c.Restart(t.Context(), "web"))
 		if logs.FilterMessageSnippet("probes").Len() != want {
 			t.Errorf("with the variable %q, logged %v", host, logs.All())
@@ -212,9 +218,9 @@ func TestLoopbackIsWarnedOfOnceAndOnlyInsideKubernetes(t *testing.T) {
 
 func TestAddressesAreValidated(t *testing.T) {
 	for listen, good := range map[string]bool{
-		"": true, ":0": true, "localhost:80": true, "[::1]:65535": true, "unix:a.sock": true, "unix:///run/a.sock": true,
+		"": true, ":0": true, "localhost:80": true, "[::1]:65535": true, "unix:a.sock": true, "unix:///run/a.sock": true, "systemd:web": true,
 		"80": false, "localhost": false, "localhost:": false, ":65536": false, ":-1": false, ":http": false, "::1:80": false,
-		"http://localhost:80": false, "http://localhost": false, "a b:80": false, "unix:": false, "unix:" + strings.Repeat("a", 200): false,
+		"http://localhost:80": false, "http://localhost": false, "a b:80": false, "unix:": false, "systemd:": false, "unix:" + strings.Repeat("a", 200): false,
 	} {
 		if err := serving.ValidateAddress("web.listen", listen); good != (err == nil) || !good && !strings.HasPrefix(err.Error(), "web.listen ") {
 			t.Errorf("%q: %v", listen, err)
@@ -233,7 +239,8 @@ func TestABrokenSocketIsBoundAgainOnTheSamePort(t *testing.T) {
 			s = c.Status().Services[0]
 			return s.Generation == 2 && s.State == lifecycle.Up
 		})
-		if w.ask(t)(); w.Addr().String() != before || !strings.Contains(s.LastError, before) {
+		w.ask(t)()
+		if w.Addr().String() != before || !strings.Contains(s.LastError, before) {
 			t.Errorf("it was at %s, and is at %v after %q", before, w.Addr(), s.LastError)
 		}
 	}

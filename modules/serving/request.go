@@ -6,6 +6,7 @@ import (
 	"encoding/hex"
 	"math/rand/v2"
 	"strings"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -13,20 +14,27 @@ import (
 )
 
 type (
-	drainingKey struct{}
-	requestKey  struct{}
+	generationKey struct{}
+	requestKey    struct{}
 )
-
-// WithDraining returns ctx with the channel that [Draining] is to give.
-func WithDraining(ctx context.Context, draining <-chan struct{}) context.Context {
-	return context.WithValue(ctx, drainingKey{}, draining)
-}
 
 // Draining returns a channel that is closed when the server that handles the request of
 // ctx begins to drain. Outside a server it is nil, and so never closed.
 func Draining(ctx context.Context) <-chan struct{} {
-	draining, _ := ctx.Value(drainingKey{}).(<-chan struct{})
-	return draining
+	if g, within := ctx.Value(generationKey{}).(*Generation); within {
+		return g.draining
+	}
+	return nil
+}
+
+// DrainDeadline returns when the request of ctx will be cut, once [Draining] is closed.
+// After a restart, a stop of the program can bring that forward.
+func DrainDeadline(ctx context.Context) (deadline time.Time, known bool) {
+	g, within := ctx.Value(generationKey{}).(*Generation)
+	if !within || !isClosed(g.draining) {
+		return time.Time{}, false
+	}
+	return g.deadline, !g.deadline.IsZero()
 }
 
 // Request is the context of one request. A server can embed it in its own state for the

@@ -2,13 +2,13 @@ package serving
 
 import (
 	"bytes"
-	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -41,66 +41,51 @@ func (t TLS) ValidateIn(section string) error {
 // renewalInterval is the least time between two looks at the files.
 const renewalInterval = time.Second
 
-// Certificates follows the files of a [TLS] as they are renewed. Handshakes do the
+// certificates follows the files of a [TLS] as they are renewed. Handshakes do the
 // looking, so an idle server does nothing. Files that cannot be used, as when only one
 // of a pair has been replaced, leave the last good ones in force.
-type Certificates struct {
-	files     TLS
-	section   string
-	protocols []string
-	log       *zap.Logger
+type certificates struct {
+	files   TLS
+	section string
+	log     *zap.Logger
+	current atomic.Pointer[tls.Config] // nil until the files have been usable
 
-	looking sync.Mutex // held while the files are read; guards the next three
+	looking sync.Mutex // held while the files are read; guards the rest
 	looked  time.Time
 	content [3][]byte
 	problem string // the last that was logged
-
-	mu      sync.Mutex // guards current
-	current *tls.Config
 }
 
-// NewCertificates reads nothing yet. The protocols are offered by ALPN. log may be nil.
-func NewCertificates(files TLS, section string, log *zap.Logger, protocols ...string) *Certificates {
-	return &Certificates{files: files, section: section, protocols: protocols, log: cmp.Or(log, zap.NewNop())}
-}
-
-// Config reads the files, and returns the configuration for one generation: nil if TLS
-// is off. It fails if the files have never been usable.
-func (c *Certificates) Config() (*tls.Config, error) {
-	if !c.files.Enabled() {
-		return nil, nil
-	}
+// refresh reads the files. It fails only if they have never been usable.
+func (c *certificates) refresh() error {
 	c.looking.Lock()
 	defer c.looking.Unlock()
-	if err := c.renew(); err != nil {
-		return nil, err
-	}
-	return &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: slices.Clone(c.protocols), GetConfigForClient: c.forClient}, nil
+	return c.renew()
 }
 
-func (c *Certificates) forClient(*tls.ClientHelloInfo) (*tls.Config, error) {
-	if c.looking.TryLock() { // a slow disk holds up only one handshake
-		if time.Since(c.looked) >= renewalInterval {
-			_ = c.renew() // it fails only before Config has succeeded
+// config must follow a refresh that has succeeded.
+func (c *certificates) config(protocols []string) *tls.Config {
+	forClient := func(*tls.ClientHelloInfo) (*tls.Config, error) {
+		if c.looking.TryLock() { // a slow disk holds up only one handshake
+			if time.Since(c.looked) >= renewalInterval {
+				_ = c.renew() // the last good files stay in force
+			}
+			c.looking.Unlock()
 		}
-		c.looking.Unlock()
+		inForce := c.current.Load().Clone()
+		inForce.NextProtos = protocols
+		return inForce, nil
 	}
-	return c.inForce(), nil
+	return &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: slices.Clone(protocols), GetConfigForClient: forClient}
 }
 
-func (c *Certificates) inForce() *tls.Config {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.current
-}
-
-func (c *Certificates) renew() error {
+func (c *certificates) renew() error {
 	c.looked = time.Now()
 	err := c.load()
 	switch {
 	case err == nil:
 		c.problem = ""
-	case c.inForce() == nil:
+	case c.current.Load() == nil:
 		return err
 	case err.Error() != c.problem:
 		c.problem = err.Error()
@@ -109,7 +94,7 @@ func (c *Certificates) renew() error {
 	return nil
 }
 
-func (c *Certificates) load() error {
+func (c *certificates) load() error {
 	var content [3][]byte
 	for i, file := range []struct{ key, path string }{
 		{"cert-file", c.files.CertFile}, {"key-file", c.files.KeyFile}, {"client-ca-file", c.files.ClientCAFile},
@@ -118,11 +103,12 @@ func (c *Certificates) load() error {
 			continue
 		}
 		var err error
-		if content[i], err = os.ReadFile(file.path); err != nil {
+		content[i], err = os.ReadFile(file.path)
+		if err != nil {
 			return fmt.Errorf("%s.tls.%s: %w", c.section, file.key, err)
 		}
 	}
-	renewal := c.inForce() != nil
+	renewal := c.current.Load() != nil
 	if renewal && slices.EqualFunc(content[:], c.content[:], bytes.Equal) {
 		return nil
 	}
@@ -130,16 +116,15 @@ func (c *Certificates) load() error {
 	if err != nil {
 		return fmt.Errorf("%[1]s.tls.cert-file and %[1]s.tls.key-file: %w", c.section, err)
 	}
-	config := &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: c.protocols, Certificates: []tls.Certificate{pair}}
+	config := &tls.Config{MinVersion: tls.VersionTLS12, Certificates: []tls.Certificate{pair}}
 	if c.files.Mutual() {
 		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
 		if !config.ClientCAs.AppendCertsFromPEM(content[2]) {
 			return fmt.Errorf("%s.tls.client-ca-file: %s holds no PEM certificate", c.section, c.files.ClientCAFile)
 		}
 	}
-	c.mu.Lock()
-	c.current, c.content = config, content
-	c.mu.Unlock()
+	c.current.Store(config)
+	c.content = content
 	if renewal {
 		c.log.Info("renewed the TLS certificates", zap.String("file", c.files.CertFile))
 	}

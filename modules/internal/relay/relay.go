@@ -45,7 +45,7 @@ func OpenStream(ctx context.Context, conn grpc.ClientConnInterface, desc *grpc.S
 	return stream, err
 }
 
-// Unavailable is the status of a call that waited in vain, within ctx, for a handle.
+// Unavailable is the status of a call that could not acquire a handle within ctx.
 func Unavailable(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return status.FromContextError(ctx.Err()).Err()

@@ -1,0 +1,82 @@
+package gateway
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+
+	"github.com/keelson/keelson/modules/internal/relay"
+)
+
+// generation is one run of the gateway. A request stays with the one that it began in.
+type generation struct {
+	config  Config
+	backend grpc.ClientConnInterface
+	remote  *remote // nil if the backend is the local server
+	mutual  bool    // only clients with a certificate may call
+}
+
+func (g *Gateway) newGeneration(ctx context.Context) (*generation, error) {
+	gen := &generation{config: g.config.Get(ctx)}
+	if err := g.checkBackend(gen.config); err != nil {
+		return nil, err
+	}
+	var err error
+	gen.mutual, err = g.checkProtection(ctx, gen.config)
+	if err != nil {
+		return nil, err
+	}
+	g.latest.Store(&gen.config)
+	if g.mux == nil {
+		g.mux, err = g.newMux()
+		if err != nil {
+			return nil, err
+		}
+	}
+	if gen.config.Remote != "" {
+		gen.remote, err = dialRemote(gen.config)
+		gen.backend = gen.remote
+		return gen, err
+	}
+	gen.backend = g.local.Conn()
+	if err := gen.reach(ctx); err != nil && ctx.Err() == nil {
+		return nil, fmt.Errorf("%[1]s cannot be called in process (if a raw option gives it credentials, use %[1]s.tls instead): %w", g.local.Config().Name, err)
+	}
+	return gen, nil
+}
+
+// reach takes any answer for a yes: the server may have no health service, and its
+// unreadiness is for its own load balancer to act on.
+func (gen *generation) reach(ctx context.Context) error {
+	_, err := healthpb.NewHealthClient(gen.backend).Check(ctx, &healthpb.HealthCheckRequest{})
+	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
+		return errors.New(status.Convert(err).Message())
+	}
+	return nil
+}
+
+// hold returns the current generation, waiting within ctx during a restart. Its
+// connection stays open until release is called.
+func (g *Gateway) hold(ctx context.Context) (*generation, error) {
+	lease, err := g.current.Acquire(ctx)
+	if err != nil {
+		return nil, relay.Unavailable(ctx, err)
+	}
+	defer lease.Release()
+	gen := lease.Value()
+	if gen.remote != nil {
+		gen.remote.users.Add(1)
+	}
+	return gen, nil
+}
+
+func (gen *generation) release() {
+	if gen.remote != nil {
+		gen.remote.users.Done()
+	}
+}
