@@ -9,13 +9,6 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 )
 
-// Each step of a drain may use a share of the time that is left, so that one that
-// hangs never starves the rest.
-const (
-	drainShare   = 2.0 / 3 // for the source to end, or a plugin to drain
-	cleanupShare = 1.0 / 4 // for passing on what a stuck plugin has left
-)
-
 // UnansweredError names the source or a plugin that did not finish in time.
 type UnansweredError struct {
 	// Plugin is empty for the source. When one part is held up by a synchronous
@@ -73,7 +66,7 @@ func (g *generation[T]) ask(l *Link[T], later []*Link[T]) {
 		l.stuck = true
 		return
 	}
-	inTime, _ := g.wait(lifecycle.Go(l.dropInbox), cleanupShare)
+	inTime, _ := g.wait(lifecycle.Go(l.dropInbox), g.cleanupTime)
 	if !inTime {
 		g.fail(fmt.Errorf("%d events did not leave the inbox of plugin %s", l.inbox.len(), l.plugin.Name))
 	}
@@ -83,7 +76,7 @@ func (g *generation[T]) ask(l *Link[T], later []*Link[T]) {
 // to the later links. It records what goes wrong, and reports whether the step ended.
 func (g *generation[T]) await(done <-chan error, plugin string, later []*Link[T]) bool {
 	began := time.Now()
-	inTime, err := g.wait(done, drainShare)
+	inTime, err := g.wait(done, g.stepTime)
 	if err != nil && plugin != "" {
 		err = fmt.Errorf("plugin %s: %w", plugin, err)
 	}
@@ -104,7 +97,7 @@ func (g *generation[T]) await(done <-chan error, plugin string, later []*Link[T]
 	return inTime
 }
 
-func (g *generation[T]) wait(done <-chan error, share float64) (inTime bool, err error) {
+func (g *generation[T]) wait(done <-chan error, limit func() time.Duration) (inTime bool, err error) {
 	for {
 		asked := g.ctx.Done() // a request to stop brings a deadline of its own
 		if g.ctx.Err() != nil {
@@ -113,20 +106,25 @@ func (g *generation[T]) wait(done <-chan error, share float64) (inTime bool, err
 		select {
 		case err := <-done:
 			return true, err
-		case <-time.After(g.share(share)):
+		case <-time.After(limit()):
 			return false, nil
 		case <-asked:
 		}
 	}
 }
 
-// share returns a part of the time that is left to a generation that is stopping.
-func (g *generation[T]) share(part float64) time.Duration {
+// stepTime is how long the source may take to end, or a plugin to drain. It leaves time for
+// the other plugins, and for reporting who did not finish.
+func (g *generation[T]) stepTime() time.Duration {
+	began := g.drainBegan()
 	deadline, limited := lifecycle.StopContext(g.ctx).Deadline()
-	if !limited {
-		deadline = g.limit()
+	if !limited { // a failure began the drain, and no stop has set a deadline
+		deadline = began.Add(lifecycle.DefaultStopLimit)
 	}
-	return time.Duration(part * float64(time.Until(deadline)))
+	return lifecycle.StopShare(deadline.Sub(began), time.Until(deadline), len(g.links))
 }
+
+// cleanupTime is how long it may take to pass on what a stuck plugin has left.
+func (g *generation[T]) cleanupTime() time.Duration { return g.stepTime() / 3 }
 
 func (l *Link[T]) stillStuck() bool { return l.stuck && l.busy.Load() }

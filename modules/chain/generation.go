@@ -24,7 +24,7 @@ type generation[T any] struct {
 
 	stopping   context.Context // ends with ctx, or at the first failure
 	stop       context.CancelCauseFunc
-	limit      func() time.Time // the drain's deadline after a failure, when no stop has set one
+	drainBegan func() time.Time
 	overflowed atomic.Int64
 
 	streaming   atomic.Bool // the source's Stream is running
@@ -39,7 +39,7 @@ type generation[T any] struct {
 func newGeneration[T any](ctx context.Context, c *Chain[T]) *generation[T] {
 	g := &generation[T]{chain: c, ctx: ctx}
 	g.stopping, g.stop = context.WithCancelCause(ctx)
-	g.limit = sync.OnceValue(func() time.Time { return time.Now().Add(lifecycle.DefaultStopLimit) })
+	g.drainBegan = sync.OnceValue(time.Now)
 	g.head = head[T]{generation: g, entry: make(eventLock, 1), raised: make(chan struct{}, 1), cooled: make(chan struct{}, 1)}
 	slot := &g.head.first
 	for i, p := range c.plugins {

@@ -115,7 +115,7 @@ func (f *Feed[T]) Flush(ctx context.Context) error {
 			}
 			// A plugin may keep the command until it is asked to drain, and that happens
 			// only after the source has ended. So wait only a little longer.
-			stopping, late = nil, time.After(g.share(cleanupShare))
+			stopping, late = nil, time.After(g.cleanupTime())
 		case <-late:
 			return errUnflushed
 		}

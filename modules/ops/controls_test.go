@@ -71,7 +71,7 @@ func TestAControlIsACommandThatAsksBeforeItDestroys(t *testing.T) {
 	}
 	out := commandWithInput(t, "y\n", listen, control+" purge mail old", 0, "1 of 2", `purged ["mail" "old"]`, "two lines")
 	lacks(t, out, "\x1b")
-	command(t, listen, control+" restart db", 0, "db is up, in generation 2")
+	command(t, listen, control+" restart db", 0, "db has restarted, and is up")
 	command(t, listen, control+" restart nobody", 1, "no such service")
 	command(t, listen, control+" log-level debug", 0, "the log level is debug")
 }

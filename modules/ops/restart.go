@@ -14,27 +14,24 @@ import (
 type restarted struct {
 	Service    string          `json:"service"`
 	State      lifecycle.State `json:"state"`
-	Generation int             `json:"generation"`
+	Generation int             `json:"generation,omitzero"` // left out for a child
 	// pending is set when the service is this server, whose next generation waits for the answer.
 	pending bool
 }
 
 func (s *Server) restart(ctx context.Context, path string) (restarted, error) {
-	before := s.find(path)
 	if err := s.controller.Restart(ctx, path); err != nil {
 		return restarted{}, err
 	}
-	after := s.find(path)
-	return restarted{path, after.State, after.Generation, after.Generation == before.Generation}, nil
-}
-
-func (s *Server) find(name string) lifecycle.ServiceStatus {
-	for _, s := range s.controller.Status().Services {
-		if s.Name == name {
-			return s
+	self, inService := lifecycle.Self(ctx)
+	result := restarted{Service: path, pending: inService && self.Name() == path}
+	result.State, _ = s.controller.ServiceState(path)
+	for _, service := range s.controller.Status().Services {
+		if service.Name == path {
+			result.Generation = service.Generation
 		}
 	}
-	return lifecycle.ServiceStatus{}
+	return result, nil
 }
 
 func (s *Server) restartControl() probes.Control {
@@ -46,7 +43,7 @@ func (s *Server) restartControl() probes.Control {
 			if result.pending {
 				return probes.Answer{Message: result.Service + " restarts after this answer"}, err
 			}
-			return probes.Answer{Message: fmt.Sprintf("%s is %v, in generation %d", result.Service, result.State, result.Generation)}, err
+			return probes.Answer{Message: fmt.Sprintf("%s has restarted, and is %v", result.Service, result.State)}, err
 		},
 	}
 }

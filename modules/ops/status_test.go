@@ -337,3 +337,18 @@ func TestAnOutageThatHasPassedIsAmongTheEvents(t *testing.T) {
 		t.Errorf("the outage left no trace:\n%s", events)
 	}
 }
+
+func TestTheFilterFindsAChildThatIsNotListed(t *testing.T) {
+	tenants, withTenants := supervisor("tenants")
+	for i := range 300 {
+		must(t, tenants.Attach(fmt.Sprint("t", i), idle()))
+	}
+	must(t, tenants.Attach("broken", failing(errors.New("no schema")), lifecycle.NoRestart()))
+	a := start(t, withTenants)
+	eventually(t, "they settle", func() bool { return tenants.Status().States[lifecycle.Starting] == 0 })
+	lacks(t, a.page("?all"), "t257")
+	page := a.page("?q=t257")
+	contains(t, page, "t257 ✓ up", "tenants has 1 of 301 children in trouble")
+	lacks(t, page, "300 more")
+	contains(t, command(t, a.address, "status t257", 0), "t257")
+}

@@ -50,8 +50,19 @@ func TestControls(t *testing.T) {
 	b.await(shows("control-result", "send ops.admin-token"))
 	b.eval(`document.getElementById("token").focus()`)
 	b.do(chromedp.KeyEvent(token + kb.Enter))
-	b.await(shows("control-result", "cache is up, in generation 2"))
+	b.await(shows("control-result", "cache has restarted, and is up"))
 	b.save("control")
+	b.do(chromedp.KeyEvent(kb.Escape))
+
+	t.Log("a child that the filter finds can be restarted")
+	b.slash()
+	b.do(chromedp.KeyEvent(" tenant-1157"))
+	b.click(`tr[data-key="tenants/tenant-1157"] button`)
+	b.do(chromedp.KeyEvent(kb.Enter))
+	b.await(shows("control-result", "tenants/tenant-1157 has restarted"))
+	if child, _ := s.tenants.Child("tenant-1157"); child.Generation != 2 {
+		t.Errorf("the child is in generation %d", child.Generation)
+	}
 	b.do(chromedp.KeyEvent(kb.Escape))
 
 	t.Log("the log level is shown and set")

@@ -40,6 +40,10 @@ func encode(c *lifecycle.Controller, program Program, controls []probes.Control,
 	for name, member := range doc {
 		switch member := member.(type) {
 		case lifecycle.Status:
+			if filter != (probes.Filter{}) {
+				member = c.Search(filter)
+				doc[name] = member
+			}
 			for i := range member.Services {
 				(&budget{maxChildren, maxChildren}).prune(&member.Services[i])
 			}

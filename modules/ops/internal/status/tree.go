@@ -1,6 +1,7 @@
 package status
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -108,7 +109,7 @@ func (v *view) branch(siblings []row, total, limit int) []row {
 	for _, r := range head.Shown {
 		rows = append(rows, r)
 		if r.Children != nil {
-			rows = append(rows, v.branch(r.childRows(), r.Children.Total, min(max(r.Children.Troubled+2, 5), 10))...)
+			rows = append(rows, v.branch(r.childRows(), cmp.Or(r.Children.Matching, r.Children.Total), min(max(r.Children.Troubled+2, 5), 10))...)
 		}
 	}
 	if omitted := head.More + unlisted; omitted > 0 && len(rows) > 0 {
