@@ -5,15 +5,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
+	"io"
 	"slices"
 	"strings"
 	"text/tabwriter"
 
+	"github.com/spf13/pflag"
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/kernel/internal/settings"
+	"github.com/keelson/keelson/lifecycle"
 )
 
 // ErrUsage is what a [Command] returns or wraps when its arguments or the
@@ -24,52 +26,83 @@ var ErrUsage = errors.New("usage")
 // followed by a description of its arguments if it takes any: "probe ready|health".
 //
 // run gets the loaded configuration, and the application is neither built nor started.
+// [ProgramCommand] is for a command that needs it.
 // Signals keep their default effect. The exit code is 0, or 1 if run returns an error,
 // which is printed. Outside Main, the option does nothing.
 func Command(usage, help string, run func(ctx context.Context, store *config.Store, args []string) error) fx.Option {
-	words := strings.Fields(usage)
-	if len(words) == 0 || strings.HasPrefix(words[0], "-") || run == nil {
-		return fx.Error(fmt.Errorf("kernel.Command(%q): needs a name that is not a flag, and a function", usage))
+	return plainCommand("kernel.Command", command{usage: usage, help: help, run: run})
+}
+
+// FallbackCommand is [Command] for a module. If the program has a command of the same
+// name, that one is used instead.
+func FallbackCommand(usage, help string, run func(ctx context.Context, store *config.Store, args []string) error) fx.Option {
+	return plainCommand("kernel.FallbackCommand", command{usage: usage, help: help, run: run, fallback: true})
+}
+
+func plainCommand(option string, c command) fx.Option {
+	if c.run == nil {
+		return fx.Error(fmt.Errorf("%s(%q): needs a function", option, c.usage))
 	}
-	c := command{name: words[0], takesArgs: len(words) > 1, usage: usage, help: help, run: run}
-	return fx.Provide(fx.Annotated{Group: "kernel.commands", Target: func() command { return c }})
+	return c.declare(option)
 }
 
 type command struct {
-	name, usage, help string
-	takesArgs         bool
-	run               func(context.Context, *config.Store, []string) error
+	usage, help string
+	fallback    bool
+
+	// A [Command] has run, and a [ProgramCommand] may have the other two.
+	run     func(context.Context, *config.Store, []string) error
+	flags   *pflag.FlagSet
+	options []lifecycle.Option
+}
+
+func (c command) name() string {
+	name, _, _ := strings.Cut(strings.TrimSpace(c.usage), " ")
+	return name
+}
+
+func (c command) takesArgs() bool    { return len(strings.Fields(c.usage)) > 1 }
+func (c command) needsProgram() bool { return c.run == nil }
+
+func (c command) declare(option string) fx.Option {
+	if c.name() == "" || strings.HasPrefix(c.name(), "-") {
+		return fx.Error(fmt.Errorf("%s(%q): needs a name that is not a flag", option, c.usage))
+	}
+	return fx.Provide(fx.Annotated{Group: "kernel.commands", Target: func() command { return c }})
 }
 
 // commands is sorted by name.
 type commands []command
 
-func sortCommands(all []command) (commands, error) {
-	slices.SortFunc(all, func(a, b command) int { return cmp.Compare(a.name, b.name) })
+// sortCommands also leaves out each fallback for which the program has a command.
+func sortCommands(declared []command) (all commands, err error) {
+	for _, c := range declared {
+		overrides := func(other command) bool { return !other.fallback && other.name() == c.name() }
+		if !c.fallback || !slices.ContainsFunc(declared, overrides) {
+			all = append(all, c)
+		}
+	}
+	slices.SortFunc(all, func(a, b command) int { return cmp.Compare(a.name(), b.name()) })
 	for i := 1; i < len(all); i++ {
-		if all[i].name == all[i-1].name {
-			return nil, fmt.Errorf("there are two commands named %q", all[i].name)
+		if all[i].name() == all[i-1].name() {
+			return nil, fmt.Errorf("there are two commands named %q", all[i].name())
 		}
 	}
 	return all, nil
 }
 
-// choose returns the command that args begin with.
-func (all commands) choose(args []string) (*command, error) {
+func (all commands) find(name string) (*command, error) {
 	if len(all) == 0 {
-		return nil, fmt.Errorf("unexpected argument %q", args[0])
+		return nil, fmt.Errorf("unexpected argument %q", name)
 	}
 	var names []string
 	for _, c := range all {
-		if names = append(names, c.name); c.name != args[0] {
-			continue
+		if c.name() == name {
+			return &c, nil
 		}
-		if len(args) > 1 && !c.takesArgs {
-			return nil, fmt.Errorf("unexpected argument %q after %s", args[1], c.name)
-		}
-		return &c, nil
+		names = append(names, c.name())
 	}
-	return nil, fmt.Errorf("unknown command %q (the nearest is %s)", args[0], settings.Nearest(args[0], names))
+	return nil, fmt.Errorf("unknown command %q (the nearest is %s)", name, settings.Nearest(name, names))
 }
 
 // synopsis is the top of --help.
@@ -87,16 +120,15 @@ func (all commands) synopsis(program string) string {
 	return b.String()
 }
 
-// execute runs the command and returns the exit code.
-func (c *command) execute(p *program, args []string) int {
-	err := c.run(context.Background(), p.store.public(), args)
+// report writes what the command returned to out, and returns the exit code.
+func (c *command) report(out io.Writer, program string, err error) int {
 	if err == nil {
 		return 0
 	}
 	if err == ErrUsage { //nolint:errorlint // only the bare error has nothing to say
-		fmt.Fprintf(os.Stderr, "usage: %s %s\n", p.name, c.usage)
+		fmt.Fprintf(out, "usage: %s %s\n", program, c.usage)
 	} else {
-		fmt.Fprintf(os.Stderr, "%s %s: %v\n", p.name, c.name, err)
+		fmt.Fprintf(out, "%s %s: %v\n", program, c.name(), err)
 	}
 	if errors.Is(err, ErrUsage) {
 		return exitUsage

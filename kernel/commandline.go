@@ -1,15 +1,10 @@
 package kernel
 
 import (
-	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-	"runtime"
-	"runtime/debug"
 	"slices"
-	"strings"
 
 	"github.com/spf13/pflag"
 
@@ -26,10 +21,9 @@ type commandLine struct {
 	answer  string // if set, all there is to do is print it
 }
 
-func (line *commandLine) flags(program string) *pflag.FlagSet {
-	flags := pflag.NewFlagSet(program, pflag.ContinueOnError)
-	flags.SetOutput(io.Discard)
-	flags.SortFlags = false
+// ownFlags returns the flags that Main itself answers to.
+func (line *commandLine) ownFlags(program string) *pflag.FlagSet {
+	flags := newFlagSet()
 	flags.StringArrayVar(&line.files, "config", nil, "read the YAML `file`; of several, each overrides those before it [$"+settings.Variable(program, "config")+"]")
 	flags.BoolVar(&line.check, "check", false, "validate the configuration and the wiring, open nothing, and exit")
 	flags.BoolVar(&line.printConfig, "print-config", false, "print the values in force, with secrets masked, and exit")
@@ -53,15 +47,8 @@ func (p *program) configure(args []string) (*commandLine, error) {
 		return nil, err
 	}
 	line := &commandLine{}
-	flags := line.flags(p.name)
-	usage := ""
-	flags.VisitAll(func(f *pflag.Flag) {
-		argument, help := pflag.UnquoteUsage(f)
-		if f.NoOptDefVal != "" {
-			argument = ""
-		}
-		usage += fmt.Sprintf("  --%-14s %s\n", f.Name+" "+argument, help)
-	})
+	flags := mergeFlags(programFlags(), line.ownFlags(p.name))
+	usage := describeFlags(flags) // the keys' flags are described with their keys
 	p.store.reader.AddFlags(flags)
 	if err := line.parse(flags, known, args); err != nil {
 		return nil, fmt.Errorf("%w; see --help", err)
@@ -69,7 +56,9 @@ func (p *program) configure(args []string) (*commandLine, error) {
 
 	switch {
 	case line.version:
-		line.answer = version(p.name)
+		line.answer = buildInformation(p.name)
+	case line.help && line.command != nil && line.command.needsProgram():
+		line.answer = line.command.helpText(p.name)
 	case line.help:
 		err = found.Core.edit(p.store)
 		line.answer = fmt.Sprintf("%s\nFlags:\n%s\nEach key below is read from its flag, or else its variable, or else the file.\n%s",
@@ -83,25 +72,36 @@ func (p *program) configure(args []string) (*commandLine, error) {
 	return line, err
 }
 
-func (line *commandLine) parse(flags *pflag.FlagSet, known commands, args []string) error {
-	err := flags.Parse(args)
-	if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok {
-		var names []string
-		flags.VisitAll(func(f *pflag.Flag) { names = append(names, f.Name) })
-		name, dashes := unknown.GetSpecifiedName(), "--"
-		if short := unknown.GetSpecifiedShortnames(); short != "" {
-			name, dashes = strings.Split(short, "=")[0], "-"
-		}
-		return fmt.Errorf("unknown flag %s%s (the nearest is --%s)", dashes, name, settings.Nearest(name, names))
-	}
-	if err != nil || flags.NArg() == 0 {
+// parse reads the flags before the command's name, and then those after it, among which
+// the command's own come first.
+func (line *commandLine) parse(flags *pflag.FlagSet, known commands, args []string) (err error) {
+	flags.SetInterspersed(false)
+	if err := parseFlags(flags, args); err != nil {
 		return err
 	}
-	if line.command, err = known.choose(flags.Args()); err == nil && (line.check || line.graph) {
-		return fmt.Errorf("--check and --graph do not apply to the command %s", line.command.name)
+	defer func() { markParsed(line.args) }()
+	if flags.NArg() == 0 {
+		return nil
+	}
+	if line.command, err = known.find(flags.Arg(0)); err != nil {
+		return err
 	}
 	line.args = flags.Args()[1:]
-	return err
+	if flags.ArgsLenAtDash() < 0 { // after "--", nothing is a flag
+		later := mergeFlags(line.command.flags, flags)
+		if err := parseFlags(later, line.args); err != nil {
+			return err
+		}
+		line.args = later.Args()
+	}
+
+	switch name := line.command.name(); {
+	case len(line.args) > 0 && !line.command.takesArgs():
+		return fmt.Errorf("unexpected argument %q after %s", line.args[0], name)
+	case (line.check || line.graph) && !line.command.needsProgram():
+		return fmt.Errorf("--check and --graph do not apply to the command %s", name)
+	}
+	return nil
 }
 
 // load reads the configuration. The files are those of --config, or else of its variable.
@@ -120,24 +120,4 @@ func (p *program) load(files []string, k *core) error {
 		return err
 	}
 	return new(ownConfig).read(p.store)
-}
-
-func version(program string) string {
-	info, ok := debug.ReadBuildInfo()
-	if !ok {
-		info = &debug.BuildInfo{}
-	}
-	var b strings.Builder
-	fmt.Fprintf(&b, "%s %s\n  %s %s/%s\n", program, info.Main.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
-	for _, setting := range info.Settings {
-		if strings.HasPrefix(setting.Key, "vcs.") {
-			fmt.Fprintf(&b, "  %s %s\n", setting.Key, setting.Value)
-		}
-	}
-	for _, dep := range info.Deps {
-		if strings.HasSuffix(dep.Path, "/keelson") {
-			fmt.Fprintf(&b, "  keelson %s\n", dep.Version)
-		}
-	}
-	return b.String()
 }

@@ -26,6 +26,46 @@ func hooks(all ...fx.Hook) fx.Option {
 	})
 }
 
+// takes is a hook's function that needs d, and fails if its context ends first.
+func takes(d time.Duration) func(context.Context) error {
+	return func(ctx context.Context) error {
+		select {
+		case <-time.After(d):
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func TestAHookMayUseTheTimeThatFxWouldGiveIt(t *testing.T) {
+	quick := fx.StopHook(func() {})
+	for name, c := range map[string]struct {
+		start, stop time.Duration // the callers' deadlines
+		opts        fx.Option
+	}{
+		"11 s of 15 among others":  {15 * time.Second, 15 * time.Second, hooks(quick, fx.StopHook(takes(11*time.Second)), quick)},
+		"all of it when alone":     {15 * time.Second, 15 * time.Second, hooks(fx.StartHook(func() {}), fx.StopHook(takes(14*time.Second)))},
+		"a caller's long deadline": {time.Hour, time.Hour, hooks(fx.StartStopHook(takes(50*time.Minute), takes(50*time.Minute)))},
+		"raised timeouts": {0, 0, fx.Options(fx.StartTimeout(time.Hour), fx.StopTimeout(time.Hour),
+			hooks(fx.StartStopHook(takes(50*time.Minute), takes(50*time.Minute))))},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				within := func(d time.Duration) context.Context {
+					if d == 0 {
+						return t.Context()
+					}
+					return withTimeout(t.Context(), d)
+				}
+				app := fx.New(quiet, c.opts)
+				expect(t, app.Start(within(c.start)), nil)
+				expect(t, app.Stop(within(c.stop)), nil)
+			})
+		})
+	}
+}
+
 func TestAHooksContextEndsAtTheDeadlineThatItReports(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ended := make(chan time.Duration, 2)
@@ -158,4 +198,19 @@ func TestAValueDoesWhereAConstructorDoes(t *testing.T) {
 	defer app.RequireStart().RequireStop()
 	expect(t, len(c.Status().Services), 4)
 	expect(t, len(c.Probes().Report(probes.Readiness).Problems), 2)
+}
+
+func TestAWrappedServiceRunsInsideItsWrapperAndCanBeReplaced(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := &diary{}
+		wrap := func(_ *part[pool], svc lifecycle.Service) (lifecycle.Service, error) {
+			return lifecycle.Func(func(ctx context.Context, ready func()) error { d.note("wrapper"); return svc.Run(ctx, ready) }), nil
+		}
+		fxtest.New(t, quiet,
+			kernel.WrappedService("db", func() database { return &part[original]{d} }, wrap),
+			kernel.Service("pool", func() *part[pool] { return &part[pool]{d} }),
+			fx.Decorate(func(database) database { return &part[fake]{d} }),
+		).RequireStart().RequireStop()
+		expect(t, d.String(), "+pool wrapper +fake -fake -pool")
+	})
 }

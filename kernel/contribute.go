@@ -135,7 +135,7 @@ func Check(name string, given any) fx.Option {
 		check.Name = name
 		k, _ := reflect.TypeAssert[*core](to)
 		k.catchUp()
-		return k.controller.AddCheck(check)
+		return k.controller.AddCheck(check, k.origins.servicesIn(args)...)
 	})
 }
 

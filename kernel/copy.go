@@ -57,7 +57,7 @@ func CopyModule[C any](c Copy, defaults C, build any, others ...fx.Option) fx.Op
 			opts = append(opts, fx.Provide(untag(own.results[0], c.Name)))
 		}
 	}
-	opts = append(opts, serviceFrom(c.Name, named, err, nil))
+	opts = append(opts, declareService(&declaration{name: c.Name}, named, err))
 	return fx.Module(c.Package, append(opts, others...)...)
 }
 

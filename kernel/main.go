@@ -22,7 +22,8 @@ const exitUsage = 2
 const syncLimit = 2 * time.Second
 
 // Main runs the options as a program, with [Module] and [Logging], and exits. It
-// reads the flags, the environment and the configuration file, and owns the stop
+// reads the flags, including any that the program has defined with package flag or
+// pflag, the environment and the configuration file, and owns the stop
 // signals. The name prefixes the program's environment variables. If the options
 // provide a *zap.Logger or a *slog.Logger, that takes the place of the one in Logging.
 //
@@ -48,6 +49,7 @@ type program struct {
 	options   fx.Option
 	ownLogger bool // the options provide a *zap.Logger
 	store     *configuration
+	command   *commandRun // nil unless it runs a [ProgramCommand]
 
 	shutdowner shutdowner
 	startOver  chan struct{} // closed when the start has succeeded or been rolled back
@@ -79,16 +81,21 @@ func (p *program) run(args []string) (int, error) {
 		fmt.Print(line.answer)
 		return 0, nil
 	}
-	if line.command != nil {
-		return line.command.execute(p, line.args), nil
+	if line.command != nil && !line.command.needsProgram() {
+		err := line.command.run(context.Background(), p.store.public(), line.args)
+		return line.command.report(os.Stderr, p.name, err), nil
 	}
 
-	var k *core
-	var log Logger
-	app := fx.New(fx.Supply(p, Name(p.name)), fx.Decorate(p.shutdowner.of), p.options, fx.Populate(&k, &log))
-	if err := app.Err(); err != nil {
+	build := p.build
+	if line.command != nil {
+		p.command = &commandRun{command: line.command, args: line.args}
+		build = p.buildCommand
+	}
+	app, err := build(fx.Options(fx.Supply(p, Name(p.name)), fx.Decorate(p.shutdowner.of), p.options))
+	if err != nil {
 		return 0, wiring.Explain(err)
 	}
+	k := app.core
 	if err := k.controller.Validate(); err != nil {
 		return 0, err
 	}
@@ -100,7 +107,20 @@ func (p *program) run(args []string) (int, error) {
 		fmt.Println("configuration and wiring are valid")
 		return 0, nil
 	}
-	return p.serve(app, k, log), nil
+	return p.serve(app), nil
+}
+
+// application is the program, or the part that a command needs, once it is built.
+type application struct {
+	core        *core
+	log         Logger
+	start, stop func(context.Context) error
+}
+
+func (p *program) build(opts fx.Option) (app application, err error) {
+	built := fx.New(opts, fx.Populate(&app.core, &app.log))
+	app.start, app.stop = built.Start, built.Stop
+	return app, built.Err()
 }
 
 // surveyed is what the options declare.
@@ -126,23 +146,28 @@ func (p *program) survey() (surveyed, error) {
 // deadlines, so that the controller's own limits apply. fx logs an event as it returns
 // from Start and from Stop, and the program's logger may be blocked, so serve waits for
 // the controller and only briefly for fx.
-func (p *program) serve(app *fx.App, k *core, log Logger) int {
+func (p *program) serve(app application) int {
+	k, log := app.core, app.log
 	k.controller.HandleSignals() // until the process exits
 
 	var calls logsink.Queue
-	returned := calls.Add(func() { _ = app.Start(context.Background()) }) // the outcome has any error
+	returned := calls.Add(func() { _ = app.start(context.Background()) }) // the outcome has any error
 	<-p.startOver
 	awaitAtMost(returned, logsink.Patience)
 	p.shutdowner.startIsOver()
 
 	outcome := k.controller.Wait()
-	calls.Do(func() { _ = app.Stop(context.Background()) }, logsink.Patience) // this only tells fx
+	calls.Do(func() { _ = app.stop(context.Background()) }, logsink.Patience) // this only tells fx
 	if log.Logger != k.logs.stderr {
 		// A buffered logger may have much to send, and gets longer than one write does.
 		awaitAtMost(lifecycle.Go(log.Sync), syncLimit)
 	}
-	k.logs.flush()
-	return p.shutdowner.exitCode(outcome)
+	defer k.logs.flush()
+	code := p.shutdowner.exitCode(outcome)
+	if p.command != nil {
+		return p.command.exitCode(k.logs.sink, p.name, outcome, code)
+	}
+	return code
 }
 
 func awaitAtMost[T any](done <-chan T, limit time.Duration) {

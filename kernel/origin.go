@@ -85,8 +85,8 @@ func (r *origins) loggerBuilt(c *lifecycle.Controller, fromHooks, fromServices b
 	}
 }
 
-func (r *origins) trace(name string, phase lifecycle.Phase, args []reflect.Value) *origin {
-	o := &origin{service: name, phase: phase}
+func (r *origins) trace(name string, args []reflect.Value) *origin {
+	o := &origin{service: name}
 	for _, arg := range args {
 		for _, v := range members(arg) {
 			from, known := r.lookUp(v)

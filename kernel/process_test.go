@@ -80,6 +80,7 @@ func programs() map[string]fx.Option {
 		"broken":     fx.Options(fx.Provide(newBroken), fx.Invoke(func(plain) {})),
 		"refused":    kernel.Service("x", 5),
 		"twice":      fx.Options(kernel.Once("ops.Module"), kernel.Once("ops.Module")),
+		"billing":    billing(),
 		"own logger": ownLogger(),
 		"two codes":  fx.Options(shutdownOnStop(0), a, shutdownOnStdin(7)),
 		"late code":  fx.Options(a, shutdownOnStop(1), say("b", nil, nil)),
@@ -97,6 +98,8 @@ func programs() map[string]fx.Option {
 func TestMain(m *testing.M) {
 	name, underFx := strings.CutPrefix(os.Getenv("KERNEL_TEST_PROGRAM"), "fx: ")
 	switch options := programs()[name]; {
+	case strings.HasSuffix(name, "flags"):
+		kernel.Main("demo", ownFlags(name == "parsed flags"))
 	case options == nil:
 		m.Run()
 	case underFx:

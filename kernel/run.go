@@ -111,6 +111,9 @@ func (k *core) startDeadline(ctx context.Context, limit time.Duration) time.Time
 // drainDelay is what was set; or else, under Main, the default if there is ingress.
 func (k *core) drainDelay() time.Duration {
 	stop := k.config.stop
+	if k.main != nil && k.main.command != nil {
+		return 0 // no load balancer sends work to a command
+	}
 	if k.store.IsSet("stop.drain-delay") {
 		return stop.DrainDelay
 	}

@@ -6,7 +6,6 @@ import (
 	"net/url"
 	"reflect"
 	"slices"
-	"strconv"
 	"strings"
 
 	"go.uber.org/fx"
@@ -29,11 +28,31 @@ var ErrDisabled = errors.New("disabled")
 // Configuration and the kernel's own types need no wait. Any other parameter may hide
 // a dependency, so it means "after everything registered earlier".
 func Service(name string, constructor any, opts ...lifecycle.Option) fx.Option {
-	c, err := accepting[lifecycle.Service](lifecycle.Func(nil)).constructor(constructor)
-	return serviceFrom(name, c, err, opts)
+	c, err := serviceConstructor(constructor)
+	return declareService(&declaration{name: name, options: opts}, c, err)
 }
 
-func serviceFrom(name string, c *constructor, err error, opts []lifecycle.Option) fx.Option {
+// WrappedService is [Service] for a module that runs other people's services in a way of
+// its own, such as on one replica only. The constructor's result is provided and can be
+// replaced as usual, but what is registered is the service that wrap returns for it. The W
+// is injected, and counts as something that the service was built from.
+func WrappedService[W any](name string, constructor any, wrap func(W, lifecycle.Service) (lifecycle.Service, error), opts ...lifecycle.Option) fx.Option {
+	c, err := serviceConstructor(constructor)
+	d := &declaration{name: name, options: opts, wrapperNeeds: reflect.TypeFor[W]()}
+	d.wrap = func(needed reflect.Value, svc lifecycle.Service) (lifecycle.Service, error) {
+		w, _ := reflect.TypeAssert[W](needed)
+		return wrap(w, svc)
+	}
+	return declareService(d, c, err)
+}
+
+func serviceConstructor(given any) (*constructor, error) {
+	return accepting[lifecycle.Service](lifecycle.Func(nil)).constructor(given)
+}
+
+// declareService returns the options for d, or err if its constructor could not be read.
+func declareService(d *declaration, c *constructor, err error) fx.Option {
+	name := d.name
 	if err == nil && !slices.ContainsFunc(c.results, holdsService) {
 		err = fmt.Errorf("%v returns nothing with the method Run(context.Context, func()) error", c.fn.Type())
 	}
@@ -44,14 +63,13 @@ func serviceFrom(name string, c *constructor, err error, opts []lifecycle.Option
 		return fx.Error(fmt.Errorf("kernel.Service(%q): %w", name, err))
 	}
 
-	d := &declaration{name: name, options: opts, key: providedAs(c.results)}
+	d.key = providedAs(c.results)
 	provided := append(slices.DeleteFunc(slices.Clone(c.results), isPlain), tagged[fx.Out](serviceMarker, nameTag(name)))
-	build := c.wrap(registrarType(name), provided, func(first reflect.Value, args []reflect.Value) ([]reflect.Value, error) {
+	build := c.wrap(d.registrarType(), provided, func(first reflect.Value, args []reflect.Value) ([]reflect.Value, error) {
 		results, err := c.call(args)
 		switch {
 		case err == nil:
-			k, after := readRegistrar(first)
-			err = k.registerOriginal(d, serviceIn(results), args, after)
+			err = readRegistrar(first).registerOriginal(d, serviceIn(results), args)
 		case errors.Is(err, ErrDisabled):
 			err = nil
 		default:
@@ -64,23 +82,6 @@ func serviceFrom(name string, c *constructor, err error, opts []lifecycle.Option
 	}
 	need := function([]reflect.Type{tagged[fx.In](serviceMarker, nameTag(name))}, func([]reflect.Value) error { return nil })
 	return fx.Options(fx.Provide(build), fx.Invoke(need))
-}
-
-// registrarType returns an fx.In struct with what it takes to register the named service.
-// It asks for the lifecycle so that the kernel has taken over by then.
-func registrarType(name string) reflect.Type {
-	return reflect.StructOf([]reflect.StructField{
-		{Name: "In", Type: reflect.TypeFor[fx.In](), Anonymous: true},
-		{Name: "Core", Type: reflect.TypeFor[*core]()},
-		{Name: "Lifecycle", Type: reflect.TypeFor[fx.Lifecycle]()},
-		{Name: "After", Type: reflect.TypeFor[[]predecessor](), Tag: reflect.StructTag("group:" + strconv.Quote(afterGroup(name)))},
-	})
-}
-
-func readRegistrar(v reflect.Value) (*core, []predecessor) {
-	k, _ := reflect.TypeAssert[*core](v.FieldByName("Core"))
-	after, _ := reflect.TypeAssert[[]predecessor](v.FieldByName("After"))
-	return k, after
 }
 
 // StartAfter makes one [Service] start after, and so stop before, another that it is

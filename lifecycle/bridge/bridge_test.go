@@ -171,3 +171,19 @@ func TestARollbackThatHangsIsAbandoned(t *testing.T) {
 		}
 	})
 }
+
+func TestAChildsHookKeepsItsContextWhileItsOnStopRuns(t *testing.T) {
+	supervise(t, func(t *testing.T, s *lifecycle.Supervisor, d diary) {
+		var kept context.Context
+		ok(t, s.Attach("server", bridge.Service(func(lc fx.Lifecycle) error {
+			lc.Append(fx.StartStopHook(func(ctx context.Context) { kept = ctx }, func() { d <- fmt.Sprint(kept.Err()) }))
+			return nil
+		})))
+		d.expect(t, "")
+		ok(t, s.Detach(t.Context(), "server"))
+		d.expect(t, "<nil>")
+		if kept.Err() == nil {
+			t.Error("the context outlives the generation")
+		}
+	})
+}

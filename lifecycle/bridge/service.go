@@ -16,14 +16,17 @@ import (
 // Service makes hook-style code a restartable service. Each generation calls build
 // afresh, starts the hooks that it appends in order, and stops them in reverse. If
 // one fails to start, those before it are stopped. As under a controller, an OnStop
-// that hangs may use two thirds of the time left, and the rest still run.
+// that hangs may use only its [lifecycle.StopShare], and the rest still run. The hooks'
+// contexts stay live until the last OnStop has returned, or until their deadline.
 func Service(build func(lc fx.Lifecycle) error) lifecycle.Service {
 	return lifecycle.Func(func(ctx context.Context, ready func()) error {
 		var appended hookList
 		if err := build(&appended); err != nil {
 			return err
 		}
-		started, err := startAll(ctx, appended.all())
+		life, end := context.WithCancel(context.WithoutCancel(ctx))
+		defer end()
+		started, err := startAll(ctx, life, appended.all())
 		if err == nil {
 			ready()
 			<-ctx.Done()
@@ -51,10 +54,14 @@ func (l *hookList) all() []fx.Hook {
 	return slices.Clone(l.hooks)
 }
 
-func startAll(ctx context.Context, hooks []fx.Hook) (started []fx.Hook, err error) {
+// startAll gives the hooks contexts that end with life, or with ctx if the hook is running.
+func startAll(ctx, life context.Context, hooks []fx.Hook) (started []fx.Hook, err error) {
 	for i, hook := range hooks {
-		if err = ctx.Err(); err == nil && hook.OnStart != nil {
-			err = <-lifecycle.Go(func() error { return hook.OnStart(ctx) })
+		err = ctx.Err()
+		if err == nil && hook.OnStart != nil {
+			hookCtx, returned := startContext(life, ctx)
+			err = <-lifecycle.Go(func() error { return hook.OnStart(hookCtx) })
+			returned()
 		}
 		if err != nil {
 			return hooks[:i], err
@@ -71,26 +78,22 @@ func stopAll(ctx context.Context, hooks []fx.Hook) error {
 	if !limited { // run outside a controller or a supervisor
 		deadline = time.Now().Add(lifecycle.DefaultStopLimit)
 	}
+	limit := time.Until(deadline)
+	hooks = slices.DeleteFunc(hooks, func(hook fx.Hook) bool { return hook.OnStop == nil })
+
 	var errs []error
 	var overdue []<-chan error
 	for i, hook := range slices.Backward(hooks) {
-		if hook.OnStop == nil {
-			continue
-		}
-		share := time.Until(deadline)
-		if i > 0 {
-			share = share / 3 * 2
-		}
-		turn, cancel := context.WithTimeout(ctx, share)
+		turn, cancel := context.WithTimeout(ctx, lifecycle.StopShare(limit, time.Until(deadline), i))
+		defer cancel() // not before the later hooks have run, since this one may have kept it
 		result := lifecycle.Go(func() error { return hook.OnStop(turn) })
 		select {
 		case err := <-result:
 			errs = append(errs, err)
 		case <-turn.Done():
-			errs = append(errs, fmt.Errorf("OnStop of hook %d of %d overran: %w", i+1, len(hooks), turn.Err()))
+			errs = append(errs, fmt.Errorf("OnStop %d of %d ran out of time: %w", len(hooks)-i, len(hooks), turn.Err()))
 			overdue = append(overdue, result)
 		}
-		cancel()
 	}
 	for _, result := range overdue {
 		errs = append(errs, <-result)

@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/probes"
 )
@@ -170,7 +171,7 @@ func readBuild() build {
 	if !ok {
 		return build{}
 	}
-	b := build{version: info.Main.Version}
+	b := build{version: kernel.Version()}
 	for _, setting := range info.Settings {
 		if setting.Key == "vcs.revision" {
 			b.revision = setting.Value

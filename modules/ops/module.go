@@ -34,7 +34,7 @@ var ModuleOnRegisterer = fx.Module("ops",
 	kernel.Service("ops", newServer),
 	kernel.Command("status [FILTER]", "print the status of the instance at ops.listen", statusCommand),
 	kernel.Command("probe ready|health", "exit 0 if the instance at ops.listen passes the probe, and 1 if not", probeCommand),
-	kernel.Command("control [NAME [ARGUMENTS]]", "run a control of the instance at ops.listen, or list its controls", controlCommand),
+	kernel.FallbackCommand("control [NAME [ARGUMENTS]]", "run a control of the instance at ops.listen, or list its controls", controlCommand),
 )
 
 // Route adds a route to the ops server, which anyone who can reach that may use. The
