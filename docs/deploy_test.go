@@ -180,6 +180,11 @@ func checkUnit(t *testing.T, program folder) {
 			t.Errorf("%s is %v, and the program may take %v", name, got, least)
 		}
 	}
+	socket := read("deploy/notes.socket")
+	if got := matches(socket, `^ListenStream=(.+)`)[0]; got != s.text("http.listen") {
+		t.Errorf("the socket unit listens on %s, which is not the program's address", got)
+	}
+	deployed(t, program, []string{"NOTES_HTTP_LISTEN=systemd:" + matches(socket, `^FileDescriptorName=(.+)`)[0]})
 	if got := "/var/lib/" + matches(file, `^StateDirectory=(.+)`)[0]; got != s.text("db.store-dir") {
 		t.Errorf("the state directory %s is not the store", got)
 	}

@@ -8,7 +8,8 @@
 // its own accept loop. When a generation is asked to end, it drains:
 //
 //  1. It stops accepting, and closes [Draining].
-//  2. A connection whose next request a shutdown would drop gets 250 ms to send it.
+//  2. A connection whose next request a shutdown would drop gets 250 ms to send it, or
+//     a second in a restart.
 //  3. [Server.Shutdown] asks the peers to leave. Calls in flight finish with live
 //     contexts, and a connection that has none is closed after 250 ms.
 //  4. At the deadline the connections are closed and the calls are cancelled.

@@ -14,6 +14,9 @@ import (
 const (
 	// allowance is how long a drain waits for a connection that has no call in flight.
 	allowance = 250 * time.Millisecond
+	// restartAllowance replaces it while nobody is waiting for the drain. It leaves a
+	// distant client the time for its handshakes.
+	restartAllowance = time.Second
 	// maxReturnTime is the most that cancelled calls are given to return.
 	maxReturnTime = time.Second
 	// A drain polls, so that calls pay nothing to wake it. It does so less often as it
@@ -94,13 +97,16 @@ func (g *Generation) each(yield func(*conn) bool) {
 // whose requests a shutdown would therefore drop. It closes those that are idle between
 // requests, and reports whether none of the others has a request on its way.
 func (g *Generation) closeQuietUntold() (safe bool) {
-	now, safe := g.clock(), true
+	now, wait, safe := g.clock(), restartAllowance, true
+	if g.service.Err() != nil {
+		wait = allowance
+	}
 	for c := range g.each {
 		use := c.usage.Load()
 		if use != unused && use != serial {
 			continue
 		}
-		if since, quiet := c.quietSince(); !quiet || now < since+allowance {
+		if since, quiet := c.quietSince(); !quiet || now < since+wait {
 			safe = false
 		} else if use == serial { // or a long call on another connection would keep it in service
 			c.Close()

@@ -19,7 +19,9 @@ func TestAConnectionWithNoCallInFlightDelaysADrainByAtMostTheAllowance(t *testin
 	for _, use := range []usage{unused, serial, multiplexed} {
 		for _, age := range []time.Duration{0, 100 * time.Millisecond, time.Minute} {
 			synctest.Test(t, func(t *testing.T) {
-				g := &Generation{draining: make(chan struct{}), began: time.Now(), cancel: func() {}}
+				stopped, stop := context.WithCancel(t.Context())
+				stop()
+				g := &Generation{service: stopped, draining: make(chan struct{}), began: time.Now(), cancel: func() {}}
 				c := g.track(silentConn{})
 				c.usage.Store(use)
 				time.Sleep(age)

@@ -33,6 +33,7 @@ func (l *Listener) RunHTTP(ctx context.Context, ready func(), server *http.Serve
 		if h.next == nil { // never http.DefaultServeMux
 			h.next = http.NotFoundHandler()
 		}
+		l.latestHTTP.Store(h)
 		server.Handler, server.ConnState = h, g.connState
 		server.ErrorLog = log.New(errorLog{l.log}, "", 0)
 		server.BaseContext = func(net.Listener) context.Context { return g.ctx }
@@ -106,7 +107,9 @@ func (h *httpHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		use = serial
 	}
 	defer h.gen.begin(c.conn, use).End()
-	if removed := h.gen.proxies.resolveClient(r, c.RemoteAddr()); removed {
+	// A request on a connection from before a restart gets the handler and settings in force.
+	latest := h.listener.latestHTTP.Load()
+	if removed := latest.gen.proxies.resolveClient(r, c.RemoteAddr()); removed {
 		// Once is enough for an operator who has forgotten the key, and clients cannot fill the log.
 		h.listener.untrustedNotice.Do(func() {
 			h.listener.log.Info("ignoring the forwarding headers of peers that are not trusted proxies", zap.String("peer", r.RemoteAddr))
@@ -115,7 +118,7 @@ func (h *httpHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if h.closing(r) && r.Header["Upgrade"] == nil { // an upgrade's reply has its own Connection
 		w.Header().Set("Connection", "close")
 	}
-	h.next.ServeHTTP(w, r)
+	latest.next.ServeHTTP(w, r)
 }
 
 // BeginStream counts a request that middleware serves over a connection which it has

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"go.uber.org/zap"
 
@@ -33,6 +34,7 @@ type Listener struct {
 	log    *zap.Logger
 	tracer spans.Tracer // may be nil
 
+	latestHTTP      atomic.Pointer[httpHandler] // of the last generation of RunHTTP that has been built
 	untrustedNotice sync.Once
 
 	// Only the Run that has claimed the listener uses these.
