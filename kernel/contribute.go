@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
+	"sync"
 
 	"go.uber.org/fx"
 
@@ -31,6 +33,9 @@ func contribute[T any](label string, given any, accepted accepted[T], target ref
 	c, err := accepted.constructor(given)
 	if err == nil && (len(c.results) != 1 || c.results[0] != reflect.TypeFor[any]() && accepted.conversion(c.results[0]) == nil) {
 		err = fmt.Errorf("the constructor must return a %v, and may add an error; it is a %v", reflect.TypeFor[T](), c.fn.Type())
+	}
+	if err == nil {
+		err = checkModuleOrder()
 	}
 	if err != nil {
 		return fx.Error(fmt.Errorf("%s: %w", label, err))
@@ -60,6 +65,20 @@ func contribute[T any](label string, given any, accepted accepted[T], target ref
 	// is what keeps the written order.
 	return fx.Module(label, fx.Provide(build, fx.Private), fx.Invoke(func(made) {}))
 }
+
+// checkModuleOrder tries whether the program's version of fx invokes sibling modules in the
+// order written. fx does not promise that, and the order of middleware depends on it.
+var checkModuleOrder = sync.OnceValue(func() error {
+	var invoked []int
+	opts := []fx.Option{fx.NopLogger}
+	for i := range 12 { // a shuffle leaves them in order once in 479 million times
+		opts = append(opts, fx.Module("order", fx.Invoke(func() { invoked = append(invoked, i) })))
+	}
+	if err := fx.New(opts...).Err(); err != nil || slices.IsSorted(invoked) {
+		return err
+	}
+	return fmt.Errorf("fx %s does not invoke modules in the order written (use the version in Keelson's go.mod)", fx.Version)
+})
 
 // accepted is the function types that count as a T, besides T itself.
 type accepted[T any] []reflect.Type

@@ -92,7 +92,7 @@ func exitCodeIn(opt fx.ShutdownOption) (code int, ok bool) {
 // program that failed would then exit with 0.
 func checkExitCodes() error {
 	if code, _ := exitCodeIn(fx.ExitCode(7)); code != 7 {
-		return fmt.Errorf("kernel.Main cannot read the fx.ExitCode of fx %s (docs/architecture.md has the tested versions)", fx.Version)
+		return fmt.Errorf("kernel.Main cannot read the fx.ExitCode of fx %s (use the version in Keelson's go.mod)", fx.Version)
 	}
 	return nil
 }
