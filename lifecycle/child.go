@@ -119,10 +119,11 @@ func (c *child) blocker() string    { return "" }
 func (c *child) withParts() []*unit { return []*unit{&c.unit} }
 func (c *child) host() *unit        { return c.supervisor.host.Load() }
 
-// startLimit leaves out tasks, since nothing waits for a child and one may rightly work
-// for hours.
+// startLimit leaves out the first start and tasks. Nothing waits for those in a child, and
+// they may rightly take hours.
 func (c *child) startLimit() time.Duration {
-	if c.number == 1 || c.spec.task {
+	firstStart := c.number == 1 && c.lastUp == 0
+	if firstStart || c.spec.task {
 		return 0
 	}
 	return c.scope.startLimit

@@ -29,6 +29,9 @@
 //	  backing off  for the delay of the restart [Policy]
 //	  blocked      until the services that it is [After] are up
 //
+// A generation on [Standby] is Up, but runs no checks, and returns to Starting when its
+// turn comes. [Yield] leads to restarting.
+//
 // A service passes over checking when the answer cannot matter or is known, as for a
 // panic, and over blocked when nothing blocks it. With [NoRestart], or during the
 // program's start, a failure leads straight to Failed.

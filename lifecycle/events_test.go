@@ -14,7 +14,7 @@ import (
 )
 
 func TestOneStreamCoversServicesAndChildrenInOrder(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		ctx, cancel := context.WithCancel(w.Context())
 		events, s := w.c.Events(ctx), lifecycle.NewSupervisor()
 		w.register("s", s)
@@ -35,7 +35,7 @@ func TestOneStreamCoversServicesAndChildrenInOrder(t *testing.T) {
 }
 
 func TestASlowOrDeadReaderDelaysNothingAndIsToldWhatItLost(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		ctx, cancel := context.WithCancel(w.Context())
 		dead, slow := w.c.Events(ctx), w.c.Events(ctx)
 		var readers sync.WaitGroup
@@ -89,14 +89,15 @@ func (l *lines) option() lifecycle.ControllerOption {
 
 func TestACrashLoopNeitherFloodsTheLogNorDelaysSiblings(t *testing.T) {
 	var log lines
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		w.ok(s.Attach("loop", failing(0), lifecycle.Restart(lifecycle.Policy{Initial: time.Millisecond, Max: 10 * time.Millisecond, Limit: -1})))
 		w.ok(s.Attach("sibling", failing(30*time.Second)))
 		time.Sleep(30*time.Second + 100*time.Millisecond)
 		synctest.Wait()
 		loop, _ := s.Child("loop")
 		sibling, _ := s.Child("sibling")
-		if n := strings.Count(log.String(), "\n"); n > 45 || loop.Restarts < 3000 || sibling.Generation != 2 {
+		n := strings.Count(log.String(), "\n")
+		if n > 45 || loop.Restarts < 3000 || sibling.Generation != 2 {
 			w.Errorf("%d lines for %d restarts; the sibling is in generation %d", n, loop.Restarts, sibling.Generation)
 		}
 	}, log.option())
@@ -104,8 +105,8 @@ func TestACrashLoopNeitherFloodsTheLogNorDelaysSiblings(t *testing.T) {
 
 func TestTheLogSaysWhereTheProgramListensAndHowItStopped(t *testing.T) {
 	var log lines
-	inWorld(t, func(w *world) {
-		w.register("stuck", w.stubborn(), lifecycle.StopTimeout(time.Second))
+	withController(t, func(w *fixture) {
+		w.register("stuck", w.ignoresStop(), lifecycle.StopTimeout(time.Second))
 		w.register("broken", lifecycle.Hooks(nil, func(context.Context) error { return errBoom }))
 		w.register("http", lifecycle.Hooks(
 			func(ctx context.Context) error {
@@ -121,7 +122,7 @@ func TestTheLogSaysWhereTheProgramListensAndHowItStopped(t *testing.T) {
 		w.c.RequestStop(fmt.Errorf("time to go"))
 		w.c.Wait()
 		w.has(log.String(), `msg=stopping reason="time to go"`, `slow to stop" service=http`, `failed to stop" service=broken`,
-			`abandoned" service=stuck`, "stack=", "stubborn", "ERROR msg=stopped")
+			`abandoned" service=stuck`, "stack=", "ignoresStop", "ERROR msg=stopped")
 	}, log.option())
 }
 
@@ -130,9 +131,25 @@ type blockedWriter chan struct{}
 func (b blockedWriter) Write(p []byte) (int, error) { <-b; return len(p), nil }
 
 func TestABlockedLogCannotHoldTheProgram(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.ok(w.c.Configure(lifecycle.WithLogger(slog.New(slog.NewTextHandler(blockedWriter(w.release), nil)))))
 		w.register("a", idle)
-		equal(w, "the start and stop", w.timed(func() { w.start(); w.stop() }), 250*time.Millisecond)
+		w.register("broken", lifecycle.Hooks(nil, func(context.Context) error { return errBoom }))
+		equal(w, "the start", w.timed(w.start), 250*time.Millisecond)
+		took := w.timed(func() {
+			w.fails(w.c.Stop(w.Context()), errBoom)
+			w.c.FlushLog()
+		})
+		equal(w, "the stop", took, 0)
+	})
+}
+
+func TestStacksFindsGoroutinesByTheirLabel(t *testing.T) {
+	withController(t, func(w *fixture) {
+		w.register("stuck here", w.ignoresStop())
+		w.start()
+		synctest.Wait()
+		w.has(lifecycle.Stacks("service", "stuck here"), "ignoresStop", "fixture_test.go:")
+		equal(w, "another's stacks", lifecycle.Stacks("service", "other"), "")
 	})
 }

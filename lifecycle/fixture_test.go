@@ -17,8 +17,8 @@ import (
 
 var errBoom = errors.New("boom")
 
-// world is a controller under a fake clock, and a record of what its services did.
-type world struct {
+// fixture is a controller under a fake clock, and a record of what its services did.
+type fixture struct {
 	*testing.T
 	c       *lifecycle.Controller
 	release chan struct{} // closed when the test ends, to free whatever hangs
@@ -27,10 +27,10 @@ type world struct {
 	log []string
 }
 
-func inWorld(t *testing.T, test func(*world), opts ...lifecycle.ControllerOption) {
+func withController(t *testing.T, test func(*fixture), opts ...lifecycle.ControllerOption) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{T: t, release: make(chan struct{})}
+		w := &fixture{T: t, release: make(chan struct{})}
 		w.c = lifecycle.NewController(append([]lifecycle.ControllerOption{lifecycle.WithLogger(nil)}, opts...)...)
 		defer func() {
 			close(w.release)
@@ -40,14 +40,14 @@ func inWorld(t *testing.T, test func(*world), opts ...lifecycle.ControllerOption
 	})
 }
 
-func (w *world) note(format string, args ...any) {
+func (w *fixture) note(format string, args ...any) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.log = append(w.log, fmt.Sprintf(format, args...))
 }
 
 // saw checks what has been noted since the last call.
-func (w *world) saw(want ...string) {
+func (w *fixture) saw(want ...string) {
 	w.Helper()
 	synctest.Wait()
 	w.mu.Lock()
@@ -59,7 +59,7 @@ func (w *world) saw(want ...string) {
 }
 
 // service takes d to start, and notes when it is up and when it stops.
-func (w *world) service(name string, d time.Duration) lifecycle.Service {
+func (w *fixture) service(name string, d time.Duration) lifecycle.Service {
 	return lifecycle.Func(func(ctx context.Context, ready func()) error {
 		time.Sleep(d)
 		w.note("+%s", name)
@@ -73,8 +73,8 @@ func (w *world) service(name string, d time.Duration) lifecycle.Service {
 	})
 }
 
-// stubborn ignores its cancellation until the test ends.
-func (w *world) stubborn() lifecycle.Service {
+// ignoresStop ignores its cancellation until the test ends.
+func (w *fixture) ignoresStop() lifecycle.Service {
 	return lifecycle.Worker(func(context.Context) error {
 		<-w.release
 		return nil
@@ -95,23 +95,23 @@ func failing(d time.Duration) lifecycle.Service {
 	})
 }
 
-func (w *world) ok(err error) {
+func (w *fixture) ok(err error) {
 	w.Helper()
 	if err != nil {
 		w.Fatal(err)
 	}
 }
 
-func (w *world) register(name string, svc lifecycle.Service, opts ...lifecycle.Option) {
+func (w *fixture) register(name string, svc lifecycle.Service, opts ...lifecycle.Option) {
 	w.Helper()
 	w.ok(w.c.Register(name, svc, opts...))
 }
 
-func (w *world) start() { w.Helper(); w.ok(w.c.Start(w.Context())) }
-func (w *world) stop()  { w.Helper(); w.ok(w.c.Stop(w.Context())) }
+func (w *fixture) start() { w.Helper(); w.ok(w.c.Start(w.Context())) }
+func (w *fixture) stop()  { w.Helper(); w.ok(w.c.Stop(w.Context())) }
 
 // fails checks that err wraps target, if there is one, and has the parts in order.
-func (w *world) fails(err, target error, parts ...string) {
+func (w *fixture) fails(err, target error, parts ...string) {
 	w.Helper()
 	if err == nil || target != nil && !errors.Is(err, target) {
 		w.Fatalf("got %v, want an error wrapping %v", err, target)
@@ -119,18 +119,19 @@ func (w *world) fails(err, target error, parts ...string) {
 	w.has(err.Error(), parts...)
 }
 
-func (w *world) has(text string, parts ...string) {
+func (w *fixture) has(text string, parts ...string) {
 	w.Helper()
 	rest := text
 	var found bool
 	for _, part := range parts {
-		if _, rest, found = strings.Cut(rest, part); !found {
+		_, rest, found = strings.Cut(rest, part)
+		if !found {
 			w.Fatalf("%q lacks %q, in order", text, parts)
 		}
 	}
 }
 
-func (w *world) readiness(want probes.Status, parts ...string) {
+func (w *fixture) readiness(want probes.Status, parts ...string) {
 	w.Helper()
 	synctest.Wait()
 	report := w.c.Probes().Report(probes.Readiness)
@@ -140,21 +141,37 @@ func (w *world) readiness(want probes.Status, parts ...string) {
 	w.has(fmt.Sprint(report.Problems), parts...)
 }
 
-func (w *world) status(name string) lifecycle.ServiceStatus {
+func (w *fixture) status(name string) lifecycle.ServiceStatus {
 	synctest.Wait()
 	services := w.c.Status().Services
 	return services[slices.IndexFunc(services, func(s lifecycle.ServiceStatus) bool { return s.Name == name })]
 }
 
-func (w *world) timed(f func()) time.Duration {
+func (w *fixture) timed(f func()) time.Duration {
 	began := time.Now()
 	f()
 	return time.Since(began)
 }
 
-func equal[T comparable](w *world, what string, got, want T) {
+func equal[T comparable](w *fixture, what string, got, want T) {
 	w.Helper()
 	if got != want {
 		w.Errorf("%s is %v, want %v", what, got, want)
 	}
+}
+
+// registerRecorder registers a service that hands out the context of each generation.
+func (w *fixture) registerRecorder(name string, opts ...lifecycle.Option) <-chan context.Context {
+	svc, contexts := recorder()
+	w.register(name, svc, opts...)
+	return contexts
+}
+
+func recorder() (lifecycle.Service, <-chan context.Context) {
+	contexts := make(chan context.Context, 100)
+	return lifecycle.Worker(func(ctx context.Context) error {
+		contexts <- ctx
+		<-ctx.Done()
+		return nil
+	}), contexts
 }

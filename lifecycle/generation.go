@@ -57,7 +57,7 @@ func (g *generation) run() {
 func (g *generation) ready() {
 	u := g.unit
 	u.mu.Lock()
-	if u.gen == g && u.state == stateStarting && !u.spec.task {
+	if u.gen == g && (u.state == stateStarting || u.state == stateStandby) && !u.spec.task {
 		u.becomeUp(g, stateUp)
 	}
 	u.mu.Unlock()

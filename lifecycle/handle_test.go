@@ -29,8 +29,8 @@ func (c *counter) Run(ctx context.Context, ready func()) error {
 
 func (c *counter) try(ctx context.Context) error { return c.Use(ctx, func(int) error { return nil }) }
 
-func TestAHandlesUsersRideOutARestartAndHoldUpItsTeardown(t *testing.T) {
-	inWorld(t, func(w *world) {
+func TestAHandlesUsersWaitThroughARestartAndDelayItsWithdraw(t *testing.T) {
+	withController(t, func(w *fixture) {
 		db := &counter{}
 		w.register("db", db)
 		w.start()
@@ -55,7 +55,7 @@ func TestAHandlesUsersRideOutARestartAndHoldUpItsTeardown(t *testing.T) {
 }
 
 func TestDrainingWorkKeepsAHandleAndLeftoverWorkLosesIt(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		db, leftover := &counter{}, make(chan context.Context, 2)
 		w.register("db", db)
 		w.register("api", lifecycle.Worker(func(ctx context.Context) error {
@@ -72,7 +72,7 @@ func TestDrainingWorkKeepsAHandleAndLeftoverWorkLosesIt(t *testing.T) {
 }
 
 func TestAWaitThatCanNeverEndFailsAtOnce(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		db := &counter{}
 		w.fails(db.try(w.Context()), lifecycle.ErrStopped, "not been registered")
 		w.register("db", db)
@@ -81,16 +81,16 @@ func TestAWaitThatCanNeverEndFailsAtOnce(t *testing.T) {
 		w.stop()
 		w.fails(db.try(w.Context()), lifecycle.ErrStopped, "cannot use db: it has stopped for good")
 	})
-	for want, register := range map[string]func(*world, *counter){
-		"it starts in phase workers":        func(w *world, db *counter) { w.register("db", db, lifecycle.InPhase(lifecycle.Workers)) },
-		"it does not start until api is up": func(w *world, db *counter) { w.register("db", db, lifecycle.After("api")) },
-		"it starts in phase ingress": func(w *world, db *counter) {
+	for want, register := range map[string]func(*fixture, *counter){
+		"it starts in phase workers":        func(w *fixture, db *counter) { w.register("db", db, lifecycle.InPhase(lifecycle.Workers)) },
+		"it does not start until api is up": func(w *fixture, db *counter) { w.register("db", db, lifecycle.After("api")) },
+		"it starts in phase ingress": func(w *fixture, db *counter) {
 			s := lifecycle.NewSupervisor()
 			w.ok(s.Attach("db", db))
 			w.register("stores", s, lifecycle.InPhase(lifecycle.Ingress))
 		},
 	} {
-		inWorld(t, func(w *world) {
+		withController(t, func(w *fixture) {
 			db := &counter{}
 			w.register("api", lifecycle.Hooks(db.try, nil))
 			register(w, db)
@@ -101,7 +101,7 @@ func TestAWaitThatCanNeverEndFailsAtOnce(t *testing.T) {
 }
 
 func TestAWaiterIsFreedWhenTheProviderStopsForGood(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		db := &counter{}
 		w.register("db", db, lifecycle.Restart(lifecycle.Policy{Initial: time.Hour}))
 		w.register("api", lifecycle.Hooks(db.try, nil)) // unordered: it waits on the handle
@@ -114,7 +114,7 @@ func TestAWaiterIsFreedWhenTheProviderStopsForGood(t *testing.T) {
 }
 
 func TestRunningOutOfTimeOnAHandleNeverCountsTowardGivingUp(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		db, s := &counter{}, lifecycle.NewSupervisor()
 		w.register("db", db, lifecycle.Restart(lifecycle.Policy{Initial: time.Hour}))
 		w.register("tenants", s)
@@ -125,5 +125,42 @@ func TestRunningOutOfTimeOnAHandleNeverCountsTowardGivingUp(t *testing.T) {
 		time.Sleep(2 * time.Hour)
 		child, _ := s.Child("a")
 		equal(w, "the child's state", child.State, lifecycle.Up)
+	})
+}
+
+func TestALateWithdrawLeavesTheNextGenerationsValue(t *testing.T) {
+	withController(t, func(w *fixture) {
+		var h lifecycle.Handle[string]
+		contexts := w.registerRecorder("db", lifecycle.Provides(&h))
+		w.start()
+		first := <-contexts
+		h.Publish(first, "first")
+		forgotten, err := h.Acquire(w.Context())
+		w.ok(err)
+		w.ok(w.c.Restart(w.Context(), "db"))
+		second := <-contexts
+		h.Publish(second, "second")
+
+		h.Publish(first, "late")
+		w.fails(h.Withdraw(lifecycle.StopContext(first)), nil, "1 leases are still held")
+		w.ok(h.Use(w.Context(), func(v string) error { w.note("%s", v); return nil }))
+		w.saw("second")
+		w.ok(h.Withdraw(second)) // the lease on the first value is not its concern
+		forgotten.Release()
+	})
+}
+
+func TestWithdrawWaitsForTheLeasesOfAValueThatWasReplaced(t *testing.T) {
+	withController(t, func(w *fixture) {
+		var h lifecycle.Handle[int]
+		contexts := w.registerRecorder("db", lifecycle.Provides(&h))
+		w.start()
+		ctx := <-contexts
+		h.Publish(ctx, 1)
+		lease, err := h.Acquire(w.Context())
+		w.ok(err)
+		h.Publish(ctx, 2)
+		time.AfterFunc(time.Second, lease.Release)
+		equal(w, "the withdrawal", w.timed(func() { w.ok(h.Withdraw(ctx)) }), time.Second)
 	})
 }

@@ -58,7 +58,7 @@ func (u *unit) checkRestartable() error {
 // fail stops the running generation as one that has failed, and reports whether there
 // was one to stop.
 func (u *unit) fail(f *failure) bool {
-	if u.state != stateStarting && u.state != stateUp {
+	if !u.state.running() || u.state.stopping() {
 		return false
 	}
 	f.unavailable = f.unavailable || u.gen.handleWaits.Load() > 0

@@ -1,6 +1,7 @@
 package lifecycle_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -9,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,16 +23,16 @@ import (
 
 const modelStopLimit = 20 * time.Second
 
-func TestRandomLivesKeepTheRules(t *testing.T) { checkModel(t, 1, 15_000) }
+func TestRandomScenariosKeepTheRules(t *testing.T) { checkModel(t, 1, 15_000) }
 
-func TestSoakRandomLivesKeepTheRules(t *testing.T) {
+func TestSoakRandomScenariosKeepTheRules(t *testing.T) {
 	if os.Getenv("KEELSON_SOAK") == "" {
 		t.Skip("make soak runs this")
 	}
 	checkModel(t, 1_000_000, 1_000_000)
 }
 
-// checkModel runs rounds of random lives, each round on the next seed, until it has
+// checkModel runs rounds of random scenarios, each round on the next seed, until it has
 // taken enough steps.
 func checkModel(t *testing.T, seed, steps int) {
 	for taken := 0; taken < steps && !t.Failed(); seed += 1000 {
@@ -38,18 +40,18 @@ func checkModel(t *testing.T, seed, steps int) {
 			t.Fatal(err)
 		}
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			rapid.Check(t, func(t *rapid.T) { rapid.SyncTest(t, func(t *rapid.T) { taken += live(t) }) })
+			rapid.Check(t, func(t *rapid.T) { rapid.SyncTest(t, func(t *rapid.T) { taken += runScenario(t) }) })
 		})
 	}
 }
 
-// act is one stage of a generation: it takes a while, and ends one way or another.
-type act struct {
+// stage is one part of a generation: it takes a while, and ends one way or another.
+type stage struct {
 	Takes time.Duration
 	Ends  string
 }
 
-func (a act) play() error {
+func (a stage) run() error {
 	time.Sleep(a.Takes)
 	switch a.Ends {
 	case "error":
@@ -63,30 +65,35 @@ func (a act) play() error {
 }
 
 // script is what a generation does. A stop that takes 100 s is a hang.
-type script struct{ Start, Run, Stop act }
+type script struct {
+	Start, Run, Stop stage
+	Kept             time.Duration // how long its kept work lasts, if it has any
+}
 
 var scripts = rapid.SliceOfN(rapid.Custom(func(t *rapid.T) script {
-	stage := func(faultIn int, takes ...time.Duration) act {
+	draw := func(faultIn int, takes ...time.Duration) stage {
 		ends := append(make([]string, 3*faultIn), "error", "panic", "goexit")
-		return act{rapid.SampledFrom(takes).Draw(t, "takes"), ends[rapid.IntRange(0, 1<<20).Draw(t, "ends")%len(ends)]}
+		return stage{rapid.SampledFrom(takes).Draw(t, "takes"), ends[rapid.IntRange(0, 1<<20).Draw(t, "ends")%len(ends)]}
 	}
 	return script{
-		Start: stage(12, 0, 0, 0, time.Millisecond, time.Second, time.Second, 3*time.Second, 0, 0, 0, 0, 100*time.Second),
-		Run:   stage(1, time.Hour, time.Hour, time.Hour, 40*time.Second, time.Second, 0),
-		Stop:  stage(6, 0, 0, 0, 0, time.Millisecond, time.Second, time.Second, 100*time.Second),
+		Start: draw(12, 0, 0, 0, time.Millisecond, time.Second, time.Second, 3*time.Second, 0, 0, 0, 0, 100*time.Second),
+		Run:   draw(1, time.Hour, time.Hour, time.Hour, 40*time.Second, time.Second, 0),
+		Stop:  draw(6, 0, 0, 0, 0, time.Millisecond, time.Second, time.Second, 100*time.Second),
+		Kept:  rapid.SampledFrom([]time.Duration{0, 0, 0, 2 * time.Second, 100 * time.Second}).Draw(t, "kept"),
 	}
 }), 1, 4)
 
-// actor is a name under which scripts run, and what the model knows of it.
-type actor struct {
+// modelService is a name under which scripts run, and what the model knows of it.
+type modelService struct {
 	name  string
 	phase lifecycle.Phase
-	after []*actor
+	after []*modelService
 	child bool
 
 	runs         int
 	live, up     bool
 	wasUpThisRun bool
+	readyThisRun bool // the controller has seen it come up
 }
 
 type model struct {
@@ -94,12 +101,16 @@ type model struct {
 	c          *lifecycle.Controller
 	s          *lifecycle.Supervisor
 	background sync.WaitGroup
+	away       atomic.Bool // what the program's one check looks at is down
 
-	mu       sync.Mutex // guards the rest, and the actors
-	services []*actor
-	children map[string]*actor
-	events   []lifecycle.Event
-	faults   []string
+	mu        sync.Mutex // guards the rest, and the modelServices
+	services  []*modelService
+	children  map[string]*modelService
+	events    []lifecycle.Event
+	faults    []string
+	outage    time.Time // when the latest outage began or ended
+	kept      []context.Context
+	noRestart map[string]bool // the names that have ever had that option
 }
 
 func (m *model) with(f func()) {
@@ -114,7 +125,7 @@ func (m *model) require(holds bool, format string, args ...any) {
 	}
 }
 
-func (m *model) begin(a *actor, all []script) (s script) {
+func (m *model) begin(a *modelService, all []script) (s script) {
 	m.with(func() {
 		m.require(!a.live, "%s has two live generations", a.name)
 		for _, other := range m.services {
@@ -128,21 +139,57 @@ func (m *model) begin(a *actor, all []script) (s script) {
 }
 
 // asked checks that whatever must stop before a has returned or been abandoned.
-func (m *model) asked(a *actor) {
+func (m *model) asked(a *modelService) {
 	status := m.c.Status()
 	m.with(func() {
 		a.up = false
 		for _, s := range status.Services {
-			i := slices.IndexFunc(m.services, func(other *actor) bool { return other.name == s.Name })
+			i := slices.IndexFunc(m.services, func(other *modelService) bool { return other.name == s.Name })
 			later := i >= 0 && (m.services[i].phase > a.phase || slices.Contains(m.services[i].after, a))
 			m.require(a.child || !later || s.State == lifecycle.Abandoned || !m.services[i].live, "%s was stopped before %s", a.name, s.Name)
 		}
 	})
 }
 
+// keep starts work that outlives its generation, and ignores its cancellation.
+func (m *model) keep(ctx context.Context, d time.Duration) {
+	if d > 0 {
+		kept, release := lifecycle.Keep(ctx)
+		m.with(func() { m.kept = append(m.kept, kept) })
+		time.AfterFunc(d, release)
+	}
+}
+
+// toggleOutage begins or ends an outage of what every service depends on.
+func (m *model) toggleOutage() {
+	m.with(func() {
+		m.away.Store(!m.away.Load())
+		m.outage = time.Now()
+	})
+}
+
+// observe holds each event to the rules for outages.
+func (m *model) observe(e lifecycle.Event) {
+	m.events = append(m.events, e)
+	for _, s := range m.services {
+		if e.Kind == lifecycle.EventStarted && e.Service == "" {
+			s.readyThisRun = false
+		} else if e.Kind == lifecycle.EventReady && e.Service == s.name {
+			s.readyThisRun = true
+		}
+	}
+	if e.Kind != lifecycle.EventGaveUp || !m.away.Load() || !e.Time.After(m.outage) {
+		return
+	}
+	_, panicked := errors.AsType[*lifecycle.PanicError](e.Err)
+	name := cmp.Or(e.Child, e.Service)
+	hasBeenUp := slices.ContainsFunc(m.services, func(s *modelService) bool { return s.name == name && s.readyThisRun })
+	m.require(panicked || m.noRestart[name] || e.Child == "" && !hasBeenUp, "%s gave up in an outage: %v", name, e.Err)
+}
+
 var errEnough = errors.New("enough")
 
-func (m *model) service(a *actor) lifecycle.Service {
+func (m *model) service(a *modelService) lifecycle.Service {
 	all := scripts.Draw(m.T, a.name)
 	end := func() { m.with(func() { a.live, a.up = false, false }) }
 	becomeUp := func() { m.with(func() { a.up, a.wasUpThisRun = true, true }) }
@@ -155,7 +202,7 @@ func (m *model) service(a *actor) lifecycle.Service {
 				end()
 			}
 		}()
-		if err := current.Start.play(); err != nil {
+		if err := current.Start.run(); err != nil {
 			return err
 		}
 		started = true
@@ -163,37 +210,43 @@ func (m *model) service(a *actor) lifecycle.Service {
 		return nil
 	}
 	if rapid.Bool().Draw(m.T, "hooks") {
-		return lifecycle.Hooks(start, func(context.Context) error { defer end(); return current.Stop.play() })
+		return lifecycle.Hooks(start, func(context.Context) error { defer end(); return current.Stop.run() })
 	}
 	return lifecycle.Func(func(ctx context.Context, ready func()) error {
 		if err := start(ctx); err != nil {
 			return err
 		}
 		defer end()
+		m.keep(ctx, current.Kept)
 		ready()
 		select {
 		case <-time.After(current.Run.Takes):
-			return act{Ends: current.Run.Ends}.play()
+			return stage{Ends: current.Run.Ends}.run()
 		case <-ctx.Done():
 		}
-		if cause := context.Cause(ctx); cause == lifecycle.ErrStopped || cause == errEnough { //nolint:errorlint // the cause itself, of a final stop
+		cause := context.Cause(ctx)
+		if cause == lifecycle.ErrStopped || cause == errEnough { //nolint:errorlint // the cause itself, of a final stop
 			m.asked(a)
 		}
-		return current.Stop.play()
+		return current.Stop.run()
 	})
 }
 
-func (m *model) options() []lifecycle.Option {
+func (m *model) options(name string) []lifecycle.Option {
+	if rapid.IntRange(0, 6).Draw(m.T, "no restart") == 6 {
+		m.with(func() { m.noRestart[name] = true })
+		return []lifecycle.Option{lifecycle.NoRestart()}
+	}
 	return []lifecycle.Option{rapid.SampledFrom([]lifecycle.Option{
 		lifecycle.Restart(lifecycle.Policy{}), lifecycle.Restart(lifecycle.Policy{Limit: -1}), lifecycle.Restart(lifecycle.Policy{Limit: 1}),
 		lifecycle.OnFailure(func(error) { m.s.Status() }),
-		lifecycle.NoRestart(), lifecycle.StopTimeout(2 * time.Second), lifecycle.StartTimeout(2 * time.Second),
+		lifecycle.StopTimeout(2 * time.Second), lifecycle.StartTimeout(2 * time.Second),
 	}).Draw(m.T, "option")}
 }
 
 func (m *model) register() {
-	a := &actor{name: fmt.Sprint("s", len(m.services)), phase: lifecycle.Phase(rapid.IntRange(0, 3).Draw(m.T, "phase"))}
-	opts := append(m.options(), lifecycle.InPhase(a.phase))
+	a := &modelService{name: fmt.Sprint("s", len(m.services)), phase: lifecycle.Phase(rapid.IntRange(0, 3).Draw(m.T, "phase"))}
+	opts := append(m.options(a.name), lifecycle.InPhase(a.phase))
 	for _, other := range m.services {
 		if other.phase <= a.phase && rapid.Bool().Draw(m.T, "after") {
 			a.after, opts = append(a.after, other), append(opts, lifecycle.After(other.name))
@@ -228,7 +281,7 @@ func (m *model) step() {
 	child := func() string { return fmt.Sprint("c", rapid.IntRange(0, 3).Draw(m.T, "child")) }
 	childService := func(name string) lifecycle.Service {
 		if m.children[name] == nil {
-			m.children[name] = &actor{name: name, child: true}
+			m.children[name] = &modelService{name: name, child: true}
 		}
 		return m.service(m.children[name])
 	}
@@ -240,7 +293,7 @@ func (m *model) step() {
 			_ = do(ctx, name)
 		})
 	}
-	switch op := rapid.IntRange(0, 1<<20).Draw(m.T, "op") % 20; {
+	switch op := rapid.IntRange(0, 1<<20).Draw(m.T, "op") % 21; {
 	case !m.running() && op < 8 && len(m.services) < 6:
 		m.register()
 	case !m.running() && op < 17:
@@ -271,11 +324,13 @@ func (m *model) step() {
 	case op == 14:
 		limit := rapid.SampledFrom([]time.Duration{time.Second, time.Hour}).Draw(m.T, "limit")
 		m.background.Go(func() { m.stop(limit) })
+	case op == 20:
+		m.toggleOutage()
 	case op == 15:
 		m.c.RequestStop(errEnough)
 	default:
 		name := child()
-		_ = m.s.Attach(name, childService(name), m.options()...)
+		_ = m.s.Attach(name, childService(name), m.options(name)...)
 	}
 }
 
@@ -283,13 +338,19 @@ func (m *model) step() {
 func (m *model) check() {
 	synctest.Wait()
 	status, children, ready := m.c.Status(), m.s.Status(), m.c.Probes().Report(probes.Readiness).Passes()
+	results := m.c.Probes().Results()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	allUp := status.State == lifecycle.Up
 	for _, s := range status.Services {
 		allUp = allUp && s.State == lifecycle.Up
 	}
-	m.require(ready == allUp, "ready is %v with %+v", ready, status)
+	checkPasses := !slices.ContainsFunc(results, func(r probes.Result) bool { return r.Name == "outside" && r.Status == probes.Down })
+	m.require(ready == (allUp && checkPasses), "ready is %v with %+v", ready, status)
+	for _, s := range slices.Concat(status.Services, children.Listed) {
+		restartHangs := s.State == lifecycle.Starting && s.Generation > 1 && time.Since(s.Since) > lifecycle.DefaultStartLimit
+		m.require(!restartHangs, "%s has been starting since %v", s.Name, s.Since)
+	}
 	for _, a := range m.services {
 		m.require(!ready || a.up, "ready while %s is not up", a.name)
 	}
@@ -297,11 +358,15 @@ func (m *model) check() {
 	if status.State == lifecycle.Stopped {
 		for _, s := range slices.Concat(status.Services, children.Listed) {
 			a := m.children[s.Name]
-			if i := slices.IndexFunc(m.services, func(a *actor) bool { return a.name == s.Name }); i >= 0 {
+			if i := slices.IndexFunc(m.services, func(a *modelService) bool { return a.name == s.Name }); i >= 0 {
 				a = m.services[i]
 			}
 			m.require(a == nil || !a.live || s.State == lifecycle.Abandoned || s.State == lifecycle.Pending && a.child, "%s runs on as %v", s.Name, s.State)
 		}
+		for _, kept := range m.kept {
+			m.require(lifecycle.Ended(kept), "kept work outlives the stop")
+		}
+		m.kept = nil
 		m.checkOutcome()
 	}
 	if len(m.faults) > 0 {
@@ -328,7 +393,7 @@ func (m *model) checkOutcome() {
 		e, seen := last[s.Name]
 		agree := map[lifecycle.State]bool{
 			lifecycle.Pending:   !seen,
-			lifecycle.Stopped:   e.Kind == lifecycle.EventRestarting || e.Kind == lifecycle.EventStopped && (s.StopErr == nil || e.Err != nil),
+			lifecycle.Stopped:   e.Kind == lifecycle.EventRestarting || e.Kind == lifecycle.EventFailed || e.Kind == lifecycle.EventStopped && (s.StopErr == nil || e.Err != nil),
 			lifecycle.Failed:    e.Kind == lifecycle.EventGaveUp && (outcome.Failure != nil || s.Failures == 1),
 			lifecycle.Abandoned: e.Kind == lifecycle.EventAbandoned && outcome.Err() != nil,
 		}
@@ -336,21 +401,27 @@ func (m *model) checkOutcome() {
 	}
 }
 
-// live runs one random life of a controller, and returns how many steps it took.
-func live(t *rapid.T) int {
+// runScenario runs one random scenario, and returns how many steps it took.
+func runScenario(t *rapid.T) int {
 	opts := []lifecycle.ControllerOption{lifecycle.WithLogger(nil), lifecycle.WithStopLimit(modelStopLimit), lifecycle.WithDrainDelay(time.Second)}
 	if rapid.Bool().Draw(t, "stay up") {
 		opts = append(opts, lifecycle.WithStayUp())
 	}
-	m := &model{T: t, c: lifecycle.NewController(opts...), s: lifecycle.NewSupervisor(), children: map[string]*actor{}}
+	m := &model{T: t, c: lifecycle.NewController(opts...), s: lifecycle.NewSupervisor(), children: map[string]*modelService{}, noRestart: map[string]bool{}}
 	ctx, cancel := context.WithCancel(context.Background())
 	events := m.c.Events(ctx)
 	go func() {
 		for e := range events {
-			m.with(func() { m.events = append(m.events, e) })
+			m.with(func() { m.observe(e) })
 		}
 	}()
-	if err := m.c.Register("supervisor", m.s, lifecycle.InPhase(lifecycle.Workers)); err != nil {
+	outside := probes.Check{Name: "outside", Interval: time.Minute, Run: func(context.Context) error {
+		if m.away.Load() {
+			return errBoom
+		}
+		return nil
+	}}
+	if err := errors.Join(m.c.AddCheck(outside), m.c.Register("supervisor", m.s, lifecycle.InPhase(lifecycle.Workers))); err != nil {
 		t.Fatal(err)
 	}
 	defer func() {

@@ -61,6 +61,7 @@ func (u *unit) applyRestartRule(g *generation, f *failure) {
 	r.failures++
 	r.inARow++
 	r.lastErr, r.retryErr, r.lastFailed = f.err, f.err, u.number
+	r.changingTurn = false
 	r.reportToTrials(f.err)
 	u.emit(EventFailed, f.err, 0)
 	switch {

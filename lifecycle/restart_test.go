@@ -29,7 +29,8 @@ func TestWaitsDoubleUpToMaxWithJitter(t *testing.T) {
 		seen := map[time.Duration]bool{}
 		for range 50 {
 			d := test.policy.Delay(test.n)
-			if seen[d] = true; d > test.most || d < test.most-test.most/5 {
+			seen[d] = true
+			if d > test.most || d < test.most-test.most/5 {
 				t.Errorf("%+v: wait %d is %v, want just under %v", test.policy, test.n, d, test.most)
 			}
 		}
@@ -39,8 +40,8 @@ func TestWaitsDoubleUpToMaxWithJitter(t *testing.T) {
 	}
 }
 
-func TestAServiceThatKeepsDyingGivesUpAndStopsTheProgram(t *testing.T) {
-	inWorld(t, func(w *world) {
+func TestAServiceThatKeepsFailingGivesUpAndStopsTheProgram(t *testing.T) {
+	withController(t, func(w *fixture) {
 		w.register("db", w.service("db", 0))
 		w.register("server", failing(time.Second), lifecycle.Restart(lifecycle.Policy{Initial: time.Second, Limit: 3}))
 		w.start()
@@ -58,7 +59,7 @@ func TestAServiceThatKeepsDyingGivesUpAndStopsTheProgram(t *testing.T) {
 }
 
 func TestAServiceThatReturnsNilHasFailed(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("quiet", lifecycle.Worker(func(context.Context) error { time.Sleep(time.Second); return nil }))
 		w.start()
 		w.fails(w.c.Wait().Err(), nil, "quiet: gave up after 10 restarts: returned without being asked to stop")
@@ -67,20 +68,21 @@ func TestAServiceThatReturnsNilHasFailed(t *testing.T) {
 
 func TestWhatDoesNotCountTowardTheLimit(t *testing.T) {
 	once := lifecycle.Restart(lifecycle.Policy{Limit: 1})
-	for name, setUp := range map[string]func(*world){
-		"a stable run": func(w *world) { w.register("svc", failing(30*time.Second), once) },
-		"no limit": func(w *world) {
+	for name, setUp := range map[string]func(*fixture){
+		"a stable run": func(w *fixture) { w.register("svc", failing(30*time.Second), once) },
+		"no limit": func(w *fixture) {
 			w.register("svc", failing(time.Second), lifecycle.Restart(lifecycle.Policy{Limit: -1}))
 		},
-		"an unavailable dependency": func(w *world) {
+		"an unavailable dependency": func(w *fixture) {
 			w.register("svc", lifecycle.Worker(func(context.Context) error { return fmt.Errorf("db: %w", lifecycle.ErrUnavailable) }), once)
 		},
 	} {
-		inWorld(t, func(w *world) {
+		withController(t, func(w *fixture) {
 			setUp(w)
 			w.start()
 			time.Sleep(time.Hour)
-			if s := w.status("svc"); s.Restarts < 100 || w.c.Status().State != lifecycle.Up {
+			s := w.status("svc")
+			if s.Restarts < 100 || w.c.Status().State != lifecycle.Up {
 				w.Errorf("%s: %+v", name, s)
 			}
 		})
@@ -88,7 +90,7 @@ func TestWhatDoesNotCountTowardTheLimit(t *testing.T) {
 }
 
 func TestARestartWaitsUncountedForADependencyThatIsDown(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("db", w.service("db", 0), lifecycle.Restart(lifecycle.Policy{Initial: time.Hour}))
 		w.register("api", w.service("api", 0), lifecycle.After("db"), lifecycle.Restart(lifecycle.Policy{Limit: 1}))
 		w.start()
@@ -106,7 +108,7 @@ func TestARestartWaitsUncountedForADependencyThatIsDown(t *testing.T) {
 }
 
 func TestARequestedRestartReturnsWhenTheNextGenerationIsUp(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("db", w.service("db", time.Second), lifecycle.Restart(lifecycle.Policy{Limit: 1}))
 		w.register("hook", lifecycle.Hooks(nil, nil), lifecycle.NoRestart())
 		w.fails(w.c.Restart(w.Context(), "db"), lifecycle.ErrStopped, "pending")
@@ -122,7 +124,7 @@ func TestARequestedRestartReturnsWhenTheNextGenerationIsUp(t *testing.T) {
 }
 
 func TestAServiceCanRestartItself(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		var runs atomic.Int32
 		w.register("svc", lifecycle.Worker(func(ctx context.Context) error {
 			if runs.Add(1) == 1 {
@@ -141,7 +143,7 @@ func TestAServiceCanRestartItself(t *testing.T) {
 }
 
 func TestPartsStopFirstAndComeBackLast(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("bus", w.service("bus", time.Second))
 		w.register("subs", w.service("subs", time.Second), lifecycle.PartOf("bus"), lifecycle.InPhase(lifecycle.Workers))
 		w.start()
@@ -154,8 +156,8 @@ func TestPartsStopFirstAndComeBackLast(t *testing.T) {
 }
 
 func TestBeingAbandonedInARestartStopsTheProgram(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.register("stuck", w.stubborn(), lifecycle.StopTimeout(time.Second))
+	withController(t, func(w *fixture) {
+		w.register("stuck", w.ignoresStop(), lifecycle.StopTimeout(time.Second))
 		w.start()
 		w.fails(w.c.Restart(w.Context(), "stuck"), context.DeadlineExceeded, "stuck: abandoned")
 		equal(w, "the exit code", w.c.Wait().ExitCode(), 1)
@@ -164,7 +166,7 @@ func TestBeingAbandonedInARestartStopsTheProgram(t *testing.T) {
 }
 
 func TestStayUpLeavesTheProgramUnreadyUntilARestart(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("svc", failing(time.Second), lifecycle.Restart(lifecycle.Policy{Limit: 1}),
 			lifecycle.OnFailure(func(err error) { w.note("%v", err) }))
 		w.start()
@@ -179,12 +181,12 @@ func TestStayUpLeavesTheProgramUnreadyUntilARestart(t *testing.T) {
 }
 
 func TestChecksRunWhileTheServiceIsUpAndCanRestartIt(t *testing.T) {
-	inWorld(t, func(w *world) {
-		var sick atomic.Bool
+	withController(t, func(w *fixture) {
+		var broken atomic.Bool
 		var polls atomic.Int32
 		check := probes.Check{Name: "ping", Kind: probes.Liveness, Interval: time.Second, Run: func(context.Context) error {
 			polls.Add(1)
-			if sick.Load() {
+			if broken.Load() {
 				return errBoom
 			}
 			return nil
@@ -192,21 +194,21 @@ func TestChecksRunWhileTheServiceIsUpAndCanRestartIt(t *testing.T) {
 		w.register("db", idle, lifecycle.Checks(check), lifecycle.RestartOnFailedChecks(3), lifecycle.Restart(lifecycle.Policy{Initial: time.Hour}))
 		w.start()
 		equal(w, "readiness as Start returns", w.c.Probes().Report(probes.Readiness).Status, probes.OK)
-		sick.Store(true)
+		broken.Store(true)
 		time.Sleep(2500 * time.Millisecond)
 		w.readiness(probes.Down, "db/ping", "boom")
 		equal(w, "liveness", w.c.Probes().Report(probes.Liveness).Status, probes.OK)
 		time.Sleep(10 * time.Minute)
 		w.has(w.status("db").LastError, "failed 3 times in a row", "boom")
 		equal(w, "the polls", polls.Load(), 4)
-		sick.Store(false)
+		broken.Store(false)
 		time.Sleep(time.Hour)
 		w.readiness(probes.OK)
 	})
 }
 
 func TestAProgramsOwnCheckRunsOnlyWhileItIsUp(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("db", w.service("db", time.Minute/2))
 		w.ok(w.c.AddCheck(probes.Check{Name: "db", Interval: time.Hour, Run: func(context.Context) error { w.note("poll"); return errBoom }}))
 		w.start()
@@ -218,7 +220,7 @@ func TestAProgramsOwnCheckRunsOnlyWhileItIsUp(t *testing.T) {
 }
 
 func TestOnlyAStatedDependencyHoldsARestartUp(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("mailer", idle, lifecycle.Restart(lifecycle.Policy{Initial: time.Hour}))
 		w.register("indexer", idle, lifecycle.AfterEarlier())
 		w.register("digest", idle, lifecycle.After("mailer"))
@@ -230,9 +232,9 @@ func TestOnlyAStatedDependencyHoldsARestartUp(t *testing.T) {
 	})
 }
 
-func TestAPartComesBackWhenItsWholeIsLostMeanwhile(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.register("whole", w.stubborn(), lifecycle.StopTimeout(time.Second))
+func TestAPartComesBackWhenItsWholeIsAbandonedMeanwhile(t *testing.T) {
+	withController(t, func(w *fixture) {
+		w.register("whole", w.ignoresStop(), lifecycle.StopTimeout(time.Second))
 		w.register("part", lifecycle.Hooks(nil, func(context.Context) error { time.Sleep(5 * time.Second); return nil }), lifecycle.PartOf("whole"))
 		w.start()
 		time.AfterFunc(time.Second, func() { w.ok(w.c.Fail("whole", errBoom)) })

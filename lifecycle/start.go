@@ -95,7 +95,7 @@ func (c *Controller) beginCycle(ctx context.Context) error {
 		m.memberCycle = memberCycle{position: i, needsNotUp: len(m.needs)}
 		m.resetRestartRule()
 		if m.record != nil {
-			m.record.failures, m.record.lastErr = 0, nil
+			m.record.failures, m.record.lastErr, m.record.changingTurn = 0, nil, false
 		}
 	}
 	c.enter(Starting, EventStarted, nil, 0)

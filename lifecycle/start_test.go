@@ -13,7 +13,7 @@ import (
 )
 
 func TestServicesStartTogetherExceptWhereOrdered(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("http", w.service("http", time.Second), lifecycle.InPhase(lifecycle.Ingress))
 		w.register("api", w.service("api", time.Second), lifecycle.After("db"))
 		w.register("cache", w.service("cache", 5*time.Second))
@@ -33,8 +33,8 @@ func TestServicesStartTogetherExceptWhereOrdered(t *testing.T) {
 	})
 }
 
-func TestAStartThatOutlastsTheLimitRollsBackAndNamesTheCulprit(t *testing.T) {
-	inWorld(t, func(w *world) {
+func TestAStartThatOutlastsTheLimitRollsBackAndNamesTheSlowService(t *testing.T) {
+	withController(t, func(w *fixture) {
 		w.register("a", w.service("a", 0))
 		w.register("b", w.service("b", 0), lifecycle.After("a"))
 		w.register("c", lifecycle.Func(func(ctx context.Context, _ func()) error { <-ctx.Done(); return errBoom }), lifecycle.After("b"))
@@ -46,7 +46,7 @@ func TestAStartThatOutlastsTheLimitRollsBackAndNamesTheCulprit(t *testing.T) {
 }
 
 func TestAStartTimeoutFailsTheStartEarly(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("slow", lifecycle.Hooks(func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() }, nil), lifecycle.StartTimeout(time.Second))
 		took := w.timed(func() {
 			w.fails(w.c.Start(w.Context()), context.DeadlineExceeded, "slow: failed to start: its start hook did not return within 1s")
@@ -56,7 +56,7 @@ func TestAStartTimeoutFailsTheStartEarly(t *testing.T) {
 }
 
 func TestAFailedLeafLeadsTheErrorAndItsDependentsNeverStart(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		for i := range 5 {
 			w.register(fmt.Sprint("user", i), w.service("user", 0), lifecycle.After("leaf"))
 		}
@@ -70,7 +70,7 @@ func TestAFailedLeafLeadsTheErrorAndItsDependentsNeverStart(t *testing.T) {
 }
 
 func TestAStopDuringTheStartStopsWhatComesUpAndStartsNoMore(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("a", w.service("a", 0))
 		w.register("b", lifecycle.Hooks(
 			func(context.Context) error { time.Sleep(2 * time.Second); w.note("+b"); return nil },
@@ -85,7 +85,7 @@ func TestAStopDuringTheStartStopsWhatComesUpAndStartsNoMore(t *testing.T) {
 }
 
 func TestAWorkerKeepsItsContextAfterTheStartsEnds(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		type key struct{}
 		w.register("worker", lifecycle.Worker(func(ctx context.Context) error {
 			<-ctx.Done()
@@ -114,7 +114,7 @@ func TestAPanicOrGoexitIsContainedAndNamedAtEveryStage(t *testing.T) {
 			"stop hook":  lifecycle.Hooks(nil, hook),
 		} {
 			t.Run(text+" "+stage, func(t *testing.T) {
-				inWorld(t, func(w *world) {
+				withController(t, func(w *fixture) {
 					w.register("a", w.service("a", 0))
 					w.register("b", lifecycle.Hooks(nil, func(context.Context) error { w.note("-b"); return nil }), lifecycle.AfterEarlier())
 					w.register("bad", svc, lifecycle.AfterEarlier(), lifecycle.NoRestart())
@@ -135,7 +135,7 @@ func TestAPanicOrGoexitIsContainedAndNamedAtEveryStage(t *testing.T) {
 func TestATaskIsUpOnlyOnceItHasFinished(t *testing.T) {
 	migrate := func(context.Context) error { time.Sleep(time.Second); return nil }
 	for _, task := range []lifecycle.Service{lifecycle.Worker(migrate), lifecycle.Hooks(migrate, nil)} {
-		inWorld(t, func(w *world) {
+		withController(t, func(w *fixture) {
 			w.register("migrate", task, lifecycle.Task())
 			w.register("api", w.service("api", time.Second), lifecycle.After("migrate"))
 			equal(w, "the start", w.timed(w.start), 2*time.Second)
@@ -148,7 +148,7 @@ func TestATaskIsUpOnlyOnceItHasFinished(t *testing.T) {
 
 func TestAJobEndsTheProgramWhenItIsDone(t *testing.T) {
 	for d, opts := range map[time.Duration][]lifecycle.Option{time.Second: {lifecycle.Task()}, time.Hour: nil} {
-		inWorld(t, func(w *world) {
+		withController(t, func(w *fixture) {
 			w.register("db", w.service("db", 0))
 			w.register("job", lifecycle.Worker(func(context.Context) error { time.Sleep(d); return nil }), append(opts, lifecycle.EndsProgram())...)
 			w.start()
@@ -161,7 +161,7 @@ func TestAJobEndsTheProgramWhenItIsDone(t *testing.T) {
 }
 
 func TestMistakesInRegistrationAreErrors(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("db", idle)
 		w.fails(w.c.Register("db", idle), lifecycle.ErrDuplicate, "db")
 		w.fails(w.c.Register("", idle), nil, "name")
@@ -190,7 +190,7 @@ func TestMistakesInRegistrationAreErrors(t *testing.T) {
 		"circular order: a is after b is after a": {lifecycle.After("a")},
 		`cannot be after "b" in phase ingress`:    {lifecycle.InPhase(lifecycle.Ingress)},
 	} {
-		inWorld(t, func(w *world) {
+		withController(t, func(w *fixture) {
 			w.register("a", w.service("a", 0), lifecycle.After("b"))
 			w.register("b", w.service("b", 0), opts...)
 			w.fails(w.c.Validate(), nil, want)
@@ -202,12 +202,24 @@ func TestMistakesInRegistrationAreErrors(t *testing.T) {
 }
 
 func TestAStatedOrderOverrulesAfterEarlier(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("first", w.service("first", 5*time.Second))
 		w.register("api", w.service("api", 0), lifecycle.AfterEarlier(), lifecycle.After("db"))
 		w.register("db", w.service("db", 0), lifecycle.AfterEarlier())
 		w.register("last", w.service("last", 0), lifecycle.AfterEarlier())
 		w.start()
 		w.saw("+first", "+db", "+api", "+last")
+	})
+}
+
+func TestAReplacementTakesThePlaceAndTheChecksName(t *testing.T) {
+	withController(t, func(w *fixture) {
+		check := lifecycle.Checks(new(database).check())
+		w.register("db", w.service("real", 0), check)
+		w.register("api", w.service("api", 0), lifecycle.AfterEarlier())
+		w.ok(w.c.Replace("db", w.service("fake", time.Second), check))
+		w.fails(w.c.Replace("other", idle), lifecycle.ErrNotFound)
+		w.start()
+		w.saw("+fake", "+api")
 	})
 }

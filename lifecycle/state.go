@@ -34,14 +34,15 @@ func (s State) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
 // UnmarshalText reads what MarshalText wrote.
 func (s *State) UnmarshalText(text []byte) error { return parseName(s, stateNames, text) }
 
-// state is what a unit is doing. It is finer than [State]: there are three reasons to
-// be Stopping, and three things to be Waiting for. The package comment draws them.
+// state is what a unit is doing. It is finer than [State]: there are two ways to be
+// Up, three reasons to be Stopping, and three things to be Waiting for. The package comment draws them.
 type state uint8
 
 const (
 	statePending state = iota
 	stateStarting
 	stateUp
+	stateStandby // see Standby
 
 	stateStopping   // no generation follows
 	stateRestarting // the next generation follows, on request
@@ -58,14 +59,14 @@ const (
 )
 
 var publicStates = [...]State{
-	statePending: Pending, stateStarting: Starting, stateUp: Up,
+	statePending: Pending, stateStarting: Starting, stateUp: Up, stateStandby: Up,
 	stateStopping: Stopping, stateRestarting: Stopping, stateFailing: Stopping,
 	stateChecking: Waiting, stateBackingOff: Waiting, stateBlocked: Waiting,
 	stateStopped: Stopped, stateDone: Done, stateFailed: Failed, stateAbandoned: Abandoned,
 }
 
 func (s state) public() State  { return publicStates[s] }
-func (s state) up() bool       { return s == stateUp || s == stateDone }
+func (s state) up() bool       { return s.public() == Up || s == stateDone }
 func (s state) stopping() bool { return s.public() == Stopping }
 func (s state) waiting() bool  { return s.public() == Waiting }
 func (s state) running() bool  { return s.public().running() }

@@ -25,6 +25,7 @@ type Status struct {
 type ServiceStatus struct {
 	Name         string    `json:"name"`
 	State        State     `json:"state"`
+	Standby      bool      `json:"standby,omitzero"` // it is Up, and waiting for its turn
 	Since        time.Time `json:"since,omitzero"`
 	Generation   int       `json:"generation"`
 	Restarts     int       `json:"restarts"`
@@ -118,7 +119,7 @@ func (c *Controller) results() []probes.Result {
 	results := make([]probes.Result, len(c.members))
 	for i, m := range c.members {
 		result := probes.Result{Name: "service:" + m.name, Owner: m.name, About: probes.AboutService, Since: m.since}
-		if !m.state.up() {
+		if !m.passesReadiness() {
 			result.Status, result.Reason = probes.Down, m.whyNotUp()
 			result.Waiting = m.state == statePending || m.state == stateStopped || m.state == stateBlocked
 		}
@@ -195,9 +196,11 @@ type snapshot struct {
 
 func (u *unit) snapshot() snapshot {
 	s := snapshot{ServiceStatus: ServiceStatus{
-		Name: u.name, State: u.state.public(), Since: u.since, Generation: int(u.number), Phase: u.spec.phase, Problem: u.problem(),
+		Name: u.name, State: u.state.public(), Standby: u.state == stateStandby,
+		Since: u.since, Generation: int(u.number), Phase: u.spec.phase, Problem: u.problem(),
 	}}
-	if r := u.record; r != nil {
+	r := u.record
+	if r != nil {
 		s.Restarts, s.Panics, s.Abandonments, s.Address = r.restarts, r.panics, r.abandonments, r.address
 		s.lastErr = r.lastErr
 	}

@@ -14,14 +14,14 @@ import (
 	"github.com/keelson/keelson/probes"
 )
 
-func TestAHungStopIsAbandonedWithItsStackAndStarvesNobody(t *testing.T) {
-	inWorld(t, func(w *world) {
+func TestAHungStopIsAbandonedWithItsStackAndLeavesTimeForTheRest(t *testing.T) {
+	withController(t, func(w *fixture) {
 		w.register("a", lifecycle.Hooks(nil, func(ctx context.Context) error {
 			deadline, _ := ctx.Deadline()
 			w.note("-a has %v", time.Until(deadline))
 			return ctx.Err()
 		}))
-		w.register("b", w.stubborn())
+		w.register("b", w.ignoresStop())
 		w.register("c", w.service("c", 0))
 		w.start()
 
@@ -29,7 +29,7 @@ func TestAHungStopIsAbandonedWithItsStackAndStarvesNobody(t *testing.T) {
 		equal(w, "the stop", w.timed(func() { err = w.c.Stop(w.Context()) }), 20980*time.Millisecond)
 		w.fails(err, context.DeadlineExceeded, "b: abandoned", "at lifecycle/fixture_test.go:")
 		abandoned, _ := errors.AsType[*lifecycle.AbandonedError](err)
-		w.has(abandoned.Stack(), "stubborn")
+		w.has(abandoned.Stack(), "ignoresStop")
 		w.saw("+c", "-c", "-a has 5.92s")
 		equal(w, "the exit code", w.c.Wait().ExitCode(), 3)
 		equal(w, "b's stop", w.c.Wait().Services[1].StopDuration, 20980*time.Millisecond)
@@ -38,9 +38,9 @@ func TestAHungStopIsAbandonedWithItsStackAndStarvesNobody(t *testing.T) {
 }
 
 func TestTheEarliestDeadlineOfAnyCallerBoundsTheStopAndAllGetOneResult(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("a", w.service("a", 0))
-		w.register("b", w.stubborn())
+		w.register("b", w.ignoresStop())
 		w.start()
 		errs := make([]error, 10)
 		var callers sync.WaitGroup
@@ -64,7 +64,7 @@ func TestTheEarliestDeadlineOfAnyCallerBoundsTheStopAndAllGetOneResult(t *testin
 }
 
 func TestAStopContextEndsBeforeTheServiceWouldBeAbandoned(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("slow", lifecycle.Worker(func(ctx context.Context) error {
 			early, cancel := context.WithCancel(lifecycle.StopContext(ctx))
 			defer cancel()
@@ -91,7 +91,7 @@ func TestOnlyACancellationErrorIsACleanStop(t *testing.T) {
 		"joined":         {returning(func(ctx context.Context) error { return errors.Join(ctx.Err(), errBoom) }), false},
 		"from stop hook": {lifecycle.Hooks(nil, func(context.Context) error { return context.Canceled }), false},
 	} {
-		inWorld(t, func(w *world) {
+		withController(t, func(w *fixture) {
 			w.register("svc", test.svc)
 			w.start()
 			equal(w, name+" being clean", w.c.Stop(w.Context()) == nil, test.clean)
@@ -101,7 +101,7 @@ func TestOnlyACancellationErrorIsACleanStop(t *testing.T) {
 }
 
 func TestTheDrainDelayKeepsServingWhileUnreadyAndLive(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("http", lifecycle.Worker(func(ctx context.Context) error {
 			<-lifecycle.ProgramStopping(ctx)
 			w.note("told")
@@ -122,7 +122,7 @@ func TestTheDrainDelayKeepsServingWhileUnreadyAndLive(t *testing.T) {
 
 func TestAServiceCanStopItsProgramWithoutWaitingForItself(t *testing.T) {
 	for _, direct := range []bool{false, true} {
-		inWorld(t, func(w *world) {
+		withController(t, func(w *fixture) {
 			w.register("quitter", lifecycle.Worker(func(ctx context.Context) error {
 				time.Sleep(time.Second)
 				if direct {
@@ -142,7 +142,7 @@ func TestAServiceCanStopItsProgramWithoutWaitingForItself(t *testing.T) {
 }
 
 func TestACancelledStopGoesOn(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("slow", lifecycle.Hooks(nil, func(ctx context.Context) error { time.Sleep(time.Second); return ctx.Err() }))
 		w.start()
 		ctx, cancel := context.WithCancel(w.Context())
@@ -154,7 +154,7 @@ func TestACancelledStopGoesOn(t *testing.T) {
 
 func TestANilPointerReturnedAsAnErrorStopsNothingElse(t *testing.T) {
 	var log lines
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("a", w.service("a", 0))
 		w.register("hook", lifecycle.Hooks(nil, func(context.Context) error { return (*os.PathError)(nil) }))
 		w.register("worker", lifecycle.Worker(func(ctx context.Context) error { <-ctx.Done(); return (*strconv.NumError)(nil) }))

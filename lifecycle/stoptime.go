@@ -104,10 +104,15 @@ func (cy *cycle) stopTimesOf(m *member) stopTimes {
 }
 
 // needsTimeToStop is false for a service that is over, and for hooks that have started
-// and have no stop.
+// and have no stop, unless it has kept work.
 func (m *member) needsTimeToStop() bool {
+	for k := range m.keptWork() {
+		if !k.hasEnded() {
+			return true
+		}
+	}
 	h, isHooks := m.svc.(*hooks)
-	if isHooks && h.stop == nil && m.lastUp == m.number && len(m.keptWork()) == 0 {
+	if isHooks && h.stop == nil && m.state == stateUp {
 		return false
 	}
 	return m.state.running() || m.state.waiting()

@@ -16,9 +16,9 @@ import (
 	"github.com/keelson/keelson/probes"
 )
 
-func inSupervisor(t *testing.T, test func(*world, *lifecycle.Supervisor), opts ...lifecycle.ControllerOption) {
+func withSupervisor(t *testing.T, test func(*fixture, *lifecycle.Supervisor), opts ...lifecycle.ControllerOption) {
 	t.Helper()
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		s := lifecycle.NewSupervisor()
 		w.register("tenants", s)
 		w.start()
@@ -27,7 +27,7 @@ func inSupervisor(t *testing.T, test func(*world, *lifecycle.Supervisor), opts .
 }
 
 func TestChildrenAreKeptForTheNextGenerationAndRefusedAfterTheLast(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		s := lifecycle.NewSupervisor()
 		w.ok(s.Attach("a", w.service("a", 0)))
 		w.register("tenants", s)
@@ -56,7 +56,7 @@ func TestChildrenAreKeptForTheNextGenerationAndRefusedAfterTheLast(t *testing.T)
 }
 
 func TestAChildThatGivesUpDegradesByNameAndTellsItsOwner(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		told := make(chan error)
 		w.ok(s.Attach("a", failing(time.Second), lifecycle.OnFailure(func(err error) {
 			told <- err
@@ -73,7 +73,7 @@ func TestAChildThatGivesUpDegradesByNameAndTellsItsOwner(t *testing.T) {
 }
 
 func TestANameIsNeverRunTwiceAtOnce(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		free := make(chan struct{})
 		w.ok(s.Attach("a", lifecycle.Worker(func(context.Context) error { <-free; return nil }), lifecycle.StopTimeout(time.Second)))
 		w.fails(s.Detach(w.Context(), "a"), context.DeadlineExceeded, "a: abandoned", "supervisor_test.go")
@@ -91,11 +91,11 @@ func TestANameIsNeverRunTwiceAtOnce(t *testing.T) {
 }
 
 func TestChildrenStopTogetherAndTheHungAreNamed(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		for i := range 20 {
 			w.ok(s.Attach(fmt.Sprint(i), lifecycle.Hooks(nil, func(ctx context.Context) error { time.Sleep(5 * time.Second); return ctx.Err() })))
 		}
-		w.ok(s.Attach("hung", w.stubborn()))
+		w.ok(s.Attach("hung", w.ignoresStop()))
 		err := w.c.Stop(w.Context())
 		w.fails(err, context.DeadlineExceeded, "tenants: failed to stop: hung: abandoned", "fixture_test.go")
 		equal(w, "the stopped", s.Status().States[lifecycle.Stopped], 20)
@@ -104,7 +104,7 @@ func TestChildrenStopTogetherAndTheHungAreNamed(t *testing.T) {
 }
 
 func TestASupervisorsRestartWaitsOutAnAbandonedChild(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		free := make(chan struct{})
 		w.ok(s.Attach("a", lifecycle.Worker(func(ctx context.Context) error { w.note("+a"); <-free; <-ctx.Done(); return nil })))
 		w.ok(w.c.Restart(w.Context(), "tenants"))
@@ -118,7 +118,7 @@ func TestASupervisorsRestartWaitsOutAnAbandonedChild(t *testing.T) {
 }
 
 func TestSyncMatchesTheWantedSetAndRevivesWhatGaveUp(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		build := func(name string) lifecycle.Service { return w.service(name, time.Second) }
 		w.ok(s.Attach("dead", failing(0), lifecycle.NoRestart()))
 		synctest.Wait()
@@ -137,7 +137,7 @@ func TestSyncMatchesTheWantedSetAndRevivesWhatGaveUp(t *testing.T) {
 }
 
 func TestAChildCanDetachItselfAndItsSiblings(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		w.ok(s.Attach("other", idle))
 		w.ok(s.Attach("a", lifecycle.Worker(func(ctx context.Context) error {
 			w.note("%v", errors.Join(s.Detach(ctx, "a"), s.Detach(lifecycle.StopContext(ctx), "other")))
@@ -149,7 +149,7 @@ func TestAChildCanDetachItselfAndItsSiblings(t *testing.T) {
 }
 
 func TestAChildsFailingCheckOnlyDegrades(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		w.ok(s.Attach("a", idle, lifecycle.Checks(probes.Check{Run: func(context.Context) error { return errBoom }})))
 		w.readiness(probes.Degraded, "a: check a: boom")
 		w.ok(s.Detach(w.Context(), "a"))
@@ -158,7 +158,7 @@ func TestAChildsFailingCheckOnlyDegrades(t *testing.T) {
 }
 
 func TestSupervisorsNestAndRunWithoutAController(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		outer, inner := lifecycle.NewSupervisor(), lifecycle.NewSupervisor()
 		w.ok(errors.Join(outer.Attach("inner", inner), inner.Attach("leaf", w.service("leaf", 0))))
 		ctx, cancel := context.WithCancel(w.Context())
@@ -173,7 +173,7 @@ func TestSupervisorsNestAndRunWithoutAController(t *testing.T) {
 }
 
 func TestStatusListsTheTroubledFirstAndAtMostAHundred(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		for i := range 500 {
 			w.ok(s.Attach(fmt.Sprint(i), idle))
 		}
@@ -223,7 +223,7 @@ func TestAttachingDuringTheStopIsRefusedOrStoppedInTime(t *testing.T) {
 }
 
 func TestAttachAndDetachLeaveNothingBehind(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		cycle := func(n int) (heap, goroutines, checks int) {
 			for i := range n {
 				name := fmt.Sprint(i % 7)
@@ -247,7 +247,7 @@ func TestAttachAndDetachLeaveNothingBehind(t *testing.T) {
 }
 
 func TestAStopThatIsShortenedReachesTheChildren(t *testing.T) {
-	inSupervisor(t, func(w *world, s *lifecycle.Supervisor) {
+	withSupervisor(t, func(w *fixture, s *lifecycle.Supervisor) {
 		w.ok(s.Attach("a", lifecycle.Hooks(nil, func(ctx context.Context) error { <-ctx.Done(); time.Sleep(time.Millisecond); return nil })))
 		w.c.RequestStop(nil)
 		time.Sleep(time.Second)
@@ -258,7 +258,7 @@ func TestAStopThatIsShortenedReachesTheChildren(t *testing.T) {
 }
 
 func TestAFinishedSupervisorLeavesItsHostsStatus(t *testing.T) {
-	inWorld(t, func(w *world) {
+	withController(t, func(w *fixture) {
 		w.register("host", lifecycle.Worker(func(ctx context.Context) error {
 			brief, cancel := context.WithCancel(ctx)
 			w.ok(lifecycle.NewSupervisor().Run(brief, cancel))

@@ -82,6 +82,8 @@ type record struct {
 	retryErr   error  // the latest failure, until a generation comes up
 	trials     []*trial
 
+	changingTurn bool // it is between Standby or Yield and being up again
+
 	checks      []*check
 	kept        map[*generation]struct{} // each stands for one call of Keep
 	address     string
@@ -155,6 +157,14 @@ func (u *unit) launch() {
 	u.gen, u.stopErr = g, nil
 	u.number++
 	u.emit(EventStarted, nil, 0)
+	u.beginStarting()
+	// The first call of Done makes a channel, which could grow the new goroutine's stack.
+	g.ctx.Done()
+	go g.run()
+}
+
+// beginStarting enters stateStarting, and fails the generation unless it leaves in time.
+func (u *unit) beginStarting() {
 	u.move(stateStarting, time.Now())
 	limit := cmp.Or(u.spec.startTimeout, u.layer.startLimit())
 	if limit > 0 {
@@ -162,9 +172,6 @@ func (u *unit) launch() {
 			u.fail(&failure{err: u.notUpError(limit, context.DeadlineExceeded), began: u.since})
 		})
 	}
-	// The first call of Done makes a channel, which could grow the new goroutine's stack.
-	g.ctx.Done()
-	go g.run()
 }
 
 // notUpError describes a generation that is still starting when its time is up.
@@ -188,13 +195,15 @@ func (u *unit) startAgain() {
 	}
 }
 
-// becomeUp enters stateUp, or stateDone for a task.
+// becomeUp enters stateUp, stateStandby or stateDone.
 func (u *unit) becomeUp(g *generation, as state) {
 	now := time.Now()
 	u.lastUp = u.number
 	u.emit(EventReady, nil, now.Sub(u.since))
 	if u.record != nil {
-		u.record.retryErr = nil
+		u.record.retryErr, u.record.changingTurn = nil, false
+	}
+	if as == stateUp {
 		u.startChecks(g)
 	}
 	u.move(as, now)

@@ -82,7 +82,8 @@ func (e *PanicError) Error() string {
 	if e.Value != nil {
 		text = fmt.Sprint("panic: ", e.Value)
 	}
-	if line := UserLine(e.Stack); line != "" {
+	line := UserLine(e.Stack)
+	if line != "" {
 		text += ", at " + line
 	}
 	return text

@@ -37,9 +37,10 @@ type Poller struct {
 	outstanding chan error    // delivers the answer of a run that has not been read
 	wake        chan struct{} // holds a value while recheck is set
 
-	mu      sync.Mutex // guards the rest
-	polling bool
-	recheck chan struct{} // what Recheck has returned since the latest run began
+	mu         sync.Mutex // guards the rest
+	polling    bool
+	idleStatus Status
+	recheck    chan struct{} // what Recheck has returned since the latest run began
 }
 
 // Poll adds a polled check. Whenever [Poller.Run] is not running it has no
@@ -50,18 +51,30 @@ func (r *Registry) Poll(check Check) (*Poller, error) {
 	}
 	check.Interval = cmp.Or(check.Interval, 5*time.Second)
 	check.Timeout = cmp.Or(check.Timeout, 2*time.Second)
-	gate, err := r.Add(Result{Name: check.Name, Kind: check.Kind, Owner: check.Owner, Status: idleStatus(check.Kind), Reason: noResult, Waiting: true})
+	idle := Down
+	if check.Kind == Liveness {
+		idle = OK
+	}
+	gate, err := r.Add(Result{Name: check.Name, Kind: check.Kind, Owner: check.Owner, Status: idle, Reason: noResult, Waiting: true})
 	if err != nil {
 		return nil, err
 	}
-	return &Poller{check: check, gate: gate, running: make(chan struct{}, 1), wake: make(chan struct{}, 1)}, nil
+	return &Poller{check: check, gate: gate, idleStatus: idle, running: make(chan struct{}, 1), wake: make(chan struct{}, 1)}, nil
 }
 
-func idleStatus(kind Kind) Status {
-	if kind == Liveness {
-		return OK
+// PassWhileIdle makes the check OK whenever it is not being polled, from now on. It is
+// for the check of a service that rightly does not run on every replica.
+func (p *Poller) PassWhileIdle() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.idleStatus = OK
+	if !p.polling {
+		p.showIdle()
 	}
-	return Down
+}
+
+func (p *Poller) showIdle() {
+	p.gate.set(gateState{status: p.idleStatus, reason: "paused", waiting: true})
 }
 
 // Run polls at once and then at the check's interval, until ctx ends. It passes
@@ -85,11 +98,8 @@ func (p *Poller) Run(ctx context.Context, observe func(Result)) {
 	}
 }
 
-// Result returns what the check last said.
-func (p *Poller) Result() Result { return p.gate.result() }
-
 // Recheck asks for a run now, without waiting for the interval. The channel is closed
-// once [Poller.Result] is up to date: a run that began after this call has answered,
+// once the result is up to date: a run that began after this call has answered,
 // the check has been found down, or it is not being polled. Callers that ask together
 // share one run.
 func (p *Poller) Recheck() <-chan struct{} {
@@ -127,7 +137,6 @@ func (p *Poller) takeRecheck() (answer func()) {
 }
 
 func (p *Poller) pause() {
-	p.gate.set(gateState{status: idleStatus(p.check.Kind), reason: "paused", waiting: true})
 	p.setPolling(false)
 	p.answerRechecks()
 	<-p.running
@@ -137,6 +146,9 @@ func (p *Poller) setPolling(polling bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.polling = polling
+	if !polling {
+		p.showIdle()
+	}
 }
 
 func (p *Poller) answerRechecks() {

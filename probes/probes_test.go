@@ -134,7 +134,8 @@ func TestACheckThatHangsTurnsDownWithOneRunOutstandingAndRecovers(t *testing.T) 
 			expect(t, r, probes.Readiness, 503, "db", "no answer within 2s")
 			time.Sleep(time.Second)
 		}
-		if n := runs.Load(); n != 2 {
+		n := runs.Load()
+		if n != 2 {
 			t.Errorf("the check ran %d times, want 2", n)
 		}
 		close(release)

@@ -140,10 +140,11 @@ func (r *Registry) invalidate() {
 // the view misses always outdates it.
 func (r *Registry) current() *view {
 	for {
-		if v := r.view.Load(); v != nil {
+		v := r.view.Load()
+		if v != nil {
 			return v
 		}
-		v := &view{outdated: make(chan struct{})}
+		v = &view{outdated: make(chan struct{})}
 		if r.view.CompareAndSwap(nil, v) {
 			return v
 		}
