@@ -16,9 +16,9 @@ const (
 	// tryLimit bounds one try of a request that is safe to repeat. A cluster that is
 	// electing a leader does not answer at all.
 	tryLimit = 3 * time.Second
-	// mostDeclaring bounds the consumers being declared at once: a server drops
+	// maxDeclaring bounds the consumers being declared at once: a server drops
 	// requests when thousands queue.
-	mostDeclaring = 16
+	maxDeclaring = 16
 )
 
 type link = natsclient.Conn
@@ -33,6 +33,11 @@ type conn struct {
 	feedCount   atomic.Int64
 	budget      *budget
 	router      atomic.Pointer[router]
+	roster      *roster
+	lock        *changeLock
+
+	consumersMu sync.Mutex         // guards consumers
+	consumers   map[*consumer]bool // those that are open or opening
 
 	ctx        context.Context // ends at Close
 	end        context.CancelFunc
@@ -43,9 +48,13 @@ type conn struct {
 }
 
 // Close leaves what is buffered to the client, whose stop sends or reports it.
-func (c *conn) Close(context.Context) error {
+func (c *conn) Close(ctx context.Context) error {
 	c.end()
 	c.background.Wait()
+	c.roster.leave(ctx)
+	for _, s := range c.streams {
+		s.showDisagreement("")
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for in := range c.intakes {
@@ -83,10 +92,15 @@ func (c *conn) try(ctx context.Context, limit time.Duration, f func(context.Cont
 
 // call repeats a request for as long as its failure may pass, within ctx or else the timeout.
 func (c *conn) call(ctx context.Context, f func(context.Context, *link) error) error {
+	return c.repeat(ctx, func(ctx context.Context) error { return c.try(ctx, tryLimit, f) })
+}
+
+// repeat is call for work that makes its own tries.
+func (c *conn) repeat(ctx context.Context, f func(context.Context) error) error {
 	ctx, cancel := c.bounded(ctx)
 	defer cancel()
 	for n := 1; ; n++ {
-		err := c.try(ctx, tryLimit, f)
+		err := f(ctx)
 		if !temporary(err) {
 			return err
 		}

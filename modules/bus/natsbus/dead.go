@@ -14,42 +14,6 @@ import (
 	"github.com/keelson/keelson/modules/bus"
 )
 
-// withStream is call for a request about one stream.
-func (c *conn) withStream(ctx context.Context, name string, f func(context.Context, jetstream.Stream) error) error {
-	return c.call(ctx, func(ctx context.Context, l *link) error {
-		kept := &c.streams[name].handle
-		if h := kept.Load(); h != nil && h.link == l {
-			return f(ctx, h.Stream)
-		}
-		s, err := l.JetStream.Stream(ctx, name)
-		if err != nil {
-			return err
-		}
-		kept.Store(&streamHandle{s, l})
-		return f(ctx, s)
-	})
-}
-
-func (c *conn) delete(ctx context.Context, stream string, sequence uint64) error {
-	return c.withStream(ctx, stream, func(ctx context.Context, s jetstream.Stream) error { return s.DeleteMsg(ctx, sequence) })
-}
-
-func (c *conn) read(ctx context.Context, stream string, sequence uint64, opts ...jetstream.GetMsgOpt) (msg *jetstream.RawStreamMsg, err error) {
-	err = c.withStream(ctx, stream, func(ctx context.Context, s jetstream.Stream) (err error) {
-		msg, err = s.GetMsg(ctx, sequence, opts...)
-		return err
-	})
-	return msg, err
-}
-
-func (c *conn) readLast(ctx context.Context, stream, subject string) (msg *jetstream.RawStreamMsg, err error) {
-	err = c.withStream(ctx, stream, func(ctx context.Context, s jetstream.Stream) (err error) {
-		msg, err = s.GetLastMsgForSubject(ctx, subject)
-		return err
-	})
-	return msg, err
-}
-
 func (c *conn) DeadLetter(ctx context.Context, number uint64) (letter bus.DeadLetter, found bool, err error) {
 	stored, err := c.read(ctx, deadStream, number)
 	if errors.Is(err, jetstream.ErrMsgNotFound) {
@@ -68,7 +32,7 @@ func (c *conn) DeadLetters(ctx context.Context, stream, subscription string) ite
 	}
 	return func(yield func(bus.DeadLetter, error) bool) {
 		for from := uint64(1); ; {
-			stored, err := c.read(ctx, deadStream, from, jetstream.WithGetMsgSubject(filter))
+			stored, err := c.readNext(ctx, deadStream, filter, from)
 			if errors.Is(err, jetstream.ErrMsgNotFound) {
 				return
 			}

@@ -18,25 +18,40 @@ import (
 
 // JetStream's error codes that nats.go does not name.
 const (
-	codeAccountFull     jetstream.ErrorCode = 10002
-	codeNoPeers         jetstream.ErrorCode = 10005
-	codeClusterNotReady jetstream.ErrorCode = 10008
-	codeNotLeader       jetstream.ErrorCode = 10009
-	codeServerFull      jetstream.ErrorCode = 10023
-	codeInvalidJSON     jetstream.ErrorCode = 10025
-	codeMessageTooLarge jetstream.ErrorCode = 10054
-	codeStoreFailed     jetstream.ErrorCode = 10077
-	codeHeadersTooLarge jetstream.ErrorCode = 10097
-	codeStreamOffline   jetstream.ErrorCode = 10118
-	codeConsumerOffline jetstream.ErrorCode = 10119
-	codeDuplicateUnsure jetstream.ErrorCode = 10158
-	codeTooManyRequests jetstream.ErrorCode = 10167
+	codeAccountFull         jetstream.ErrorCode = 10002
+	codeNoPeers             jetstream.ErrorCode = 10005
+	codeClusterNotReady     jetstream.ErrorCode = 10008
+	codeNotLeader           jetstream.ErrorCode = 10009
+	codeServerFull          jetstream.ErrorCode = 10023
+	codeInvalidJSON         jetstream.ErrorCode = 10025
+	codeStreamLimit         jetstream.ErrorCode = 10027
+	codeStorageFull         jetstream.ErrorCode = 10047
+	codeInvalidStreamConfig jetstream.ErrorCode = 10052
+	codeMessageTooLarge     jetstream.ErrorCode = 10054
+	codeStoreFailed         jetstream.ErrorCode = 10077
+	codeHeadersTooLarge     jetstream.ErrorCode = 10097
+	codeWorkQueueOverlap    jetstream.ErrorCode = 10100
+	codeMaxBytesRequired    jetstream.ErrorCode = 10113
+	codeStreamOffline       jetstream.ErrorCode = 10118
+	codeConsumerOffline     jetstream.ErrorCode = 10119
+	codeAckPendingLimit     jetstream.ErrorCode = 10121
+	codeDuplicateUnsure     jetstream.ErrorCode = 10158
+	codeTooManyRequests     jetstream.ErrorCode = 10167
 )
+
+// errBeingCreated is for a cluster that refuses to create a stream or consumer because another
+// replica just has, and does not find it yet.
+var errBeingCreated = errors.New("it is still being created")
 
 // refusal returns the server's own answer, if err is one.
 func refusal(err error) *jetstream.APIError {
 	answer, _ := errors.AsType[*jetstream.APIError](err)
 	return answer
+}
+
+func hasCode(err error, codes ...jetstream.ErrorCode) bool {
+	answer := refusal(err)
+	return answer != nil && slices.Contains(codes, answer.ErrorCode)
 }
 
 // unheard reports whether a request reached nobody.
@@ -62,7 +77,7 @@ func isAny(err error, causes ...error) bool {
 func temporary(err error) bool {
 	answer := refusal(err)
 	if answer == nil {
-		return unheard(err) || unanswered(err)
+		return unheard(err) || unanswered(err) || errors.Is(err, errBeingCreated)
 	}
 	switch answer.ErrorCode {
 	case codeNoPeers, codeClusterNotReady, codeNotLeader, codeStreamOffline, codeConsumerOffline, codeDuplicateUnsure, codeTooManyRequests:
@@ -89,8 +104,13 @@ func classify(err error) error {
 
 // pause waits after the nth failure, and reports whether ctx is still live.
 func pause(ctx context.Context, n int) bool {
+	return sleep(ctx, lifecycle.Policy{Initial: 20 * time.Millisecond, Max: 500 * time.Millisecond}.Delay(n))
+}
+
+// sleep reports whether ctx is still live after d.
+func sleep(ctx context.Context, d time.Duration) bool {
 	select {
-	case <-time.After(lifecycle.Policy{Initial: 20 * time.Millisecond, Max: 500 * time.Millisecond}.Delay(n)):
+	case <-time.After(d):
 		return ctx.Err() == nil
 	case <-ctx.Done():
 		return false

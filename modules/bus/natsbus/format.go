@@ -32,6 +32,20 @@ const (
 	// No consumer has that name.
 	fillerToken = ".~reserve."
 
+	// A consumer's [position] is stored under triesPrefix, its stream, a dot, its name and this.
+	positionSuffix = ".position"
+
+	// The [roster] and the [changeLock] are consumers of triesStream that match no message.
+	entryPrefix      = "replica-"
+	lockName         = "lock"
+	markerSubject    = triesPrefix + "~none"
+	metadataDeclares = "keelson.declares"
+	metadataHolder   = "keelson.holder"
+
+	// These are in a declared stream's metadata.
+	metadataLiftedAges      = "keelson.lifted-max-ages"
+	metadataDuplicateWindow = "keelson.duplicate-window"
+
 	headerSubject      = "Keelson-Subject"
 	headerSubscription = "Keelson-Subscription"
 	headerSequence     = "Keelson-Sequence"

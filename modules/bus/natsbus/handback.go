@@ -24,6 +24,7 @@ func (p *puller) Stop(ctx context.Context) {
 		if c.began.IsZero() {
 			notBegun = append(notBegun, c)
 			c.release()
+			p.away++
 		}
 	}
 	p.mu.Unlock()
@@ -68,11 +69,12 @@ func (p *puller) Close(ctx context.Context) error {
 	p.closed = true
 	p.timer.Stop()
 	p.setBlocked(false)
-	last := p.lastAcked
+	last, unsettled := p.lastAcked, p.away > 0
 	p.mu.Unlock()
 	if last != "" {
 		p.confirm(ctx, "+ACK", last)
 	}
+	p.consumer.close(ctx, unsettled)
 	return nil
 }
 

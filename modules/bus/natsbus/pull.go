@@ -26,6 +26,7 @@ import (
 // does what is due by the clock, and handback.go stops.
 type puller struct {
 	*intake
+	consumer    *consumer
 	spec        bus.Spec
 	owner       context.Context // of the subscriber's generation
 	pulling     context.Context // ends at Stop
@@ -84,16 +85,18 @@ func limitsOf(config jetstream.ConsumerConfig) pullLimits {
 var errDeleted = errors.New("its consumer was deleted on the server")
 
 func (c *conn) pull(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.Feed, error) {
-	info, err := c.declareConsumer(ctx, spec)
+	consumer, err := c.openConsumer(ctx, spec)
 	if err != nil {
 		return nil, err
 	}
+	info := consumer.latest.Load()
 	p := &puller{
-		intake: &intake{conn: c, inbox: inbox}, spec: spec, owner: ctx, clustered: info.Cluster != nil,
+		intake: &intake{conn: c, inbox: inbox}, consumer: consumer, spec: spec, owner: ctx, clustered: info.Cluster != nil,
 		limits: limitsOf(info.Config), held: map[place]*claim{}, pending: info.NumPending, away: info.NumAckPending,
 	}
 	p.window, p.resumed = p.minWindow(), p.startOver
 	if err := c.try(ctx, c.Timeout, p.open); err != nil {
+		consumer.close(ctx, false)
 		return nil, classify(err)
 	}
 	c.track(p.intake)
@@ -142,6 +145,7 @@ func (p *puller) receive(msg *nats.Msg) {
 	if err != nil {
 		return // it is not from JetStream
 	}
+	own := p.consumer.accepts(msg, meta)
 	now, size := time.Now(), int64(msg.Size())
 	c := &claim{puller: p, place: place{meta.Sequence.Stream, meta.Timestamp.UnixNano()}, msg: msg, attempt: int(meta.NumDelivered), extendedAt: now}
 	m := decode(msg)
@@ -154,7 +158,7 @@ func (p *puller) receive(msg *nats.Msg) {
 	p.pending, p.pendingKnownAt = meta.NumPending, now
 	p.lastSize, p.lastArrival = size, now
 	// After an outage, the server may send again what is still held here.
-	if p.held[c.place] == nil && !p.closed {
+	if own && p.held[c.place] == nil && !p.closed {
 		p.held[c.place] = c
 		p.heldSize += len(msg.Data)
 		if c.attempt > 1 {

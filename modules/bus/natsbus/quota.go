@@ -11,13 +11,11 @@ import (
 // withInfo is call for work that needs a stream's present settings and state.
 func (c *conn) withInfo(ctx context.Context, stream string, f func(context.Context, *link, *jetstream.StreamInfo) error) error {
 	return c.call(ctx, func(ctx context.Context, l *link) error {
-		return permitted(ctx, l, "$JS.API.STREAM.INFO."+stream, func(ctx context.Context) error {
-			found, err := l.JetStream.Stream(ctx, stream)
-			if err != nil {
-				return err
-			}
-			return f(ctx, l, found.CachedInfo())
-		})
+		info, err := c.streams[stream].lookUp(ctx, l)
+		if err != nil {
+			return err
+		}
+		return f(ctx, l, info)
 	})
 }
 
@@ -32,11 +30,7 @@ func (c *conn) storedHere(l *link, info *jetstream.StreamInfo) bool {
 // quotaRoom is how many more bytes the stream can take under the quotas that are known: the
 // account's, and the embedded server's.
 func (c *conn) quotaRoom(ctx context.Context, l *link, info *jetstream.StreamInfo) (int64, error) {
-	var account *jetstream.AccountInfo
-	err := permitted(ctx, l, "$JS.API.INFO", func(ctx context.Context) (err error) {
-		account, err = l.JetStream.AccountInfo(ctx)
-		return err
-	})
+	account, err := accountInfo(ctx, l)
 	if err != nil {
 		return 0, err
 	}

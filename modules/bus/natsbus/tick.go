@@ -67,9 +67,9 @@ func (p *puller) extendDeadlines(now time.Time) {
 
 // check asks the server whether the consumer is still there, and how far behind it is.
 func (p *puller) check(pullsLost bool) {
-	var consumer jetstream.Consumer
+	var info *jetstream.ConsumerInfo
 	err := p.conn.try(p.owner, tryLimit, func(ctx context.Context, l *link) (err error) {
-		consumer, err = l.JetStream.Consumer(ctx, p.spec.Stream, consumerName(p.spec.Name))
+		info, err = consumerInfo(ctx, l, p.spec.Stream, p.consumer.name)
 		return err
 	})
 	if gone(err) {
@@ -80,7 +80,6 @@ func (p *puller) check(pullsLost bool) {
 	p.checking = false
 	now := time.Now()
 	if err == nil {
-		info := consumer.CachedInfo()
 		p.limits = limitsOf(info.Config)
 		p.pending, p.pendingKnownAt = info.NumPending, now
 		p.away, p.awayKnownAt = max(info.NumAckPending-len(p.held), 0), now

@@ -1,0 +1,127 @@
+package natsbus
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+const (
+	reviewEvery = 500 * time.Millisecond
+	// A consumer is read every checkEvery, or less often if that would exceed checksPerSecond
+	// for all of them together.
+	checkEvery      = 3 * time.Second
+	checksPerSecond = 100
+)
+
+// The kinds of lasting problem that a consumer reports.
+const (
+	problemUpdate   = "update"
+	problemSubjects = "subjects"
+	problemRewind   = "rewind"
+	problemPaused   = "paused"
+)
+
+// keepConsumers follows the open consumers until the bus stops. It finds what others have
+// changed, takes out what nobody needs any longer, and counts what MaxAge removes.
+func (c *conn) keepConsumers() {
+	for sleep(c.ctx, reviewEvery) {
+		consumers := c.openConsumers()
+		every := max(checkEvery, time.Duration(len(consumers))*time.Second/checksPerSecond)
+		var checks sync.WaitGroup
+		for _, m := range consumers {
+			if !m.isDue(every) || !c.client.Connected() {
+				continue
+			}
+			select {
+			case c.turns <- struct{}{}:
+				checks.Go(func() {
+					defer func() { <-c.turns }()
+					m.check()
+				})
+			case <-c.ctx.Done():
+			}
+		}
+		checks.Wait()
+	}
+}
+
+// isDue reviews the consumer, and reports whether it should be read from the server now.
+func (m *consumer) isDue(every time.Duration) bool {
+	if !m.mu.TryLock() { // it is opening or closing
+		return false
+	}
+	defer m.mu.Unlock()
+	if m.open.Err() != nil {
+		return false
+	}
+	m.reportPassedOver()
+	view, before := m.conn.roster.view.Load(), m.agreement.text
+	if m.asks.Load() || view.asksAbout(m.declared.declarationKey) {
+		m.review(view)
+		if m.agreement.text != before || !m.agreement.unclaimedSince.IsZero() && !m.target(view).equal(m.currentTerms()) {
+			return true
+		}
+	}
+	if maxAge := m.stream.maxAge(); maxAge > 0 {
+		if !m.expiry.resumed {
+			return true
+		}
+		every = min(every, maxAge/3)
+	}
+	return m.checkSoon.Load() || time.Since(m.checked) >= every
+}
+
+// check reads the consumer and acts on what it finds. It leaves an outage, and a consumer that
+// is gone, to the puller.
+func (m *consumer) check() {
+	if !m.mu.TryLock() {
+		return
+	}
+	defer m.mu.Unlock()
+	if m.open.Err() != nil {
+		return
+	}
+	ctx := m.open
+	m.checked = time.Now()
+	m.checkSoon.Store(false)
+
+	err := m.conn.try(ctx, tryLimit, m.inspect)
+	if view := m.conn.roster.view.Load(); err == nil && m.needsUpdate(view) {
+		limited, cancel := m.conn.bounded(ctx)
+		defer cancel()
+		err = m.conn.lock.change(limited, m.update)
+	}
+	m.review(m.conn.roster.view.Load())
+	switch {
+	case err == nil:
+		m.conn.Problem(m.spec.Name, problemUpdate, "")
+	case !temporary(err) && !gone(err) && !errors.Is(err, errUnreadable):
+		m.conn.Problem(m.spec.Name, problemUpdate, "its consumer cannot be checked or updated: "+err.Error())
+		m.agreement.unclaimedSince = time.Time{} // spaces the tries
+	}
+}
+
+func (m *consumer) inspect(ctx context.Context, l *link) error {
+	streamBefore := m.stream.latest.Load()
+	info, err := consumerInfo(ctx, l, m.spec.Stream, m.name)
+	if err != nil {
+		return err
+	}
+	m.latest.Store(info)
+	m.conn.Problem(m.spec.Name, problemPaused, describePause(info))
+	if m.stream.isWorkQueue() {
+		m.checkWorkQueue(ctx, l, info, streamBefore.State.LastSeq)
+	}
+	return m.checkExpiry(ctx, l, info, streamBefore)
+}
+
+func describePause(info *jetstream.ConsumerInfo) string {
+	if !info.Paused || info.Config.PauseUntil == nil {
+		return ""
+	}
+	return "its consumer is paused on the server until " + info.Config.PauseUntil.Format(time.RFC3339)
+}
