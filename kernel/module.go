@@ -19,7 +19,7 @@ import (
 
 // Module runs every hook and every [Service] of an fx application on a
 // [*lifecycle.Controller]. It provides that, its [*probes.Registry], the
-// [*config.Store], a [Logger] and the [LogLevel]. It belongs at the top level of
+// [*config.Store], the [*Reloader], a [Logger] and the [LogLevel]. It belongs at the top level of
 // the options: inside an fx.Module, it sees only the hooks of that module.
 //
 // It reads no flags or environment and takes no signals. It provides no
@@ -56,9 +56,10 @@ type core struct {
 	replacements replacements
 	logs         logs
 
-	edits  []settings.Edit // in the order written
-	store  *configuration
-	config ownConfig
+	edits    []settings.Edit // in the order written
+	store    *configuration
+	config   ownConfig
+	reloader *Reloader
 }
 
 type coreParams struct {
@@ -81,6 +82,7 @@ type basics struct {
 	Probes     *probes.Registry
 	Store      *config.Store
 	Reader     *settings.Reader // for kerneltest
+	Reloader   *Reloader
 	Level      LogLevel
 }
 
@@ -115,7 +117,8 @@ func newBasics(p basicsParams) (basics, error) {
 	if err := k.logs.configure(k.config.log); err != nil {
 		return basics{}, err
 	}
-	return basics{Controller: k.controller, Probes: k.controller.Probes(), Store: k.store.public(), Reader: k.store.reader, Level: k.logs.level}, nil
+	k.reloader = newReloader(k)
+	return basics{Controller: k.controller, Probes: k.controller.Probes(), Store: k.store.public(), Reader: k.store.reader, Reloader: k.reloader, Level: k.logs.level}, nil
 }
 
 // takeOver decorates fx.Lifecycle. The program's hooks go to the controller, and fx is

@@ -115,7 +115,7 @@ func (r *origins) lookUp(v reflect.Value) (from []*origin, known bool) {
 		return nil, true
 	}
 	switch value := v.Interface().(type) {
-	case *lifecycle.Controller, *probes.Registry, *config.Store, LogLevel, Name, fx.Shutdowner:
+	case *lifecycle.Controller, *probes.Registry, *config.Store, *Reloader, LogLevel, Name, fx.Shutdowner:
 		return nil, true
 	case Logger, *zap.Logger, *slog.Logger:
 		if r.logger != nil {

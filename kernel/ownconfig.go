@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/kernel/internal/live"
+	"github.com/keelson/keelson/kernel/internal/settings"
 	"github.com/keelson/keelson/lifecycle"
 )
 
@@ -14,6 +16,7 @@ func ownSections() []section {
 	return []section{
 		{"start", startConfig{Timeout: lifecycle.DefaultStartLimit}},
 		{"stop", stopConfig{Timeout: lifecycle.DefaultStopLimit, DrainDelay: 5 * time.Second}},
+		{"reload", reloadConfig{Timeout: 20 * time.Second}},
 		{"log", logConfig{Level: "info", Format: "auto"}},
 	}
 }
@@ -36,6 +39,12 @@ func (c stopConfig) Validate() error {
 	return positive("stop.timeout", c.Timeout)
 }
 
+type reloadConfig struct {
+	Timeout time.Duration `help:"how long a service has to come up on new values; start.timeout also applies"`
+}
+
+func (c reloadConfig) Validate() error { return positive("reload.timeout", c.Timeout) }
+
 func positive(key string, d time.Duration) error {
 	if d <= 0 {
 		return fmt.Errorf("%s must be positive, and is %v", key, d)
@@ -45,14 +54,15 @@ func positive(key string, d time.Duration) error {
 
 type logConfig struct {
 	Level  string `oneof:"debug info warn error" help:"least level to log"`
-	Format string `oneof:"auto console json" help:"auto is console on a terminal, and JSON otherwise"`
+	Format string `live:"false" oneof:"auto console json" help:"auto is console on a terminal, and JSON otherwise"`
 }
 
 // ownConfig is the kernel's own sections.
 type ownConfig struct {
-	start startConfig
-	stop  stopConfig
-	log   logConfig
+	start  startConfig
+	stop   stopConfig
+	log    logConfig
+	reload reloadConfig
 }
 
 // read loads the configuration, unless Main has already, and takes the kernel's sections
@@ -61,14 +71,17 @@ func (c *ownConfig) read(store *configuration) error {
 	if err := store.load(); err != nil {
 		return err
 	}
-	return c.decode(store.public())
+	return c.decode(store.initial)
 }
 
-func (c *ownConfig) decode(store *config.Store) error {
-	var errs [3]error
+func (c *ownConfig) decode(values *settings.Values) error {
+	store := new(config.Store)
+	(*live.Store)(store).Init(values)
+	var errs [4]error
 	c.start, errs[0] = config.Decode[startConfig](store, "start")
 	c.stop, errs[1] = config.Decode[stopConfig](store, "stop")
 	c.log, errs[2] = config.Decode[logConfig](store, "log")
+	c.reload, errs[3] = config.Decode[reloadConfig](store, "reload")
 	if store.IsSet("stop.drain-delay") && c.stop.DrainDelay >= c.stop.Timeout {
 		return fmt.Errorf("stop.drain-delay (%v) must be shorter than stop.timeout (%v), which includes it", c.stop.DrainDelay, c.stop.Timeout)
 	}

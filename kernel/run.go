@@ -53,6 +53,7 @@ func (k *core) start(ctx context.Context) error {
 		k.logs.flush()
 		return err
 	}
+	k.reloader.start(log.Logger, notice.begun)
 	notice.startSucceeded()
 	return nil
 }
@@ -61,6 +62,7 @@ func (k *core) start(ctx context.Context) error {
 func (k *core) stop(ctx context.Context) error {
 	k.logsStopping()
 	defer k.logs.flush()
+	defer k.reloader.stop()
 	_, limit := k.limits()
 	k.controller.SetStopLimit(k.raisedByCaller(ctx, "stop.timeout", limit))
 	return k.hooks.Stop(ctx)

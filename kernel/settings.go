@@ -162,7 +162,7 @@ func (c *configuration) load() error {
 		return err
 	}
 	c.initial = values
-	c.inForce.Replace(values)
+	c.inForce.Init(values)
 	return nil
 }
 

@@ -3,9 +3,12 @@
 package live
 
 import (
+	"maps"
 	"reflect"
 	"sync"
 	"sync/atomic"
+
+	"github.com/keelson/keelson/lifecycle"
 )
 
 // Values is the configuration at one moment.
@@ -28,19 +31,21 @@ type Store struct {
 	values   Values
 	sections map[SectionID]*Section // those that are followed
 	settled  chan struct{}          // nil unless a reload is under way
+	readers  map[lifecycle.Ref]*reader
+	pruneAt  int // how many readers there must be before those that are gone are dropped
 }
 
 // Section holds the struct of one section.
 type Section struct {
-	store *Store
+	store *Store // nil if the section is fixed
 	// Each version of the struct has an address of its own, which identifies it.
-	version atomic.Pointer[any]
+	current atomic.Pointer[any]
 }
 
 // Fixed returns a section that always holds value.
 func Fixed(value any) *Section {
-	section := &Section{store: &Store{}}
-	section.version.Store(&value)
+	section := &Section{}
+	section.current.Store(&value)
 	return section
 }
 
@@ -51,31 +56,75 @@ func (s *Store) Values() Values {
 	return s.values
 }
 
-// Replace puts other values in force.
-func (s *Store) Replace(values Values) {
+// Init gives the store its first values.
+func (s *Store) Init(values Values) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.values = values
+	s.values, s.sections, s.readers = values, map[SectionID]*Section{}, map[lifecycle.Ref]*reader{}
 }
 
 // Follow returns a section that is defined, and keeps it in step with the values in force.
 func (s *Store) Follow(id SectionID) *Section {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.sections == nil {
-		s.sections = map[SectionID]*Section{}
+	if s.sections[id] == nil {
+		value, _ := s.values.Section(id)
+		s.sections[id] = &Section{store: s}
+		s.sections[id].current.Store(&value)
 	}
-	value, _ := s.values.Section(id)
-	s.sections[id] = &Section{store: s}
-	s.sections[id].version.Store(&value)
 	return s.sections[id]
 }
 
-func (s *Store) settledChannel() <-chan struct{} {
+// Version is a set of values, with the struct of each section that is followed.
+type Version struct {
+	values  Values
+	structs map[*Section]*any
+}
+
+// Version returns what is in force.
+func (s *Store) Version() Version {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.settled != nil {
-		return s.settled
+	version := Version{values: s.values, structs: map[*Section]*any{}}
+	for _, section := range s.sections {
+		version.structs[section] = section.current.Load()
+	}
+	return version
+}
+
+// Next returns a version with other values, which differ from base only in the given
+// sections. Those must be followed.
+func (s *Store) Next(base Version, values Values, changed []SectionID) Version {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	next := Version{values: values, structs: maps.Clone(base.structs)}
+	for _, id := range changed {
+		value, _ := values.Section(id)
+		next.structs[s.sections[id]] = &value
+	}
+	return next
+}
+
+// Unsettle marks a reload as under way, until settle is called.
+func (s *Store) Unsettle() (settle func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.settled = make(chan struct{})
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		close(s.settled)
+		s.settled = nil
+	}
+}
+
+func (s *Section) settled() <-chan struct{} {
+	if s.store != nil {
+		s.store.mu.Lock()
+		defer s.store.mu.Unlock()
+		if s.store.settled != nil {
+			return s.store.settled
+		}
 	}
 	closed := make(chan struct{})
 	close(closed)

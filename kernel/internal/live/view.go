@@ -1,6 +1,9 @@
 package live
 
-import "context"
+import (
+	"context"
+	"reflect"
+)
 
 // View is a section as a T: its whole struct, or something derived from that.
 type View[T any] struct {
@@ -25,10 +28,14 @@ func (v *View[T]) of(value any) T {
 }
 
 // Current returns the value in force.
-func (v *View[T]) Current() T { return v.of(*v.section.version.Load()) }
+func (v *View[T]) Current() T { return v.of(*v.section.current.Load()) }
 
 // Get returns the value in force, and records that the service of ctx depends on it.
-func (v *View[T]) Get(_ context.Context) T { return v.Current() }
+func (v *View[T]) Get(ctx context.Context) T { return v.of(*v.section.read(ctx, v)) }
+
+func (v *View[T]) differs(a, b *any) bool {
+	return a != b && (v.derive == nil || !reflect.DeepEqual(v.derive(*a), v.derive(*b)))
+}
 
 // Settled returns a channel that is closed when no reload is under way.
-func (v *View[T]) Settled() <-chan struct{} { return v.section.store.settledChannel() }
+func (v *View[T]) Settled() <-chan struct{} { return v.section.settled() }
