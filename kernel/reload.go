@@ -107,8 +107,9 @@ func (r *Reloader) request() *reloadRequest {
 	return request
 }
 
-// start begins to reload, once the program has started, until stopping is closed.
-func (r *Reloader) start(log *zap.Logger, stopping <-chan struct{}) {
+// start begins to reload, once the program has started, until it begins to stop.
+func (r *Reloader) start(log *zap.Logger) {
+	stopping := r.core.controller.Stopping()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	ended := make(chan struct{})

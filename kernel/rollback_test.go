@@ -41,7 +41,7 @@ func TestIfTheSecondReaderDoesNotWorkBothReturnToTheOldValues(t *testing.T) {
 
 func TestAReaderWhoseCheckStopsPassingRefusesTheValues(t *testing.T) {
 	reloadTest(t, func(t *testing.T, r *reloadRig) {
-		ping := lifecycle.WithCheck(probes.Check{Name: "ping", Run: func(context.Context) error {
+		ping := lifecycle.Checks(probes.Check{Name: "ping", Run: func(context.Context) error {
 			if r.live.Current().Word == "bad" {
 				return errBoom
 			}
@@ -57,7 +57,7 @@ func TestAReaderWhoseCheckStopsPassingRefusesTheValues(t *testing.T) {
 // Every replica sees a change at about the same moment, so none may turn unready for it.
 func TestAReplicaStaysReadyWhileASlowServiceRestarts(t *testing.T) {
 	reloadTest(t, func(t *testing.T, r *reloadRig) {
-		r.start(r.reader("slow", takes(10*time.Second)))
+		r.start(r.reader("slow", comesUpAfter(10*time.Second)))
 		r.edit("app.yaml", "shop: {word: two}")
 		expect(t, r.controller.Probes().Report(probes.Readiness).Status, probes.Degraded)
 		settled := r.live.Settled()
@@ -76,7 +76,7 @@ func TestAReplicaStaysReadyWhileASlowServiceRestarts(t *testing.T) {
 	})
 }
 
-func takes(d time.Duration) behavior {
+func comesUpAfter(d time.Duration) behavior {
 	return func(ctx context.Context, _ shopConfig, ready func()) error {
 		select {
 		case <-time.After(d):
@@ -158,7 +158,7 @@ func TestValuesOnWhichAServiceKeepsFailingLaterAreTakenBack(t *testing.T) {
 
 func TestRequestsDuringAReloadShareTheNextOne(t *testing.T) {
 	reloadTest(t, func(t *testing.T, r *reloadRig) {
-		r.start(r.reader("a", takes(100*time.Millisecond)))
+		r.start(r.reader("a", comesUpAfter(100*time.Millisecond)))
 		r.write("app.yaml", "shop: {word: two}")
 		changed := r.reloader.Changed()
 		r.reloader.Request()

@@ -53,7 +53,7 @@ func (k *core) start(ctx context.Context) error {
 		k.logs.flush()
 		return err
 	}
-	k.reloader.start(log.Logger, notice.begun)
+	k.reloader.start(log.Logger)
 	notice.startSucceeded()
 	return nil
 }

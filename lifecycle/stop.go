@@ -73,6 +73,17 @@ func (c *Controller) Wait() Outcome {
 	return cy.outcome
 }
 
+// Stopping returns a channel that is closed when a controller that has been started begins
+// to stop, by any means. It is nil before the first start.
+func (c *Controller) Stopping() <-chan struct{} {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.scope == nil {
+		return nil
+	}
+	return c.scope.stopping
+}
+
 func (c *Controller) requestStop(cause error) { c.beginStop(cause, 0, c.settings.onStop) }
 
 // failProgram stops the program because of a failure. The first failure goes into the
