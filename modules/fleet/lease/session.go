@@ -1,0 +1,149 @@
+package lease
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"os"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/fleet/internal/bucket"
+)
+
+// session is one unbroken run of this replica's heartbeats. Its leases end with it.
+type session struct {
+	id  string
+	ctx context.Context
+	end context.CancelCauseFunc
+}
+
+// keepSessions begins a new session whenever the last is lost, until ctx ends.
+func (c *Client) keepSessions(ctx context.Context) {
+	host, _ := os.Hostname()                                                              // only for people to read
+	value, _ := json.Marshal(Replica{Host: host, PID: os.Getpid(), Duration: c.duration}) // these always encode
+	for {
+		s := &session{id: rand.Text()}
+		s.ctx, s.end = context.WithCancelCause(context.Background())
+		err := c.sendHeartbeats(ctx, s, string(value))
+		s.end(ErrLost)
+		began := c.setSession(nil, err) == s
+		if ctx.Err() != nil {
+			c.leave(lifecycle.StopContext(ctx), s)
+			return
+		}
+		if began {
+			c.log.Warn("this replica has lost its leases", zap.Error(err))
+		}
+		sleep(ctx, c.retryWait())
+	}
+}
+
+// sendHeartbeats returns when ctx ends or the session is lost, with the latest error.
+func (c *Client) sendHeartbeats(ctx context.Context, s *session, value string) error {
+	key, sentAt := replicaPrefix+s.id, time.Now()
+	revision, err := c.swap(ctx, key, value, 0)
+	if err != nil {
+		return err
+	}
+	// The others start their clocks after the write, so counting from before it is safe.
+	validUntil := sentAt.Add(validity(c.duration))
+	lose := time.AfterFunc(time.Until(validUntil), func() { s.end(ErrLost) })
+	defer lose.Stop()
+	c.setSession(s, nil)
+
+	wait := heartbeatInterval(c.duration)
+	for {
+		select {
+		case <-time.After(wait):
+		case <-s.ctx.Done():
+		case <-ctx.Done():
+		}
+		sentAt = time.Now()
+		// After a pause of the process, this goroutine may wake before the timer does.
+		if ctx.Err() != nil || s.ctx.Err() != nil || sentAt.After(validUntil) {
+			return errors.Join(errNoHeartbeat, err)
+		}
+		var written uint64
+		written, err = c.swap(ctx, key, value, revision)
+		wait = c.retryWait()
+		switch {
+		case err == nil:
+			revision, validUntil = written, sentAt.Add(validity(c.duration))
+			lose.Reset(time.Until(validUntil))
+			wait = heartbeatInterval(c.duration) - time.Since(sentAt)
+		case errors.Is(err, bucket.ErrConflict):
+			// Only this session writes a value there, so that is a heartbeat whose answer was lost.
+			stored := c.store.Entry(key)
+			if stored.Value == "" {
+				return errEndedByAnother
+			}
+			if stored.Revision > revision {
+				revision, wait = stored.Revision, 0
+			}
+		}
+	}
+}
+
+var (
+	errNoHeartbeat    = errors.New("no heartbeat was confirmed in time")
+	errEndedByAnother = errors.New("another replica took this one for dead")
+)
+
+// setSession returns the session that it replaces.
+func (c *Client) setSession(s *session, problem error) *session {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	old := c.session
+	c.session, c.problem = s, problem
+	if old != s {
+		c.wakeAll()
+	}
+	return old
+}
+
+// leave ends the heartbeat at a stop, so that the others need not wait for it to expire. It
+// does so only if every lease has been released, since work may still run under any other.
+func (c *Client) leave(ctx context.Context, s *session) {
+	ctx, cancel := context.WithTimeout(ctx, c.Grace())
+	defer cancel()
+	if !c.awaitReleases(ctx) || !c.store.Connected() {
+		return
+	}
+	// A heartbeat that the stop interrupted may have been stored, so try twice.
+	for range 2 {
+		stored := c.store.Entry(replicaPrefix + s.id)
+		if _, err := c.swap(ctx, stored.Key, "", stored.Revision); !errors.Is(err, bucket.ErrConflict) {
+			return
+		}
+	}
+}
+
+// awaitReleases reports whether every lease was released before ctx ended.
+func (c *Client) awaitReleases(ctx context.Context) bool {
+	for {
+		var released <-chan struct{}
+		c.mu.Lock()
+		for key := range c.inUse {
+			if strings.HasPrefix(key, leasePrefix) {
+				released = c.waitFor(key)
+				break
+			}
+		}
+		woken := c.replicasChanged
+		c.mu.Unlock()
+		if released == nil {
+			return true
+		}
+		select {
+		case <-released:
+		case <-woken:
+		case <-ctx.Done():
+			return false
+		}
+	}
+}
