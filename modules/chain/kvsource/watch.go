@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -17,7 +16,8 @@ import (
 
 const (
 	// A watch that has been quiet for checkEvery asks the broker whether it still
-	// exists, and is lost unless it is told so within checkTimeout.
+	// exists, and is lost unless it is told so within checkTimeout. Quiet or not, it
+	// looks that often for keys that have vanished.
 	checkEvery   = time.Second
 	checkTimeout = 3 * time.Second
 
@@ -35,6 +35,7 @@ var (
 // made anew at the old one's revision.
 type watch struct {
 	consumer jetstream.Consumer
+	keys     *keys
 	feed     *chain.Feed[Entry]
 	swept    bool
 	received uint64
@@ -43,19 +44,28 @@ type watch struct {
 
 // watch is one sweep and what follows it. It returns nil when another is wanted.
 func (s *Source) watch(ctx context.Context, conn *natsclient.Conn, feed *chain.Feed[Entry]) error {
-	stream := "KV_" + s.config.Bucket
-	consumer, err := conn.JetStream.CreateConsumer(ctx, stream, jetstream.ConsumerConfig{
-		FilterSubject:     "$KV.*." + s.config.Keys, // a mirror has its origin's subjects
+	stream, err := conn.JetStream.Stream(ctx, s.streamName())
+	if err != nil {
+		return err
+	}
+	// The filter leaves the bucket's name open, because a mirror has its origin's subjects.
+	known := &keys{stream: stream, filter: "$KV.*." + s.config.Keys, all: s.config.Keys == ">", seen: map[string]bool{}}
+	expiry := cmp.Or(stream.CachedInfo().Config.ConsumerLimits.InactiveThreshold, time.Minute)
+	if known.awaited, err = known.list(ctx); err != nil {
+		return err
+	}
+	consumer, err := stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
+		FilterSubject:     known.filter,
 		DeliverPolicy:     jetstream.DeliverLastPerSubjectPolicy,
 		AckPolicy:         jetstream.AckNonePolicy,
 		MemoryStorage:     true,
 		Replicas:          1,
-		InactiveThreshold: time.Minute,
+		InactiveThreshold: min(expiry, time.Minute),
 	})
 	if err != nil {
 		return err
 	}
-	w := &watch{consumer: consumer, feed: feed}
+	w := &watch{consumer: consumer, keys: known, feed: feed}
 	err = w.follow(ctx, max(prefetchBytes, 2*int(conn.NATS.MaxPayload())))
 
 	// A consumer that is left behind expires. That of a lost watch is, since to wait for
@@ -63,7 +73,7 @@ func (s *Source) watch(ctx context.Context, conn *natsclient.Conn, feed *chain.F
 	if err == nil || errors.Is(err, context.Canceled) && !errors.Is(context.Cause(ctx), natsclient.ErrDisconnected) {
 		tidy, cancel := context.WithTimeout(lifecycle.StopContext(ctx), checkEvery)
 		defer cancel()
-		_ = conn.JetStream.DeleteConsumer(tidy, stream, consumer.CachedInfo().Name)
+		_ = stream.DeleteConsumer(tidy, consumer.CachedInfo().Name)
 	}
 	return err
 }
@@ -78,8 +88,9 @@ func (w *watch) follow(ctx context.Context, fetchBytes int) error {
 		case <-ctx.Done(): // the next sweep has it
 		}
 	}
+	batch := min(cmp.Or(w.consumer.CachedInfo().Config.MaxRequestBatch, prefetch), prefetch) // the broker may set a limit
 	// Not Messages, whose buffer has no room for the broker's statuses beside a full batch.
-	consuming, err := w.consumer.Consume(deliver, jetstream.PullMaxMessagesWithBytesLimit(prefetch, fetchBytes),
+	consuming, err := w.consumer.Consume(deliver, jetstream.PullMaxMessagesWithBytesLimit(batch, fetchBytes),
 		jetstream.ConsumeErrHandler(func(_ jetstream.ConsumeContext, err error) { end(fmt.Errorf("%w: %w", errEnded, err)) }))
 	if err != nil {
 		return err
@@ -88,7 +99,11 @@ func (w *watch) follow(ctx context.Context, fetchBytes int) error {
 
 	cooled := w.feed.Cooled()
 	w.feed.Raise(chain.Connected)
-	w.note(w.consumer.CachedInfo().NumPending)
+	if err := w.notePending(ctx, w.consumer.CachedInfo().NumPending); err != nil {
+		return err
+	}
+	compare := time.NewTicker(checkEvery)
+	defer compare.Stop()
 	quiet := time.NewTimer(checkEvery)
 	defer quiet.Stop()
 	for {
@@ -96,8 +111,12 @@ func (w *watch) follow(ctx context.Context, fetchBytes int) error {
 		select {
 		case m := <-arrived:
 			err = w.emit(ctx, m)
+			quiet.Reset(checkEvery)
 		case <-quiet.C:
 			err = w.check(ctx)
+			quiet.Reset(checkEvery)
+		case <-compare.C:
+			err = w.emitVanished(ctx)
 		case <-cooled:
 			return nil
 		case <-ctx.Done():
@@ -108,7 +127,6 @@ func (w *watch) follow(ctx context.Context, fetchBytes int) error {
 		if err := cmp.Or(ctx.Err(), err); err != nil {
 			return err
 		}
-		quiet.Reset(checkEvery)
 	}
 }
 
@@ -117,17 +135,28 @@ func (w *watch) emit(ctx context.Context, m jetstream.Msg) error {
 	if err != nil {
 		return err
 	}
-	if w.received++; meta.Sequence.Consumer != w.received {
+	w.received++
+	if meta.Sequence.Consumer != w.received {
 		return errGap
 	}
-	_, key, _ := strings.Cut(strings.TrimPrefix(m.Subject(), "$KV."), ".")
 	operation := m.Headers().Get("KV-Operation")
-	err = w.feed.Emit(ctx, Entry{
-		Key: key, Value: m.Data(), Revision: meta.Sequence.Stream, Time: meta.Timestamp,
+	entry := Entry{
+		Key: keyOf(m.Subject()), Value: m.Data(), Revision: meta.Sequence.Stream, Time: meta.Timestamp,
 		Deleted: operation == "DEL" || operation == "PURGE" || m.Headers().Get(jetstream.MarkerReasonHeader) != "",
-	})
-	if err == nil {
-		w.note(meta.NumPending)
+	}
+	w.keys.note(m.Subject(), entry)
+	if err := w.feed.Emit(ctx, entry); err != nil {
+		return err
+	}
+	return w.notePending(ctx, meta.NumPending)
+}
+
+func (w *watch) emitVanished(ctx context.Context) error {
+	entries, err := w.keys.vanished(ctx)
+	for _, entry := range entries {
+		if err := w.feed.Emit(ctx, entry); err != nil {
+			return err
+		}
 	}
 	return err
 }
@@ -138,23 +167,29 @@ func (w *watch) check(ctx context.Context) error {
 	if w.received < w.sent {
 		return errGap
 	}
-	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	brief, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	info, err := w.consumer.Info(ctx)
+	info, err := w.consumer.Info(brief)
 	if err != nil {
 		return fmt.Errorf("checking the watch: %w", err)
 	}
-	if w.sent = info.Delivered.Consumer; w.sent == w.received {
-		w.note(info.NumPending)
+	w.sent = info.Delivered.Consumer
+	if w.sent != w.received {
+		return nil
 	}
-	return nil
+	return w.notePending(ctx, info.NumPending)
 }
 
-// note ends the sweep once nothing is pending. To count the entries that there were at
+// notePending ends the sweep once nothing is pending. To count the entries that there were at
 // the start would not do, since one that is overwritten meanwhile moves to the end.
-func (w *watch) note(pending uint64) {
-	if pending == 0 && !w.swept {
-		w.swept = true
-		w.feed.Raise(chain.Swept)
+func (w *watch) notePending(ctx context.Context, pending uint64) error {
+	if pending > 0 || w.swept {
+		return nil
 	}
+	if err := w.keys.checkSweep(ctx); err != nil {
+		return err
+	}
+	w.swept = true
+	w.feed.Raise(chain.Swept)
+	return nil
 }
