@@ -1,6 +1,7 @@
 package main
 
 import (
+	"archive/zip"
 	"bufio"
 	"encoding/json"
 	"io"
@@ -187,6 +188,16 @@ func (b *broker) stop() {
 		s.Shutdown()
 		s.WaitForShutdown()
 	}
+}
+
+// keptStore unpacks a store that the first release wrote.
+func keptStore(t *testing.T) string {
+	archive, err := zip.OpenReader("testdata/format-1.zip")
+	must(t, err)
+	defer archive.Close()
+	dir := t.TempDir()
+	must(t, os.CopyFS(dir, archive))
+	return dir
 }
 
 func put(t *testing.T, kv jetstream.KeyValue, key, value string) {

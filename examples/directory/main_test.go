@@ -83,6 +83,15 @@ func TestItRunsOnItsOwnServerWithProfilingOff(t *testing.T) {
 	must(t, err)
 }
 
+func TestAStoreOfTheFirstReleaseOpensWhole(t *testing.T) {
+	t.Parallel()
+	p := launch(t, "--nats.store-dir="+keptStore(t))
+	p.await(p.Ops+"/ready", 200, `{"status":"ok"}`)
+	p.expect(p.HTTP+"/entries/greeting", 200, "hello")
+	p.expect(p.HTTP+"/entries/changed", 200, "second")
+	p.expect(p.HTTP+"/entries/deleted", 404, "")
+}
+
 func TestGoToolPprofReadsAProfileLongerThanTheWriteTimeout(t *testing.T) {
 	t.Parallel()
 	p := launch(t, "--ops.pprof", "--ops.write-timeout=1s")

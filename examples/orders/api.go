@@ -119,6 +119,8 @@ func toStatus(err error) error {
 		return status.FromContextError(err).Err()
 	case errors.Is(err, bus.ErrFull):
 		return status.Error(codes.ResourceExhausted, "the store is full, so nothing was changed")
+	case isRefusal(err): // the program's own permissions are wrong, and not the caller's
+		return status.Error(codes.Internal, err.Error())
 	}
 	return status.Error(codes.Unavailable, err.Error())
 }

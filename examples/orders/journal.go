@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -30,35 +31,66 @@ type entry struct {
 
 // first returns a subject's first entry, or nil if it has none.
 func (j *journal) first(ctx context.Context, stream, subject string) (*entry, error) {
-	return j.get(ctx, stream, map[string]string{"next_by_subj": subject})
+	return j.get(ctx, stream, "next_by_subj", subject)
 }
 
 // last returns a subject's last entry, or nil if it has none.
 func (j *journal) last(ctx context.Context, stream, subject string) (*entry, error) {
-	return j.get(ctx, stream, map[string]string{"last_by_subj": subject})
+	return j.get(ctx, stream, "last_by_subj", subject)
 }
 
 // get asks the stream's leader, so it sees whatever any replica of the program has been
 // told is stored. The getters of nats.go may ask a follower that lags.
-func (j *journal) get(ctx context.Context, stream string, query map[string]string) (*entry, error) {
+func (j *journal) get(ctx context.Context, stream, position, subject string) (*entry, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
+	e, err := j.read(ctx, stream, position, subject)
+	if e != nil || err != nil {
+		return e, err
+	}
+	// The broker also says "no message found" when it fails to read one. Its count of a
+	// subject's messages comes from memory, and so can tell the two apart.
+	var info struct{ State jetstream.StreamState }
+	if err := j.ask(ctx, "STREAM.INFO", stream, map[string]string{"subjects_filter": subject}, &info); err != nil {
+		return nil, brokerError(stream, err)
+	}
+	if info.State.Subjects[subject] == 0 {
+		return nil, nil
+	}
+	e, err = j.read(ctx, stream, position, subject) // it may have been stored just now
+	if e == nil && err == nil {
+		err = brokerError(stream, fmt.Errorf("the broker has a message on %s, and could not read it", subject))
+	}
+	return e, err
+}
+
+// read returns nil if the broker finds no entry.
+func (j *journal) read(ctx context.Context, stream, position, subject string) (*entry, error) {
+	var answer struct{ Message *entry }
+	err := j.ask(ctx, "STREAM.MSG.GET", stream, map[string]string{position: subject}, &answer)
+	if errors.Is(err, jetstream.ErrMsgNotFound) {
+		return nil, nil
+	}
+	return answer.Message, brokerError(stream, err)
+}
+
+// ask makes a request of the JetStream API, and decodes the answer.
+func (j *journal) ask(ctx context.Context, operation, stream string, query map[string]string, answer any) error {
 	request, _ := json.Marshal(query) // strings always encode
-	var answer struct {
-		Message *entry              `json:"message"`
-		Error   *jetstream.APIError `json:"error"`
-	}
-	err := j.client.Use(ctx, func(conn *natsclient.Conn) error {
-		m, err := conn.NATS.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream, request)
-		if err != nil {
-			return err
-		}
-		return json.Unmarshal(m.Data, &answer)
+	return j.client.Use(ctx, func(conn *natsclient.Conn) error {
+		subject := conn.APIPrefix() + operation + "." + stream
+		return conn.WhilePermitted(ctx, natsclient.Needs{Publish: []string{subject}}, func(ctx context.Context) error {
+			m, err := conn.NATS.RequestWithContext(ctx, subject, request)
+			if err != nil {
+				return err
+			}
+			var failure struct{ Error *jetstream.APIError }
+			if json.Unmarshal(m.Data, &failure) == nil && failure.Error != nil {
+				return failure.Error
+			}
+			return json.Unmarshal(m.Data, answer)
+		})
 	})
-	if err == nil && answer.Error != nil && answer.Error.ErrorCode != jetstream.JSErrCodeMessageNotFound {
-		err = answer.Error
-	}
-	return answer.Message, unavailable(stream, err)
 }
 
 // follow gives each the entries of a subject, in order, from the point that start names.
@@ -66,35 +98,51 @@ func (j *journal) get(ctx context.Context, stream string, query map[string]strin
 // and fails rather than skip an entry.
 func (j *journal) follow(ctx context.Context, stream, subject string, start jetstream.DeliverPolicy, current func() error, each func(entry) error) error {
 	return j.client.WhileConnected(ctx, func(ctx context.Context, conn *natsclient.Conn) error {
-		consumer, err := openCursor(ctx, conn.JetStream, stream, subject, start)
+		create := natsclient.Needs{Publish: []string{"$JS.API.CONSUMER.CREATE." + stream + ".*." + subject}}
+		var cursor jetstream.Consumer
+		err := conn.WhilePermitted(ctx, create, func(ctx context.Context) (err error) {
+			cursor, err = openCursor(ctx, conn.JetStream, stream, subject, start)
+			return err
+		})
 		if err != nil {
-			return unavailable(stream, err)
+			return brokerError(stream, err)
 		}
-		// The default of 500 would hold 32 MiB of large items for a watcher that has stalled.
-		messages, err := consumer.Messages(jetstream.PullMaxMessages(64), jetstream.PullHeartbeat(patience/2))
-		if err != nil {
-			return unavailable(stream, err)
-		}
-		defer messages.Stop()
-		for given := uint64(0); ; given++ {
-			if given == consumer.CachedInfo().NumPending {
-				if err := current(); err != nil {
-					return err
-				}
-			}
-			m, err := messages.Next(jetstream.NextContext(ctx))
-			if err != nil {
-				return unavailable(stream, err)
-			}
-			meta, err := m.Metadata()
-			if err != nil || meta.Sequence.Consumer != given+1 {
-				return unavailable(stream, errors.New("an entry was lost on the way"))
-			}
-			if err := each(entry{m.Subject(), meta.Sequence.Stream, m.Data()}); err != nil {
+		pull := natsclient.Needs{Inbox: true, Publish: []string{"$JS.API.CONSUMER.MSG.NEXT." + stream + "." + cursor.CachedInfo().Name}}
+		return conn.WhilePermitted(ctx, pull, func(ctx context.Context) error {
+			return readCursor(ctx, cursor, current, each)
+		})
+	})
+}
+
+func readCursor(ctx context.Context, cursor jetstream.Consumer, current func() error, each func(entry) error) error {
+	// The default of 500 would hold 32 MiB of large items for a watcher that has stalled.
+	// The broker may allow still fewer.
+	const prefetch = 64
+	info := cursor.CachedInfo()
+	batch := min(cmp.Or(info.Config.MaxRequestBatch, prefetch), prefetch)
+	messages, err := cursor.Messages(jetstream.PullMaxMessages(batch), jetstream.PullHeartbeat(patience/2))
+	if err != nil {
+		return brokerError(info.Stream, err)
+	}
+	defer messages.Stop()
+	for given := uint64(0); ; given++ {
+		if given == info.NumPending {
+			if err := current(); err != nil {
 				return err
 			}
 		}
-	})
+		m, err := messages.Next(jetstream.NextContext(ctx))
+		if err != nil {
+			return brokerError(info.Stream, err)
+		}
+		meta, err := m.Metadata()
+		if err != nil || meta.Sequence.Consumer != given+1 {
+			return brokerError(info.Stream, errors.New("an entry was lost on the way"))
+		}
+		if err := each(entry{m.Subject(), meta.Sequence.Stream, m.Data()}); err != nil {
+			return err
+		}
+	}
 }
 
 // openCursor makes a consumer that the server forgets once it is unused. A cluster may
@@ -113,10 +161,16 @@ func openCursor(ctx context.Context, js jetstream.JetStream, stream, subject str
 	}
 }
 
-// unavailable marks an error as the broker's: worth a retry, and no reason to give up.
-func unavailable(stream string, err error) error {
-	if err == nil || errors.Is(err, context.Canceled) {
+// brokerError marks an error as the broker's: worth a retry, and no reason to give up.
+// A refusal is neither, since only an operator can end it.
+func brokerError(stream string, err error) error {
+	if err == nil || isRefusal(err) || errors.Is(err, context.Canceled) {
 		return err
 	}
 	return fmt.Errorf("stream %s is %w: %w", stream, lifecycle.ErrUnavailable, err)
+}
+
+func isRefusal(err error) bool {
+	_, refused := errors.AsType[*natsclient.Refusal](err)
+	return refused
 }

@@ -85,14 +85,18 @@ func (t *tenants) follow(ctx context.Context, ready func()) error {
 	}
 	current := func() error {
 		err := advance(t.subscriptions.Sync(ctx, slices.Collect(maps.Keys(stored))))
-		if stored = nil; err == nil {
+		stored = nil
+		if err == nil {
 			ready()
 		}
 		return err
 	}
-	return t.journal.follow(ctx, tenantsStream.Name, tenantSubject("*"), jetstream.DeliverLastPerSubjectPolicy, current, func(e entry) error {
+	// It reads every change and not only each tenant's last, since the broker leaves out of
+	// those an entry that it fails to read.
+	return t.journal.follow(ctx, tenantsStream.Name, tenantSubject("*"), jetstream.DeliverAllPolicy, current, func(e entry) error {
 		tenant, exists := lastToken(e.Subject), string(e.Data) == added
-		switch sequence = e.Sequence; {
+		sequence = e.Sequence
+		switch {
 		case !namePattern.MatchString(tenant): // not written by this program
 		case stored != nil && exists:
 			stored[tenant] = true
