@@ -141,8 +141,14 @@ func (c *client) watch(tenant string) (next func() (order, bool)) {
 	}
 	lines := json.NewDecoder(response.Body)
 	return func() (order, bool) {
-		var line struct{ Result order }
+		var line struct {
+			Result order
+			Error  json.RawMessage
+		}
 		err := lines.Decode(&line)
+		if line.Error != nil {
+			c.t.Logf("the watch ended with %s", line.Error)
+		}
 		return line.Result, err == nil && line.Result.ID != ""
 	}
 }

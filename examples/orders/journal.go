@@ -132,6 +132,9 @@ func readCursor(ctx context.Context, cursor jetstream.Consumer, current func() e
 			}
 		}
 		m, err := messages.Next(jetstream.NextContext(ctx))
+		for errors.Is(err, jetstream.ErrNoHeartbeat) && hasSentOnly(ctx, cursor, given) {
+			m, err = messages.Next(jetstream.NextContext(ctx))
+		}
 		if err != nil {
 			return brokerError(info.Stream, err)
 		}
@@ -143,6 +146,16 @@ func readCursor(ctx context.Context, cursor jetstream.Consumer, current func() e
 			return err
 		}
 	}
+}
+
+// hasSentOnly reports whether the cursor exists, and has sent no more than was given. Then
+// silence only means that a pull was lost, as the first can be while a cluster is still
+// learning where a new consumer is.
+func hasSentOnly(ctx context.Context, cursor jetstream.Consumer, given uint64) bool {
+	ctx, cancel := context.WithTimeout(ctx, patience/2)
+	defer cancel()
+	info, err := cursor.Info(ctx)
+	return err == nil && info.Delivered.Consumer == given
 }
 
 // openCursor makes a consumer that the server forgets once it is unused. A cluster may

@@ -160,20 +160,32 @@ func TestTheHintsWorkAsPrinted(t *testing.T) {
 	}
 }
 
+func startAll(processes []*process) {
+	for _, p := range processes {
+		p.start()
+	}
+	for _, p := range processes {
+		p.awaitReady()
+	}
+}
+
 // startBrokers runs three natsserver processes as a cluster, which sync as they do by default.
 func startBrokers(t *testing.T) (brokers []*process, url string) {
+	brokers, url = newBrokers(t)
+	startAll(brokers)
+	return brokers, url
+}
+
+// newBrokers are a cluster that tells clients of no address but those that they were given.
+func newBrokers(t *testing.T) (brokers []*process, url string) {
 	routes := []string{freeAddress(t), freeAddress(t), freeAddress(t)}
 	var urls []string
 	for i, route := range routes {
 		listen, file := freeAddress(t), filepath.Join(t.TempDir(), "nats.conf")
-		cluster := fmt.Sprintf(`cluster {name: test, listen: %q, routes: ["nats://%s"]}`, route, strings.Join(routes, `", "nats://`))
+		cluster := fmt.Sprintf(`cluster {name: test, no_advertise: true, listen: %q, routes: ["nats://%s"]}`, route, strings.Join(routes, `", "nats://`))
 		must(t, os.WriteFile(file, []byte(cluster), 0o600))
 		p := newProcess(t, "broker", "--nats.listen", listen, "--nats.store-dir", "store", "--nats.server-name", fmt.Sprint("n", i), "--nats.server-config", file)
-		p.start()
 		brokers, urls = append(brokers, p), append(urls, "nats://"+listen)
-	}
-	for _, p := range brokers {
-		p.awaitReady()
 	}
 	return brokers, strings.Join(urls, ",")
 }

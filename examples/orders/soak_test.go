@@ -19,27 +19,54 @@ import (
 	"github.com/keelson/keelson/examples/orders/orderspb"
 )
 
-// TestSoak runs three replicas on a cluster of three brokers, under load, while it kills,
-// stops and pauses them. KEELSON_SOAK_SEED and KEELSON_SOAK_TIME vary it.
-func TestSoak(t *testing.T) {
+// TestSoakOnACluster runs three replicas on three brokers, under load. It kills, stops and
+// pauses both, cuts the connections between them, and fills the brokers' disks.
+func TestSoakOnACluster(t *testing.T) {
+	seed, length := soakSettings(t)
+	brokers, url := newBrokers(t)
+	var appFaults, brokerFaults []fault
+	for i, p := range brokers {
+		brokerFaults = slices.Concat(brokerFaults, signalFaults(p, i), diskFaults(p, i, "store"))
+	}
+	startAll(brokers)
+	var apps []*process
+	for i := range 3 {
+		network := newNetwork(t, url)
+		p := newProcess(t, "orders", "--nats.url", network.url, "--nats.replicas", "3", "--log.level", "debug")
+		apps, appFaults = append(apps, p), append(slices.Concat(appFaults, signalFaults(p, i)), network.fault(i))
+	}
+	startAll(apps)
+	soak(t, seed, length, url, apps, brokers, [][][]fault{{appFaults}, {brokerFaults}, {appFaults, brokerFaults}, {appFaults, brokerFaults}})
+}
+
+// TestSoakAlone does the same to one process and its embedded server, which has no peer to
+// repair it. The store must not report a loss either.
+func TestSoakAlone(t *testing.T) {
+	seed, length := soakSettings(t)
+	listen := freeAddress(t)
+	p := newProcess(t, "orders", "--nats.listen", listen, "--log.level", "debug")
+	faults := slices.Concat(signalFaults(p, 0), diskFaults(p, 0, "orders-data"))
+	startAll([]*process{p})
+	soak(t, seed, length, listen, []*process{p}, nil, [][][]fault{{faults}})
+}
+
+// soakSettings reads KEELSON_SOAK_SEED and KEELSON_SOAK_TIME.
+func soakSettings(t *testing.T) (seed uint64, length time.Duration) {
 	if os.Getenv("KEELSON_SOAK") != "1" {
 		t.Skip("run by make soak")
 	}
 	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("KEELSON_SOAK_SEED"), "1"), 10, 64)
 	must(t, err)
-	length, err := time.ParseDuration(cmp.Or(os.Getenv("KEELSON_SOAK_TIME"), "1m"))
+	length, err = time.ParseDuration(cmp.Or(os.Getenv("KEELSON_SOAK_TIME"), "1m"))
 	must(t, err)
+	return seed, length
+}
 
-	brokers, url := startBrokers(t)
-	var apps []*process
+// soak places orders while it injects faults, and then looks for every acknowledged one.
+func soak(t *testing.T, seed uint64, length time.Duration, url string, apps, brokers []*process, rounds [][][]fault) {
 	var clients []*client
-	for range 3 {
-		p := newProcess(t, "orders", "--nats.url", url, "--nats.replicas", "3", "--log.level", "debug")
-		p.start()
-		apps, clients = append(apps, p), append(clients, p.client)
-	}
 	for _, p := range apps {
-		p.awaitReady()
+		clients = append(clients, p.client)
 	}
 	tenants := []string{"acme", "globex", "initech", "umbrella"}
 	for _, tenant := range tenants {
@@ -47,7 +74,7 @@ func TestSoak(t *testing.T) {
 	}
 
 	l := startLoad(t, "soak", 96, tenants, clients...)
-	faults := injectFaults(t, rand.New(rand.NewPCG(seed, 0)), length, apps, brokers)
+	faults := injectFaults(t, rand.New(rand.NewPCG(seed, 0)), length, rounds)
 	l.stop()
 	calm := time.Now()
 	for _, p := range slices.Concat(brokers, apps) {
@@ -57,7 +84,7 @@ func TestSoak(t *testing.T) {
 		t.Fatal("no order was acknowledged")
 	}
 
-	nc, err := nats.Connect(url)
+	nc, err := nats.Connect(url, nats.MaxReconnects(-1), nats.RetryOnFailedConnect(true))
 	must(t, err)
 	defer nc.Close()
 	js, err := jetstream.New(nc)
@@ -69,9 +96,15 @@ func TestSoak(t *testing.T) {
 	for _, o := range l.acked {
 		got, err := clients[0].grpc.GetOrder(t.Context(), &orderspb.GetOrderRequest{Tenant: o.Tenant, Id: o.ID})
 		if got.GetState() != orderspb.Order_FULFILLED || got.GetItem() != o.ID {
-			if lost++; lost <= 10 {
+			lost++
+			if lost <= 10 {
 				t.Errorf("%s/%s was acknowledged, and is %v (%v)", o.Tenant, o.ID, got, err)
 			}
+		}
+	}
+	for _, p := range slices.Concat(brokers, apps) {
+		if bytes.Contains(p.output("stderr"), []byte("the store has lost data")) {
+			t.Errorf("%s reported a loss", p.program)
 		}
 	}
 	for i, p := range apps {
@@ -96,55 +129,6 @@ from the last fault to no backlog %v`, seed, length, faults, len(l.acked), lost,
 	}
 }
 
-var signalNames = map[syscall.Signal]string{syscall.SIGKILL: "SIGKILL", syscall.SIGTERM: "SIGTERM", syscall.SIGSTOP: "SIGSTOP"}
-
-// injectFaults harms an app, a broker or one of each, for 1 to 7 s, and then allows 1 to 3 s
-// of peace, over and over. The seed alone decides the sequence.
-func injectFaults(t *testing.T, random *rand.Rand, length time.Duration, apps, brokers []*process) map[string]int {
-	counts := map[string]int{}
-	seconds := func(least, most float64) time.Duration {
-		return time.Duration((least + random.Float64()*(most-least)) * float64(time.Second))
-	}
-	for planned := time.Duration(0); planned < length; {
-		peace, harm := seconds(1, 3), seconds(1, 7)
-		planned += peace + harm
-		time.Sleep(peace)
-		var cures []func()
-		for _, group := range [][][]*process{{apps}, {brokers}, {apps, brokers}, {apps, brokers}}[random.IntN(4)] {
-			i, signal := random.IntN(len(group)), []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM, syscall.SIGSTOP}[random.IntN(3)]
-			p := group[i]
-			select {
-			case <-p.exited:
-				t.Fatalf("%s %d ended by itself: %v", p.program, i, p.cmd.ProcessState)
-			default:
-			}
-			t.Logf("%s %d: %s for %v", p.program, i, signalNames[signal], harm.Round(time.Millisecond))
-			counts[p.program+" "+signalNames[signal]]++
-			must(t, p.cmd.Process.Signal(signal))
-			cures = append(cures, func() {
-				if signal == syscall.SIGSTOP {
-					must(t, p.cmd.Process.Signal(syscall.SIGCONT))
-					return
-				}
-				// A stop with no broker in reach may rightly fail, which is exit code 3.
-				if <-p.exited; signal == syscall.SIGTERM {
-					if code := p.cmd.ProcessState.ExitCode(); code != 0 && code != 3 {
-						t.Errorf("%s %d: SIGTERM gave %v", p.program, i, p.cmd.ProcessState)
-					} else if code == 3 {
-						counts["SIGTERM with exit code 3"]++
-					}
-				}
-				p.start()
-			})
-		}
-		time.Sleep(harm)
-		for _, cure := range slices.Backward(cures) {
-			cure()
-		}
-	}
-	return counts
-}
-
 // awaitBacklog waits for every stored order to be fulfilled, for as long as that advances.
 func awaitBacklog(t *testing.T, js jetstream.JetStream) {
 	var done uint64
@@ -164,7 +148,7 @@ func census(t *testing.T, js jetstream.JetStream, name string) (state jetstream.
 		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
 		defer cancel()
 		stream, err := js.Stream(ctx, name)
-		if err != nil || stream.CachedInfo().Cluster.Leader == "" {
+		if err != nil || stream.CachedInfo().Config.Replicas > 1 && stream.CachedInfo().Cluster.Leader == "" {
 			return false
 		}
 		state = stream.CachedInfo().State
