@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/probes"
 )
@@ -22,13 +23,18 @@ var ErrDisconnected = fmt.Errorf("the NATS broker is %w", lifecycle.ErrUnavailab
 // Client is a stable handle to the connection, which each generation of its service
 // builds anew. It is safe for concurrent use.
 type Client struct {
-	config   Config
-	embedded nats.InProcessConnProvider // nil with a URL
-	log      *zap.Logger
+	config *config.Live[Config]
+	// connection is the part of config whose change needs a new connection.
+	connection *config.Live[Config]
+	embedded   nats.InProcessConnProvider // nil with a URL
+	log        *zap.Logger
 
-	handle  lifecycle.Handle[*Conn]
-	state   atomic.Pointer[State]
-	recheck chan struct{} // wakes the readiness check
+	handle      lifecycle.Handle[*Conn]
+	state       atomic.Pointer[State]
+	fileProblem atomic.Pointer[error] // why changed credential or TLS files are not in use
+	recheck     chan struct{}         // wakes the readiness check
+
+	worked *Config // the settings of the last connection; only Run uses it
 }
 
 // embeddedServer is what package natsserver offers beyond a connection.
@@ -38,8 +44,9 @@ type embeddedServer interface {
 	StoreRoom() (free int64, known bool)
 }
 
-// Conn is one generation's connection. It reconnects by itself and keeps its
-// subscriptions when it does. Its users must not close or drain it, or replace its
+// Conn is the connection of one generation, or of part of one if the credential or TLS
+// files change. It reconnects by itself and keeps its subscriptions when it does. Its
+// users must not close or drain it, or replace its
 // handlers.
 type Conn struct {
 	NATS      *nats.Conn
@@ -58,11 +65,11 @@ func (c *Conn) APIPrefix() string {
 	return jetstream.DefaultAPIPrefix
 }
 
-// Done is closed when the client stops, restarts or finds the connection closed for
-// good. Whoever keeps a lease must then release it, and subscribe again on the next.
+// Done is closed when the client stops, restarts, moves to a new connection or finds this
+// one closed for good. Whoever keeps a lease must then release it, and subscribe again on the next.
 func (c *Conn) Done() <-chan struct{} { return c.done }
 
-// State is the link to the broker at one moment.
+// State says whether the broker is within reach at one moment.
 type State struct {
 	// Conn is the current connection, and nil between generations. It is here to be
 	// compared: a different one means that the connection was rebuilt.
@@ -74,12 +81,17 @@ type State struct {
 }
 
 // Changed is closed once this state is no longer the current one, however briefly
-// the link was lost.
+// the broker was lost.
 func (s State) Changed() <-chan struct{} { return s.changed }
 
 // New returns a client for cfg.URL or, if that is empty, for the embedded server.
 // embedded and log may be nil.
 func New(cfg Config, embedded nats.InProcessConnProvider, log *zap.Logger) (*Client, error) {
+	return newClient(config.Fixed(cfg), embedded, log)
+}
+
+func newClient(live *config.Live[Config], embedded nats.InProcessConnProvider, log *zap.Logger) (*Client, error) {
+	cfg := live.Current()
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
@@ -88,19 +100,31 @@ func New(cfg Config, embedded nats.InProcessConnProvider, log *zap.Logger) (*Cli
 	} else if embedded == nil {
 		return nil, errors.New("there is no broker: set --nats.url, or list natsserver.Module")
 	}
-	c := &Client{config: cfg, embedded: embedded, log: cmp.Or(log, zap.NewNop()), recheck: make(chan struct{}, 1)}
+	connection := config.Derive(live, func(cfg Config) Config {
+		cfg.Replicas = 0
+		return cfg
+	})
+	c := &Client{config: live, connection: connection, embedded: embedded, log: cmp.Or(log, zap.NewNop()), recheck: make(chan struct{}, 1)}
 	c.state.Store(&State{Err: ErrDisconnected, changed: make(chan struct{})})
 	return c, nil
 }
 
 // LifecycleOptions makes the client a [lifecycle.Configured], ready while connected.
 func (c *Client) LifecycleOptions() []lifecycle.Option {
-	connected := probes.Check{Wake: c.recheck, Run: func(context.Context) error { return c.State().Err }}
+	connected := probes.Check{Wake: c.recheck, Run: c.check}
 	return []lifecycle.Option{lifecycle.Provides(&c.handle), lifecycle.Checks(connected)}
 }
 
+func (c *Client) check(context.Context) error {
+	err := c.State().Err
+	if problem := c.fileProblem.Load(); err == nil && problem != nil {
+		return *problem
+	}
+	return err
+}
+
 // Replicas is nats.replicas, for the streams and buckets that the program creates.
-func (c *Client) Replicas() int { return c.config.Replicas }
+func (c *Client) Replicas() int { return c.config.Current().Replicas }
 
 // StoreRoom returns how many more bytes the embedded server's store may hold. known is
 // false for any other broker, and while the embedded server is down.
@@ -111,7 +135,7 @@ func (c *Client) StoreRoom() (free int64, known bool) {
 	return 0, false
 }
 
-// State returns the state of the link. It takes no lock and allocates nothing. To
+// State returns the current state. It takes no lock and allocates nothing. To
 // follow disconnects, reconnects and rebuilds, wait on its Changed and call it again.
 func (c *Client) State() State { return *c.state.Load() }
 
@@ -148,7 +172,8 @@ func (c *Client) acquire(ctx context.Context) (lifecycle.Lease[*Conn], *State, e
 		case <-conn.done:
 		case <-ctx.Done():
 			// A caller that was cancelled, as a service is to stop it, has not failed.
-			if err = ctx.Err(); errors.Is(err, context.DeadlineExceeded) {
+			err = ctx.Err()
+			if errors.Is(err, context.DeadlineExceeded) {
 				err = fmt.Errorf("%w: %w", cmp.Or(state.Err, ErrDisconnected), err)
 			}
 			return lifecycle.Lease[*Conn]{}, nil, err
@@ -167,7 +192,7 @@ func (c *Client) Use(ctx context.Context, f func(*Conn) error) error {
 }
 
 // WhileConnected is Use for work that an outage spoils, such as a watch. The context
-// that f gets also ends when the link is lost or the client stops. If f then fails, the
+// that f gets also ends when the broker is lost or the client stops. If f then fails, the
 // error wraps [ErrDisconnected], so a service that returns it is restarted without limit.
 func (c *Client) WhileConnected(ctx context.Context, f func(context.Context, *Conn) error) error {
 	lease, state, err := c.acquire(ctx)
@@ -175,16 +200,16 @@ func (c *Client) WhileConnected(ctx context.Context, f func(context.Context, *Co
 		return err
 	}
 	defer lease.Release()
-	linked, cancel := context.WithCancelCause(ctx)
+	connected, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go func() {
 		select {
 		case <-state.changed:
 			cancel(ErrDisconnected)
-		case <-linked.Done():
+		case <-connected.Done():
 		}
 	}()
-	err = f(linked, lease.Value())
+	err = f(connected, lease.Value())
 	if err == nil || ctx.Err() != nil || c.state.Load() == state {
 		return err
 	}
@@ -201,6 +226,10 @@ func (c *Client) setState(conn *Conn, cause error) {
 		next.Err = fmt.Errorf("%w: %w", ErrDisconnected, cause)
 	}
 	close(c.state.Swap(next).changed)
+	c.wakeCheck()
+}
+
+func (c *Client) wakeCheck() {
 	select {
 	case c.recheck <- struct{}{}:
 	default:

@@ -55,6 +55,9 @@ func start(t *testing.T, cfg natsclient.Config, opts ...lifecycle.ControllerOpti
 	return f
 }
 
+// State is the client's, and not the controller's.
+func (f fixture) State() natsclient.State { return f.Client.State() }
+
 // conn returns the connection with no lease, so that a stop does not wait for the test.
 func (f fixture) conn() *natsclient.Conn {
 	f.t.Helper()

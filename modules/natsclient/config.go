@@ -24,7 +24,7 @@ type Config struct {
 	NkeyFile  string        `help:"file that holds an nkey seed"`
 	TLS       TLS
 
-	Domain      string `help:"JetStream domain to use, such as the hub's when connected to a leaf node; empty means the server's own"`
+	Domain      string `live:"false" help:"JetStream domain to use, such as the hub's when connected to a leaf node; empty means the server's own"`
 	InboxPrefix string `help:"start of the subjects on which answers arrive, for a user who may not subscribe to _INBOX"`
 
 	Replicas        int           `help:"copies of each stream and bucket that the program creates, from 1 to 5"`

@@ -11,44 +11,9 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
 )
-
-// connect waits for the broker. A refusal, such as of the credentials, ends the wait.
-func (c *Client) connect(ctx context.Context, handlers ...nats.Option) (*nats.Conn, error) {
-	options, err := c.options(ctx)
-	if err != nil {
-		return nil, err
-	}
-	options = append(options, handlers...)
-	for attempt := 1; ; attempt++ {
-		nc, err := nats.Connect(string(c.config.URL), options...)
-		if err == nil {
-			return nc, nil
-		}
-		if errors.Is(err, nats.ErrNoServers) { // what nats.go makes of that one cause
-			err = fmt.Errorf("%w (connection refused)", err)
-		}
-		if err = fmt.Errorf("connect to %s: %w", c.broker(), err); !outOfReach(err) {
-			return nil, err
-		}
-		c.setState(nil, err)
-		if attempt == 1 {
-			c.log.Warn("waiting for the broker", zap.Error(err))
-		}
-		select {
-		case <-time.After(c.delay(attempt)):
-		case <-ctx.Done():
-			// A start that ran out of time is told why. A stop is no failure.
-			if !c.config.StartUnready && errors.Is(context.Cause(ctx), context.DeadlineExceeded) {
-				return nil, err
-			}
-			return nil, ctx.Err()
-		}
-	}
-}
 
 // outOfReach tells a broker that is down, starting or full from one that refuses us.
 func outOfReach(err error) bool {
@@ -66,11 +31,11 @@ func outOfReach(err error) bool {
 }
 
 // broker names the other end, without credentials.
-func (c *Client) broker() string {
-	if c.embedded != nil {
+func (c Config) broker() string {
+	if c.URL == "" {
 		return "the embedded server"
 	}
-	return c.config.URL.String()
+	return c.URL.String()
 }
 
 // delay is the wait after a round of failed attempts.
@@ -82,8 +47,7 @@ func (c *Client) delay(attempt int) time.Duration {
 	return policy.Delay(attempt)
 }
 
-func (c *Client) options(ctx context.Context) ([]nats.Option, error) {
-	cfg := c.config
+func (c *Client) options(ctx context.Context, cfg Config) ([]nats.Option, error) {
 	buffer := int(cfg.ReconnectBuffer)
 	if buffer == 0 {
 		buffer = -1
@@ -122,7 +86,7 @@ func (c *Client) options(ctx context.Context) ([]nats.Option, error) {
 		}
 	}
 	if c.embedded != nil {
-		return append(options, nats.InProcessServer(c.embedded), nats.IgnoreDiscoveredServers(), c.embeddedTLS), nil
+		return append(options, nats.InProcessServer(c.embedded), nats.IgnoreDiscoveredServers(), c.embeddedTLS(cfg.TLS)), nil
 	}
 	if cfg.TLS.CAFile != "" {
 		options = append(options, nats.RootCAs(cfg.TLS.CAFile))
@@ -138,17 +102,19 @@ func (c *Client) options(ctx context.Context) ([]nats.Option, error) {
 }
 
 // embeddedTLS gives the client's certificate to an embedded server that asks for one.
-func (c *Client) embeddedTLS(o *nats.Options) error {
-	server, ok := c.embedded.(embeddedServer)
-	if !ok || !server.NeedsCertificate() {
-		return nil
+func (c *Client) embeddedTLS(files TLS) nats.Option {
+	return func(o *nats.Options) error {
+		server, ok := c.embedded.(embeddedServer)
+		if !ok || !server.NeedsCertificate() {
+			return nil
+		}
+		if files.CertFile == "" {
+			return errors.New("it knows its users by their certificates (set --nats.tls.cert-file and --nats.tls.key-file)")
+		}
+		// The other end is this process, so there is nobody to verify and no host name to do it by.
+		o.TLSConfig = &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS12}
+		return nats.ClientCert(files.CertFile, files.KeyFile)(o)
 	}
-	if c.config.TLS.CertFile == "" {
-		return errors.New("it knows its users by their certificates (set --nats.tls.cert-file and --nats.tls.key-file)")
-	}
-	// The other end is this process, so there is nobody to verify and no host name to do it by.
-	o.TLSConfig = &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS12} //nolint:gosec // as said above
-	return nats.ClientCert(c.config.TLS.CertFile, c.config.TLS.KeyFile)(o)
 }
 
 // dialer keeps an attempt to connect from outlasting its generation.

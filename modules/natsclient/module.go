@@ -12,6 +12,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
 )
 
 // Module provides the [*Client] and runs it as the service "nats", after "natsserver"
@@ -24,13 +25,16 @@ var Module = fx.Module("natsclient",
 
 type params struct {
 	fx.In
-	Config   Config
+	Config   *config.Live[Config]
 	Log      kernel.Logger
 	Program  kernel.Name                `optional:"true"`
 	Embedded nats.InProcessConnProvider `optional:"true"`
 }
 
 func provide(p params) (*Client, error) {
-	p.Config.Name = cmp.Or(p.Config.Name, string(p.Program))
-	return New(p.Config, p.Embedded, p.Log.Named("nats"))
+	named := config.Derive(p.Config, func(cfg Config) Config {
+		cfg.Name = cmp.Or(cfg.Name, string(p.Program))
+		return cfg
+	})
+	return newClient(named, p.Embedded, p.Log.Named("nats"))
 }

@@ -12,6 +12,9 @@ import (
 	"sync"
 
 	"github.com/nats-io/nats.go"
+	"go.uber.org/zap"
+
+	"github.com/keelson/keelson/probes"
 )
 
 // Refusal is a publish or a subscription that the server refused. The server says so on
@@ -76,7 +79,8 @@ func (r *Refusal) Affects(needs Needs) bool {
 }
 
 // OnRefusal calls f with each refusal on this connection until remove is called. Calls
-// come one at a time, on the goroutine that also reports reconnects, so f must not block.
+// come one at a time, on the goroutine that also reports reconnects, so f must not block
+// or call OnRefusal.
 // If the inbox that all requests share is already refused, f is first called with that.
 //
 // After a reconnect nats.go sends every subscription again, so its refusal comes again.
@@ -92,7 +96,7 @@ func (c *Conn) OnRefusal(f func(*Refusal)) (remove func()) {
 	replies := r.replies
 	r.mu.Unlock()
 	if replies != nil {
-		f(replies)
+		r.call(f, replies)
 	}
 	return func() {
 		r.mu.Lock()
@@ -128,6 +132,7 @@ func (c *Conn) WhilePermitted(ctx context.Context, needs Needs, f func(context.C
 
 // refusals passes a connection's refusals on to its users.
 type refusals struct {
+	log        *zap.Logger
 	delivering sync.Mutex // keeps the calls of listeners from overlapping
 
 	mu        sync.Mutex // guards the rest
@@ -148,11 +153,20 @@ func (r *refusals) report(refusal *Refusal) {
 	listeners := slices.Collect(maps.Keys(r.listeners))
 	r.mu.Unlock()
 	for _, f := range listeners {
-		(*f)(refusal)
+		r.call(*f, refusal)
 	}
 }
 
-// forget is for a lost link: the next server judges each subscription afresh.
+// call keeps a listener's panic from ending the program.
+func (r *refusals) call(f func(*Refusal), refusal *Refusal) {
+	probes.Guard(func() error { f(refusal); return nil }, func(err error) {
+		if err != nil {
+			r.log.Error("a function given to OnRefusal failed", zap.Error(err))
+		}
+	})
+}
+
+// forget is for a lost broker: the next server judges each subscription afresh.
 func (r *refusals) forget() {
 	r.mu.Lock()
 	defer r.mu.Unlock()

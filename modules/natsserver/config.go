@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/keelson/keelson/kernel/config"
@@ -48,6 +49,9 @@ func (c Config) Validate() error {
 func (c Config) address() (host string, port int, err error) {
 	if c.Listen == "" {
 		return "", 0, nil
+	}
+	if strings.HasPrefix(c.Listen, "systemd:") {
+		return "", 0, errors.New("nats.listen cannot name a socket from systemd, because NATS opens its own: give a host and a port")
 	}
 	host, text, err := net.SplitHostPort(c.Listen)
 	number, notNumber := strconv.ParseUint(text, 10, 16)

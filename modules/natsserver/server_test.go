@@ -252,6 +252,7 @@ func TestSettingsThatCannotWorkOrAreUnsafeAreRefused(t *testing.T) {
 	}{
 		{natsserver.Config{Listen: "4222"}, "nats.listen must be"},
 		{natsserver.Config{Listen: "127.0.0.1:70000"}, "nats.listen must be"},
+		{natsserver.Config{Listen: "systemd:nats"}, "cannot name a socket from systemd"},
 		{natsserver.Config{Listen: ":0"}, anyone},
 		{natsserver.Config{Listen: "0.0.0.0:0"}, anyone},
 		{natsserver.Config{ListenUser: "u"}, "need each other"},
