@@ -24,7 +24,7 @@ const syncLimit = 2 * time.Second
 // Main runs the options as a program, with [Module] and [Logging], and exits. It
 // reads the flags, including any that the program has defined with package flag or
 // pflag, the environment and the configuration file, and owns the stop
-// signals. The name prefixes the program's environment variables. If the options
+// signals and SIGHUP. The name prefixes the program's environment variables. If the options
 // provide a *zap.Logger or a *slog.Logger, that takes the place of the one in Logging.
 //
 // The exit code is 0 if the program was asked to stop or its work is done, 1 if the
@@ -148,7 +148,7 @@ func (p *program) survey() (surveyed, error) {
 // the controller and only briefly for fx.
 func (p *program) serve(app application) int {
 	k, log := app.core, app.log
-	k.controller.HandleSignals() // until the process exits
+	k.controller.HandleSignals(k.onHangup()) // until the process exits
 
 	var calls logsink.Queue
 	returned := calls.Add(func() { _ = app.start(context.Background()) }) // the outcome has any error

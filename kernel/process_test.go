@@ -41,6 +41,16 @@ func say(name string, onStart, onStop func()) fx.Option {
 	})
 }
 
+func printReloads(r *kernel.Reloader) {
+	go func() {
+		for {
+			changed := r.Changed()
+			fmt.Println("reload", r.Status().Finished)
+			<-changed
+		}
+	}()
+}
+
 func hang() { select {} }
 
 func awaitStdin() { _, _ = io.ReadAll(os.Stdin) }
@@ -80,6 +90,7 @@ func programs() map[string]fx.Option {
 		"broken":     fx.Options(fx.Provide(newBroken), fx.Invoke(func(plain) {})),
 		"refused":    kernel.Service("x", 5),
 		"twice":      fx.Options(kernel.Once("ops.Module"), kernel.Once("ops.Module")),
+		"reloading":  fx.Options(a, fx.Invoke(printReloads)),
 		"billing":    billing(),
 		"own logger": ownLogger(),
 		"two codes":  fx.Options(shutdownOnStop(0), a, shutdownOnStdin(7)),
@@ -122,6 +133,11 @@ type process struct {
 // launch starts a program. Arguments of the form NAME=value are its environment.
 func launch(t *testing.T, program string, args ...string) *process {
 	t.Helper()
+	return launchWith(t, func(*exec.Cmd) {}, program, args...)
+}
+
+func launchWith(t *testing.T, adjust func(*exec.Cmd), program string, args ...string) *process {
+	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, os.Args[0])
@@ -139,6 +155,7 @@ func launch(t *testing.T, program string, args ...string) *process {
 	stdin, _ := cmd.StdinPipe()
 	stdout, _ := cmd.StdoutPipe()
 	cmd.Stderr = cmd.Stdout
+	adjust(cmd)
 	if err := cmd.Start(); err != nil {
 		t.Fatal(err)
 	}
@@ -220,12 +237,14 @@ func TestSignalsAndExitCodes(t *testing.T) {
 			output := launch(t, "plain").await(started).signal(syscall.SIGTERM).ends(0, "+a +b -b -a")
 			expect(t, stopTook(t, output) < 5*time.Second, true)
 		},
-		"SIGINT and SIGHUP never wait": func(t *testing.T) {
+		"SIGINT never waits": func(t *testing.T) {
 			launch(t, "ingress", hourOfDrain...).await(started).signal(syscall.SIGINT).ends(0, "+a +b -b -a", "signal: interrupt")
-			launch(t, "ingress", hourOfDrain...).await(started).signal(syscall.SIGHUP).ends(0, "+a +b -b -a", "signal: hangup")
 		},
-		"an ignored SIGHUP stays ignored": func(t *testing.T) {
-			launch(t, "plain", "nohup").await(started).signal(syscall.SIGHUP, syscall.SIGTERM).ends(0, "+a +b -b -a", "signal: terminated")
+		"SIGHUP reloads, also under nohup, and is no stop signal": func(t *testing.T) {
+			for _, args := range [][]string{nil, {"nohup"}} {
+				launch(t, "reloading", args...).await(started).signal(syscall.SIGHUP).await("reload 1").signal(syscall.SIGHUP).await("reload 2").
+					signal(syscall.SIGTERM).ends(0, "+a -a", "signal: terminated")
+			}
 		},
 		"the Shutdowner gives its code without waiting": func(t *testing.T) {
 			launch(t, "shutdown", hourOfDrain...).ends(7, "+a +b -b -a", "fx.Shutdowner")
