@@ -129,7 +129,8 @@ func TestTheProgramsLoggerIsUsedUntilItsOwnOnStop(t *testing.T) {
 
 func TestALoggerWithoutHooksIsUsedToTheEnd(t *testing.T) {
 	sink, logs := observer.New(zap.InfoLevel)
-	fxtest.New(t, kernel.Module, new(diary).option("a"), fx.Supply(zap.New(sink))).RequireStart().RequireStop()
+	build := func(kernel.LogLevel, limits) *zap.Logger { return zap.New(sink) }
+	fxtest.New(t, kernel.Module, kernel.Config("limits", limits{}), new(diary).option("a"), fx.Provide(build)).RequireStart().RequireStop()
 	expect(t, logs.FilterMessage("stopped").Len(), 1)
 }
 

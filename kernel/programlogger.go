@@ -10,8 +10,11 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/kernel/internal/fxprivate"
 	"github.com/keelson/keelson/kernel/internal/logsink"
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/probes"
 )
 
 // This file is how the kernel uses a *zap.Logger that the program provides. Asking fx for
@@ -19,6 +22,12 @@ import (
 // only takes note when something else has built it, and asks for it at the start.
 
 var loggerKey = fxprivate.Key{Type: reflect.TypeFor[*zap.Logger]()}
+
+// kernelTypes are built from no hook and no service.
+var kernelTypes = []reflect.Type{
+	reflect.TypeFor[*core](), reflect.TypeFor[*config.Store](), reflect.TypeFor[LogLevel](), reflect.TypeFor[*Reloader](),
+	reflect.TypeFor[*lifecycle.Controller](), reflect.TypeFor[*probes.Registry](), reflect.TypeFor[Name](), reflect.TypeFor[fx.Shutdowner](),
+}
 
 func (k *core) noticeLogger() {
 	if k.logs.chosen != nil {
@@ -37,7 +46,7 @@ func (k *core) useLogger(log *zap.Logger) {
 		return
 	}
 	builtFrom := func(t reflect.Type) bool {
-		return log != k.logs.stderr && k.fx.MayNeed(loggerKey, t, reflect.TypeFor[*program]())
+		return log != k.logs.stderr && k.fx.MayNeed(loggerKey, t, kernelTypes...)
 	}
 	fromHooks := builtFrom(reflect.TypeFor[fx.Lifecycle]())
 	fromServices := builtFrom(reflect.TypeFor[predecessor]()) // which every [Service] is given

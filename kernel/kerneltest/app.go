@@ -34,6 +34,8 @@ type App struct {
 
 	t        testing.TB
 	settings settings
+	reader   *configsettings.Reader
+	reloader *kernel.Reloader
 	events   *recording
 	started  bool
 	judged   bool // the test has the outcome, and so answers for it
@@ -64,7 +66,7 @@ func New(t testing.TB, opts ...fx.Option) *App {
 	own := fx.Options(opts...)
 	pprof.Do(context.Background(), pprof.Labels(labelBuilder, a.builder()), func(context.Context) {
 		a.Fx = fxtest.New(explaining{t}, fx.NopLogger, kernel.Module, logging(t, own), unlessIn[kernel.Name](own, func() kernel.Name { return "test" }),
-			fx.Supply(&a.settings), fx.Populate(&a.Controller), own, fx.Supply(configsettings.Edit(a.isolate)))
+			fx.Supply(&a.settings), fx.Populate(&a.Controller, &a.reader, &a.reloader), own, fx.Supply(configsettings.Edit(a.isolate)))
 	})
 	a.events = record(a.Controller)
 	t.Cleanup(a.cleanUp)
