@@ -39,7 +39,8 @@ func (p *program) configure(args []string) (*commandLine, error) {
 	if err != nil {
 		return nil, err
 	}
-	if p.store, err = defineAll(found.Sections); err != nil {
+	p.store, err = defineAll(found.Sections)
+	if err != nil {
 		return nil, err
 	}
 	known, err := sortCommands(found.Commands)
@@ -83,7 +84,8 @@ func (line *commandLine) parse(flags *pflag.FlagSet, known commands, args []stri
 	if flags.NArg() == 0 {
 		return nil
 	}
-	if line.command, err = known.find(flags.Arg(0)); err != nil {
+	line.command, err = known.find(flags.Arg(0))
+	if err != nil {
 		return err
 	}
 	line.args = flags.Args()[1:]

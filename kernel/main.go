@@ -22,10 +22,10 @@ const exitUsage = 2
 const syncLimit = 2 * time.Second
 
 // Main runs the options as a program, with [Module] and [Logging], and exits. It
-// reads the flags, including any that the program has defined with package flag or
-// pflag, the environment and the configuration file, and owns the stop
-// signals and SIGHUP. The name prefixes the program's environment variables. If the options
-// provide a *zap.Logger or a *slog.Logger, that takes the place of the one in Logging.
+// reads the flags, the environment and the configuration files, and owns the stop signals
+// and SIGHUP. The name prefixes the program's environment variables. Flags that the program
+// has defined with package flag or pflag are accepted too. If the options provide a
+// *zap.Logger or a *slog.Logger, that takes the place of the one in Logging.
 //
 // The exit code is 0 if the program was asked to stop or its work is done, 1 if the
 // start failed or a service gave up, 2 for bad flags, configuration or wiring, and 3

@@ -97,11 +97,13 @@ type basicsParams struct {
 
 func newBasics(p basicsParams) (basics, error) {
 	k := p.Core
-	if k.main = p.Main; k.main != nil {
+	k.main = p.Main
+	if k.main != nil {
 		k.store = k.main.store
 	} else {
 		var err error
-		if k.store, err = defineAll(p.Sections); err != nil {
+		k.store, err = defineAll(p.Sections)
+		if err != nil {
 			return basics{}, err
 		}
 		if p.LastEdit != nil {

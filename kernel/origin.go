@@ -13,16 +13,16 @@ import (
 	"github.com/keelson/keelson/probes"
 )
 
-// OrdersNothing declares that a T never stands for a service or a hook, as a registry of
-// metrics does not. A [Service] whose constructor takes a T then waits for nothing on its
-// account. Otherwise it starts after everything that was registered before it.
+// OrdersNothing declares that using a T needs no service or hook to be up, as with a registry
+// of metrics. Taking a T then does not make a [Service] wait. Without this, the service
+// starts after everything that was registered before it.
 func OrdersNothing[T any]() fx.Option {
 	return fx.Provide(fx.Annotated{Group: "kernel.unordered", Target: reflect.TypeFor[T]})
 }
 
-// origins works out what a service was built from. fx exposes no graph, so it goes
-// by the values that the constructor was given. It trusts values and not types,
-// since a decorator may have built another value from anything at all.
+// origins works out what a service was built from. fx exposes no graph, so it looks at
+// the values that the constructor was given. It compares values and not types, because a
+// decorator may have built another value of the same type from anything at all.
 type origins struct {
 	services  map[lifecycle.Service][]*origin
 	configs   map[reflect.Type][]any
@@ -85,6 +85,7 @@ func (r *origins) loggerBuilt(c *lifecycle.Controller, fromHooks, fromServices b
 	}
 }
 
+// trace returns the origin of a service whose constructor was given args, without its phase.
 func (r *origins) trace(name string, args []reflect.Value) *origin {
 	o := &origin{service: name}
 	for _, arg := range args {
@@ -110,6 +111,7 @@ func (r *origins) servicesIn(args []reflect.Value) (names []string) {
 	return names
 }
 
+// lookUp returns the services that one argument comes from, if that is known.
 func (r *origins) lookUp(v reflect.Value) (from []*origin, known bool) {
 	if isNil(v) || slices.Contains(r.unordered, v.Type()) { // nil is an optional dependency that is absent
 		return nil, true

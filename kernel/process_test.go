@@ -31,7 +31,8 @@ func say(name string, onStart, onStop func()) fx.Option {
 		step := func(sign string, more func()) func(context.Context) error {
 			return func(ctx context.Context) error {
 				err := ctx.Err()
-				if fmt.Println(sign + name); more != nil {
+				fmt.Println(sign + name)
+				if more != nil {
 					more()
 				}
 				return err
@@ -165,7 +166,8 @@ func launchWith(t *testing.T, adjust func(*exec.Cmd), program string, args ...st
 func (p *process) await(text string) *process {
 	p.t.Helper()
 	for p.output.Scan() {
-		if p.lines = append(p.lines, p.output.Text()); strings.Contains(p.output.Text(), text) {
+		p.lines = append(p.lines, p.output.Text())
+		if strings.Contains(p.output.Text(), text) {
 			return p
 		}
 	}

@@ -147,7 +147,8 @@ func (r registrar) registerReplacement(d *declaration, value reflect.Value) erro
 func (r registrar) register(d *declaration, svc lifecycle.Service, opts []lifecycle.Option, o *origin) (err error) {
 	k, registered := r.core, svc
 	if d.wrap != nil && svc != nil {
-		if registered, err = d.wrap(r.wrapperNeeds, svc); err != nil {
+		registered, err = d.wrap(r.wrapperNeeds, svc)
+		if err != nil {
 			return fmt.Errorf("%s: %w", d.name, err)
 		}
 		wrapper := k.origins.trace(d.name, []reflect.Value{r.wrapperNeeds})

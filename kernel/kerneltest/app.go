@@ -32,13 +32,13 @@ type App struct {
 	// Controller runs its services.
 	Controller *lifecycle.Controller
 
-	t        testing.TB
-	settings settings
-	reader   *configsettings.Reader
-	reloader *kernel.Reloader
-	events   *recording
-	started  bool
-	judged   bool // the test has the outcome, and so answers for it
+	t           testing.TB
+	settings    settings
+	reader      *configsettings.Reader
+	reloader    *kernel.Reloader
+	events      *recording
+	started     bool
+	outcomeSeen bool // the test has been given the outcome, so cleanup does not check it
 }
 
 // Start is [New] and [App.Start]. It fails the test if the application does not start.
@@ -110,24 +110,24 @@ func (a *App) isolate(reader *configsettings.Reader) error {
 // Start starts the application, within start.timeout.
 func (a *App) Start() error {
 	err := a.Fx.Start(context.Background())
-	a.started, a.judged = true, err != nil
+	a.started, a.outcomeSeen = true, err != nil
 	return err
 }
 
-// Stop stops the application, within stop.timeout, and leaves it to the test to judge
+// Stop stops the application, within stop.timeout, and leaves it to the test to check
 // the outcome. Cleanup then looks only for leaked goroutines.
 func (a *App) Stop() lifecycle.Outcome {
 	if !a.started {
 		return lifecycle.Outcome{Cause: lifecycle.ErrStopped}
 	}
-	a.judged = true
+	a.outcomeSeen = true
 	_ = a.Fx.Stop(context.Background()) // the outcome holds the same errors
 	return a.Controller.Wait()
 }
 
 func (a *App) cleanUp() {
 	a.t.Helper()
-	judged := a.judged
+	outcomeSeen := a.outcomeSeen
 	outcome := a.Stop()
 	abandoned := map[string]bool{}
 	for _, e := range a.events.finish() {
@@ -135,11 +135,11 @@ func (a *App) cleanUp() {
 			continue
 		}
 		abandoned[subject(e)] = true
-		if !judged {
+		if !outcomeSeen {
 			a.t.Errorf("%s was abandoned: %v\n%s", subject(e), e.Err, stackOf(e.Err))
 		}
 	}
-	if err := outcome.Err(); err != nil && !judged {
+	if err := outcome.Err(); err != nil && !outcomeSeen {
 		a.t.Errorf("the application did not end cleanly (if that is meant, check the result of App.Stop): %v", err)
 	}
 	a.checkLeaks(abandoned)

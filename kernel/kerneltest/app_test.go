@@ -171,7 +171,8 @@ func TestWiringErrorsAreInMainsWords(t *testing.T) {
 		"missing type: *kerneltest_test.fakeT": fx.Invoke(func(*fakeT) {}),
 	} {
 		f := play(t, func(t testing.TB, _ <-chan struct{}) { kerneltest.Start(t, mistake) })
-		if f.reported(t, want); f.report.Len() > 200 {
+		f.reported(t, want)
+		if f.report.Len() > 200 {
 			t.Errorf("the report is dig's whole chain:\n%s", &f.report)
 		}
 	}

@@ -45,7 +45,7 @@ func IgnoreLeaks(texts ...string) Option {
 func StopWithin(d time.Duration) Option { return newOption(func(s *settings) { s.stopWithin = d }) }
 
 // Generations is how many generations a restartability check runs. The default is 4,
-// and the least is 3, since fewer cannot show that goroutines pile up.
+// and the least is 3, since fewer cannot show that the number of goroutines grows.
 func Generations(n int) Option { return newOption(func(s *settings) { s.generations = max(n, 3) }) }
 
 // Exercise makes a restartability check call use once in each generation, while it is

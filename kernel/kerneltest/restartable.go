@@ -48,8 +48,8 @@ func (a *App) Restartable(service string, opts ...Option) {
 	if first.State != lifecycle.Done {
 		first = a.WaitState(service, lifecycle.Up)
 	}
-	d := drill{app: a, settings: a.settings.with(opts), service: service, first: first.Generation}
-	if err := d.run(); err != nil {
+	c := restartCheck{app: a, settings: a.settings.with(opts), service: service, first: first.Generation}
+	if err := c.run(); err != nil {
 		a.t.Fatalf("%s is not restartable: %v", service, err)
 	}
 }
@@ -62,12 +62,12 @@ func (s settings) with(opts []Option) settings {
 	return s
 }
 
-// dwell is how long a generation is left up, so that one that calls ready and then finds
+// leastUptime is how long a generation is left up, so that one that calls ready and then finds
 // its server closed is not stopped before it can say so.
-const dwell = 20 * time.Millisecond
+const leastUptime = 20 * time.Millisecond
 
-// drill is one restartability check.
-type drill struct {
+// restartCheck is one restartability check.
+type restartCheck struct {
 	settings
 	app     *App
 	service string
@@ -75,76 +75,78 @@ type drill struct {
 	next    int // the first event that it has not read
 }
 
-func (d *drill) run() error {
-	var censuses []map[string]int
+func (c *restartCheck) run() error {
+	var counts []map[string]int
 	isServer := false
-	for n := d.first; ; n++ {
-		if err := d.use(n); err != nil {
+	for n := c.first; ; n++ {
+		if err := c.use(n); err != nil {
 			return err
 		}
-		if n == d.first {
-			isServer = d.accepts()
-		} else if isServer && !d.app.within(min(d.patience, leakGrace), d.accepts) {
-			return fmt.Errorf("generation %d is up and accepts no connections, though generation %d did%s", n, d.first, d.reuseHint(n))
+		if n == c.first {
+			isServer = c.accepts()
+		} else if isServer && !c.app.within(min(c.patience, leakGrace), c.accepts) {
+			return fmt.Errorf("generation %d is up and accepts no connections, though generation %d did%s", n, c.first, c.reuseHint(n))
 		}
-		if censuses = append(censuses, census(d.goroutines())); len(censuses) == d.generations {
-			return d.checkGrowth(censuses)
+		counts = append(counts, countByEntry(c.goroutines()))
+		if len(counts) == c.generations {
+			return c.checkGrowth(counts)
 		}
-		if err := d.replace(n); err != nil {
+		if err := c.replace(n); err != nil {
 			return err
 		}
 	}
 }
 
 // use exercises generation n, and sees that it stays up.
-func (d *drill) use(n int) error {
+func (c *restartCheck) use(n int) error {
 	var err error
-	if d.exercise != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), d.patience)
+	if c.exercise != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), c.patience)
 		defer cancel()
-		err = d.exercise(ctx)
+		err = c.exercise(ctx)
 	}
-	if e, failed := d.await(dwell, n, lifecycle.EventFailed); failed {
-		return d.blame(e)
+	if e, failed := c.await(leastUptime, n, lifecycle.EventFailed); failed {
+		return c.failure(e)
 	}
 	if err != nil {
-		return fmt.Errorf("generation %d is up and does not work%s: %w", n, d.reuseHint(n), err)
+		return fmt.Errorf("generation %d is up and does not work%s: %w", n, c.reuseHint(n), err)
 	}
 	return nil
 }
 
 // replace restarts generation n, and waits for the next to be up.
-func (d *drill) replace(n int) error {
-	ctx, cancel := context.WithTimeout(context.Background(), d.patience)
+func (c *restartCheck) replace(n int) error {
+	ctx, cancel := context.WithTimeout(context.Background(), c.patience)
 	defer cancel()
-	restarted := lifecycle.Go(func() error { return d.app.Controller.Restart(ctx, d.service) })
+	restarted := lifecycle.Go(func() error { return c.app.Controller.Restart(ctx, c.service) })
 
 	// Services that are part of this one stop first, and their time is not its own.
 	var err error
-	if !d.app.within(d.patience, func() bool {
+	begun := c.app.within(c.patience, func() bool {
 		select {
 		case err = <-restarted:
 			restarted = nil
 		default:
 		}
-		s, _ := find(d.app.Controller.Status().Services, d.service)
+		s, _ := find(c.app.Controller.Status().Services, c.service)
 		return restarted == nil || s.Generation > n || s.State == lifecycle.Stopping
-	}) || errors.Is(err, errors.ErrUnsupported) || errors.Is(err, lifecycle.ErrNotFound) || errors.Is(err, lifecycle.ErrStopped) {
+	})
+	if !begun || errors.Is(err, errors.ErrUnsupported) || errors.Is(err, lifecycle.ErrNotFound) || errors.Is(err, lifecycle.ErrStopped) {
 		return fmt.Errorf("it could not be restarted: %w", cmp.Or(err, context.DeadlineExceeded))
 	}
 
 	// A finished task has nothing to stop, so its next event is the next start.
-	switch e, ended := d.await(d.stopWithin, n, lifecycle.EventStopped, lifecycle.EventStarted); {
+	switch e, ended := c.await(c.stopWithin, n, lifecycle.EventStopped, lifecycle.EventStarted); {
 	case !ended:
-		return fmt.Errorf("slow stop: generation %d is still running %v after its context ended\n%s", n, d.stopWithin, describe(d.goroutines()))
+		return fmt.Errorf("slow stop: generation %d is still running %v after its context ended\n%s", n, c.stopWithin, describe(c.goroutines()))
 	case e.Err != nil:
-		return d.blame(e)
+		return c.failure(e)
 	}
-	switch e, up := d.await(d.patience, n+1, lifecycle.EventReady); {
+	switch e, up := c.await(c.patience, n+1, lifecycle.EventReady); {
 	case !up:
-		return fmt.Errorf("generation %d did not call ready within %v%s\n%s", n+1, d.patience, d.reuseHint(n+1), describe(d.goroutines()))
+		return fmt.Errorf("generation %d did not call ready within %v%s\n%s", n+1, c.patience, c.reuseHint(n+1), describe(c.goroutines()))
 	case e.Err != nil:
-		return d.blame(e)
+		return c.failure(e)
 	}
 	if restarted != nil {
 		err = <-restarted
@@ -154,10 +156,10 @@ func (d *drill) replace(n int) error {
 
 // await returns the next event of one of the kinds about generation n or a later one,
 // or else the first that says that something went wrong.
-func (d *drill) await(limit time.Duration, n int, kinds ...lifecycle.EventKind) (e lifecycle.Event, found bool) {
-	d.app.within(limit, func() bool {
-		e, found = d.app.events.scan(&d.next, func(e lifecycle.Event) bool {
-			if subject(e) != d.service || e.Generation < d.first || e.Kind == lifecycle.EventStarted && e.Generation <= n {
+func (c *restartCheck) await(limit time.Duration, n int, kinds ...lifecycle.EventKind) (e lifecycle.Event, found bool) {
+	c.app.within(limit, func() bool {
+		e, found = c.app.events.scan(&c.next, func(e lifecycle.Event) bool {
+			if subject(e) != c.service || e.Generation < c.first || e.Kind == lifecycle.EventStarted && e.Generation <= n {
 				return false
 			}
 			return e.Err != nil || e.Generation >= n && slices.Contains(kinds, e.Kind)
@@ -167,60 +169,61 @@ func (d *drill) await(limit time.Duration, n int, kinds ...lifecycle.EventKind) 
 	return e, found
 }
 
-func (d *drill) blame(e lifecycle.Event) error {
+func (c *restartCheck) failure(e lifecycle.Event) error {
 	what := "failed"
 	if e.Kind != lifecycle.EventFailed {
 		what = "failed to stop"
 	}
-	return fmt.Errorf("generation %d %s%s: %w\n%s", e.Generation, what, d.reuseHint(e.Generation), e.Err, stackOf(e.Err))
+	return fmt.Errorf("generation %d %s%s: %w\n%s", e.Generation, what, c.reuseHint(e.Generation), e.Err, stackOf(e.Err))
 }
 
-func (d *drill) reuseHint(n int) string {
-	if n == d.first {
+func (c *restartCheck) reuseHint(n int) string {
+	if n == c.first {
 		return ""
 	}
 	return " (does Run reuse something that the generation before used up?)"
 }
 
 // goroutines returns those of the service and its children.
-func (d *drill) goroutines() []pile {
-	return slices.DeleteFunc(d.app.goroutines(d.ignored), func(p pile) bool {
-		return p.owner != d.service && !strings.HasPrefix(p.owner, d.service+"/")
+func (c *restartCheck) goroutines() []goroutineGroup {
+	return slices.DeleteFunc(c.app.goroutines(c.ignored), func(g goroutineGroup) bool {
+		return g.owner != c.service && !strings.HasPrefix(g.owner, c.service+"/")
 	})
 }
 
 // accepts reports whether the service is waiting in a listener's Accept.
-func (d *drill) accepts() bool {
-	return slices.ContainsFunc(d.goroutines(), func(p pile) bool { return strings.Contains(p.stack, ".Accept\n") })
+func (c *restartCheck) accepts() bool {
+	return slices.ContainsFunc(c.goroutines(), func(g goroutineGroup) bool { return strings.Contains(g.stack, ".Accept\n") })
 }
 
-// census counts goroutines by the function that they began in.
-func census(piles []pile) map[string]int {
+// countByEntry counts goroutines by the function that they began in.
+func countByEntry(groups []goroutineGroup) map[string]int {
 	counts := map[string]int{}
-	for _, p := range piles {
-		counts[p.entry] += p.count
+	for _, g := range groups {
+		counts[g.entry] += g.count
 	}
 	return counts
 }
 
 // checkGrowth reports the goroutines of which each generation had more than the one
 // before. Labels do not tell generations apart, so any other leak shows only at cleanup.
-func (d *drill) checkGrowth(censuses []map[string]int) error {
-	var leaked []pile
-	if d.app.within(leakGrace, func() bool {
-		piles := d.goroutines()
-		censuses[len(censuses)-1] = census(piles)
-		leaked = slices.DeleteFunc(piles, func(p pile) bool {
-			for i := range censuses[1:] {
-				if censuses[i+1][p.entry] <= censuses[i][p.entry] {
+func (c *restartCheck) checkGrowth(counts []map[string]int) error {
+	var leaked []goroutineGroup
+	clean := c.app.within(leakGrace, func() bool {
+		groups := c.goroutines()
+		counts[len(counts)-1] = countByEntry(groups)
+		leaked = slices.DeleteFunc(groups, func(g goroutineGroup) bool {
+			for i := range counts[1:] {
+				if counts[i+1][g.entry] <= counts[i][g.entry] {
 					return true
 				}
 			}
 			return false
 		})
 		return len(leaked) == 0
-	}) {
+	})
+	if clean {
 		return nil
 	}
-	return fmt.Errorf("each generation leaks goroutines; after %d there are\n%s", len(censuses), describe(leaked))
+	return fmt.Errorf("each generation leaks goroutines; after %d there are\n%s", len(counts), describe(leaked))
 }

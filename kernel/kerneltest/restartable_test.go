@@ -121,7 +121,8 @@ func TestRestartableFindsAServerWhoseRefusalToServeIsDropped(t *testing.T) {
 func TestRestartableExercisesEachGeneration(t *testing.T) {
 	uses := 0
 	use := kerneltest.Exercise(func(context.Context) error {
-		if uses++; uses == 6 {
+		uses++
+		if uses == 6 {
 			return errors.New("connection refused")
 		}
 		return nil

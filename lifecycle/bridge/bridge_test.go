@@ -110,7 +110,8 @@ func TestHookStyleCodeIsARestartableChild(t *testing.T) {
 		builds := 0
 		ok(t, s.Attach("store", bridge.Service(func(lc fx.Lifecycle) error {
 			newStore(lc, d)
-			if builds++; builds == 1 {
+			builds++
+			if builds == 1 {
 				lc.Append(fx.Hook{OnStart: func(context.Context) error { panic(errBoom) }, OnStop: d.hook("never").OnStop})
 			}
 			return nil

@@ -35,7 +35,8 @@ func TestLinesAreLostOnlyWhenABlockedStopOutgrowsTheQueue(t *testing.T) {
 			t.Error(err)
 		}
 		<-written
-		if lost += sink.Dropped(); lost > 0 != wantLoss {
+		lost += sink.Dropped()
+		if (lost > 0) != wantLoss {
 			t.Errorf("stopping is %v, and %d lines were lost", stopping, lost)
 		}
 		r.Close()
