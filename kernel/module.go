@@ -49,6 +49,7 @@ type core struct {
 	controller *lifecycle.Controller
 	hooks      *bridge.Lifecycle
 	fx         fxprivate.App // set by takeOver
+	built      int           // how many values fx had built at the last catchUp
 	shutdowner fx.Shutdowner
 	main       *program // nil except under Main
 
@@ -144,6 +145,9 @@ func (k *core) connect(_ fx.Lifecycle, shutdowner fx.Shutdowner) { k.shutdowner 
 // each hook or service is registered, so that what was built earlier keeps its place in
 // the start order.
 func (k *core) catchUp() {
-	k.noticeLogger()
-	k.noticeReplacements()
+	if built := k.fx.BuiltCount(); built != k.built {
+		k.built = built
+		k.noticeLogger()
+		k.noticeReplacements()
+	}
 }

@@ -36,8 +36,8 @@ func (h *hook) start(generation context.Context) (err error) {
 	if err := run.startContext.Err(); err != nil || h.OnStart == nil {
 		return err
 	}
-	ctx, returned := startContext(run.startContext, generation)
-	defer returned()
+	ctx := startContext(run.startContext, generation)
+	defer ctx.hookReturned()
 	if run.Events != nil {
 		name := h.functionName("onStartName", h.OnStart)
 		run.Events.LogEvent(&fxevent.OnStartExecuting{CallerName: h.caller, FunctionName: name})
@@ -67,8 +67,8 @@ func (h *hook) stop(controller context.Context) (err error) {
 	if run.BeforeOnStop != nil {
 		run.BeforeOnStop(h.index)
 	}
-	ctx, returned := stopContext(run.stopContext, controller)
-	defer returned()
+	ctx := stopContext(run.stopContext, controller)
+	defer ctx.hookReturned()
 	err = h.OnStop(ctx)
 	if err != nil {
 		h.record(&h.stopErr, err)

@@ -59,9 +59,9 @@ func startAll(ctx, life context.Context, hooks []fx.Hook) (started []fx.Hook, er
 	for i, hook := range hooks {
 		err = ctx.Err()
 		if err == nil && hook.OnStart != nil {
-			hookCtx, returned := startContext(life, ctx)
+			hookCtx := startContext(life, ctx)
 			err = <-lifecycle.Go(func() error { return hook.OnStart(hookCtx) })
-			returned()
+			hookCtx.hookReturned()
 		}
 		if err != nil {
 			return hooks[:i], err

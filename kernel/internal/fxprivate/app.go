@@ -19,13 +19,16 @@ type App struct {
 	lifecycle reflect.Value
 	app       reflect.Value
 	scope     reflect.Value // dig's root scope
+
+	values, decorated reflect.Value // the scope's maps of what it has built
 }
 
 // Of returns the application that owns lc, which must be fx's own, undecorated one.
 func Of(lc fx.Lifecycle) App {
 	lifecycle := field(reflect.ValueOf(lc), "Lifecycle")
 	app := field(lifecycle, "logger", "app")
-	return App{lifecycle: lifecycle, app: app, scope: field(app, "container", "scope")}
+	scope := field(app, "container", "scope")
+	return App{lifecycle: lifecycle, app: app, scope: scope, values: field(scope, "values"), decorated: field(scope, "decoratedValues")}
 }
 
 // Timeouts returns the values of fx.StartTimeout and fx.StopTimeout, or else zeros.

@@ -31,11 +31,17 @@ func (a App) Decorated(key Key) (reflect.Value, bool) {
 func (a App) HasDecorator(key Key) bool { return a.lookUp("decorators", key).IsValid() }
 
 // Decorations returns how many values the top level's decorators have made, or else 0.
-func (a App) Decorations() int {
-	if values := field(a.scope, "decoratedValues"); values.Kind() == reflect.Map {
-		return values.Len()
+func (a App) Decorations() int { return length(a.decorated) }
+
+// BuiltCount returns how many values have been built, or else 0. It is much cheaper than
+// [App.Built], whose answers stay the same for as long as it does.
+func (a App) BuiltCount() int { return length(a.values) + length(a.decorated) }
+
+func length(entries reflect.Value) int {
+	if entries.Kind() != reflect.Map {
+		return 0
 	}
-	return 0
+	return entries.Len()
 }
 
 // MayNeed reports whether the value for key is built, directly or not, from a value of
