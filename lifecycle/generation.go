@@ -47,8 +47,8 @@ func generationOf(ctx context.Context) *generation {
 	return g
 }
 
-// run is the generation's goroutine. It and ready keep their frames small, so that an
-// idle child fits in the smallest stack.
+// run is the generation's goroutine. The functions on the way to Run, to ready and from a
+// clean return keep their frames small, so that a child's stack never has to grow.
 func (g *generation) run() {
 	pprof.SetGoroutineLabels(g.labels)
 	probes.Guard(func() error { return g.unit.svc.Run(g.ctx, g.ready) }, g.finish)
@@ -67,8 +67,8 @@ func (g *generation) finish(err error) {
 	result := g.classify(err)
 	g.end(cmp.Or(result.err, ErrStopped))
 	g.unit.mu.Lock()
-	defer g.unit.mu.Unlock()
 	g.unit.returned(g, result)
+	g.unit.mu.Unlock()
 }
 
 // runResult is how a Run ended. It is worked out before the lock is taken, since that
@@ -82,12 +82,15 @@ type runResult struct {
 	refused     bool // err wraps ErrStopped
 }
 
-func (g *generation) classify(err error) runResult {
-	if err == nil {
-		return runResult{clean: true}
+// cleanResult is never changed.
+var cleanResult = &runResult{clean: true}
+
+func (g *generation) classify(err error) *runResult {
+	if err == nil || err == g.ctx.Err() { //nolint:errorlint // the two usual ways to stop, which need no closer look
+		return cleanResult
 	}
 	cause := context.Cause(g.ctx)
-	result := runResult{
+	result := &runResult{
 		err: err, clean: onlyCancellation(err, cause),
 		unavailable: errors.Is(err, ErrUnavailable), refused: errors.Is(err, ErrStopped),
 	}
@@ -101,7 +104,7 @@ func (g *generation) classify(err error) runResult {
 	return result
 }
 
-func (r runResult) asFailure() *failure {
+func (r *runResult) asFailure() *failure {
 	return &failure{err: cmp.Or(r.err, errReturned), panicked: r.panicked, unavailable: r.unavailable, began: time.Now()}
 }
 

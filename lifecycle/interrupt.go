@@ -102,7 +102,7 @@ func (u *unit) beginStopping(to state, times stopTimes, now time.Time) {
 // finishStop leaves stateStopping or stateRestarting once Run has returned. A stop for
 // good also waits for the service's kept work, whose release calls this again.
 func (u *unit) finishStop() {
-	if u.state == stateStopping && u.hasKeptToWaitFor() {
+	if u.state == stateStopping && u.record != nil && u.hasKeptToWaitFor() {
 		return
 	}
 	now := time.Now()

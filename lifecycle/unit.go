@@ -210,7 +210,7 @@ func (u *unit) becomeUp(g *generation, as state) {
 }
 
 // returned moves on from a generation whose Run is over.
-func (u *unit) returned(g *generation, result runResult) {
+func (u *unit) returned(g *generation, result *runResult) {
 	u.gen = nil
 	if result.panicked {
 		u.ensureRecord().panics++
@@ -228,11 +228,18 @@ func (u *unit) returned(g *generation, result runResult) {
 		u.layer.abandonedReturned(g)
 	case u.state == stateFailing:
 		u.applyRestartRule(g, g.failure)
-	case u.state.stopping() && clean:
-		u.finishStop()
 	case u.state.stopping():
-		u.stopErr = u.errorf("failed to stop", result.err)
+		if !clean {
+			u.stopErr = u.errorf("failed to stop", result.err)
+		}
 		u.finishStop()
+	default:
+		u.returnedUnasked(g, result, clean)
+	}
+}
+
+func (u *unit) returnedUnasked(g *generation, result *runResult, clean bool) {
+	switch {
 	case result.err == nil && (u.spec.task || u.spec.endsProgram):
 		u.endKept(ErrStopped)
 		u.becomeUp(g, stateDone)
@@ -247,7 +254,7 @@ func (u *unit) returned(g *generation, result runResult) {
 
 // addToFailure adds what Run returned to the failure that it was stopped for, since a
 // start that times out often knows best what it was waiting for.
-func (u *unit) addToFailure(f *failure, result runResult) {
+func (u *unit) addToFailure(f *failure, result *runResult) {
 	f.panicked = f.panicked || result.panicked
 	f.unavailable = f.unavailable || result.unavailable
 	if !result.informative {
