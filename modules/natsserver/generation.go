@@ -18,6 +18,8 @@ type generation struct {
 	options *server.Options
 	store   *store.Store // nil without JetStream
 	log     *logger
+
+	freeDisk int64 // before the server started
 }
 
 // Run is the service "natsserver". It is up once the store is recovered and the ports
@@ -40,6 +42,7 @@ func (s *Server) run(ctx context.Context, ready func()) error {
 			return err
 		}
 		defer g.store.Close()
+		g.freeDisk, _ = freeDisk(opts.StoreDir)
 	}
 	if g.nats, err = server.NewServer(opts); err != nil {
 		return err
@@ -108,7 +111,7 @@ func (g *generation) watchStore(ctx context.Context) (failed <-chan error, stop 
 		watchers.Go(func() { results <- g.store.Watch(ctx) })
 	}
 	if g.store != nil && g.options.JetStreamMaxStore < 0 { // NATS chose the quota
-		watchers.Go(func() { results <- awaitRoom(ctx, g.nats, g.options.StoreDir) })
+		watchers.Go(func() { results <- awaitRoom(ctx, g.nats, g.options.StoreDir, g.freeDisk) })
 	}
 	return results, func() {
 		cancel()

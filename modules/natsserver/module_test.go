@@ -28,10 +28,13 @@ import (
 	"github.com/keelson/keelson/modules/natsserver"
 )
 
-// TestMain is also the program that the tests of signals run.
+// TestMain is also the programs that the tests of signals run.
 func TestMain(m *testing.M) {
 	if os.Getenv("NATSSERVER_TEST_PROGRAM") != "" {
 		kernel.Main("program", natsserver.Module, natsclient.Module, publisher(func(seq uint64) { fmt.Println("stored", seq) }))
+	}
+	if os.Getenv("NATSSERVER_TEST_CHURN") != "" {
+		kernel.Main("churn", natsserver.Module, natsclient.Module, kernel.Service("churn", newChurn))
 	}
 	os.Exit(m.Run())
 }

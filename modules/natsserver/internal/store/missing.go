@@ -62,7 +62,7 @@ func gaps(blocks []block, highest uint64) []sequences {
 // removal is the evidence of what the server may have removed since the inventory.
 type removal struct {
 	*inspection
-	written   bool   // something was written since
+	written   bool   // something was written since, or so shortly before that its removals were still to come
 	tombstone uint64 // the highest sequence that was deleted on request, or acknowledged
 	bytes     int64  // in the blocks that are left
 	span      uint64 // from their first sequence to their last
@@ -70,6 +70,9 @@ type removal struct {
 
 func (in *inspection) removal() removal {
 	r := removal{inspection: in, tombstone: max(in.now.highestTombstone(), in.old.highestTombstone())}
+	for _, b := range in.old.Blocks {
+		r.written = r.written || in.before.Taken.Sub(time.Unix(0, b.ModTime)) < settleTime
+	}
 	for _, b := range in.now.Blocks {
 		i, found := findBlock(in.old.Blocks, b.Index)
 		r.written = r.written || !found || b.Size > in.old.Blocks[i].Size
@@ -93,12 +96,10 @@ func (r removal) explains(missing sequences, b block, oldest bool) bool {
 		return true // NATS compacts a block in which messages have been removed
 	case m.Retention != server.LimitsPolicy && r.consumers > 0 && (r.delivered >= missing.first || missing.first == missing.last):
 		return true // the acknowledgement that empties a block leaves no tombstone
-	case !r.written:
-		return false
-	case oldest && m.Discard == server.DiscardOld && (m.MaxBytes > 0 && r.bytes >= m.MaxBytes/2 || m.MaxMsgs > 0 && r.span >= uint64(m.MaxMsgs)):
-		return true
+	case oldest && m.Discard == server.DiscardOld && (m.MaxBytes > 0 && r.bytes+b.End >= m.MaxBytes/2 || m.MaxMsgs > 0 && r.span >= uint64(m.MaxMsgs)):
+		return true // the stream is at a limit, at which the oldest messages go
 	default:
-		return r.tombstone >= missing.first || m.removesOnWrite()
+		return r.written && (r.tombstone >= missing.first || m.removesOnWrite())
 	}
 }
 

@@ -17,7 +17,9 @@ const (
 	idleInterval = time.Second
 	perFile      = 200 * time.Microsecond
 
-	syncInterval = 5 * time.Second
+	// The removals that a write causes follow its sync, and are over after settleTime. The
+	// inventory is saved once more by then, to show that the stream was at rest.
+	settleTime = 5 * time.Second
 
 	// A modification time this recent may stay the same through one more change.
 	clockTick = 50 * time.Millisecond
@@ -48,15 +50,17 @@ func (s *Store) Watch(ctx context.Context) error {
 		<-verified
 	}()
 
-	synced, unsynced := time.Now(), false
+	lastChange, synced := time.Now(), time.Now()
 	for {
-		changed, pause := s.update()
-		unsynced = unsynced || changed
-		if unsynced && time.Since(synced) > syncInterval {
+		// Until the inventory is synced, a power cut leaves an earlier one.
+		due := time.Since(synced) > settleTime && synced.Sub(lastChange) <= settleTime
+		changed, pause := s.update(due)
+		if due {
 			s.sync()
-			synced, unsynced = time.Now(), false
+			synced = time.Now()
 		}
 		if changed {
+			lastChange = time.Now()
 			s.Touch()
 		}
 		select {
@@ -75,13 +79,15 @@ func (s *Store) Watch(ctx context.Context) error {
 	}
 }
 
-// update takes the inventory, and says how long to wait before the next.
-func (s *Store) update() (changed bool, pause time.Duration) {
+// update takes the inventory, and says how long to wait before the next. It saves the
+// inventory if that has changed, or if told to.
+func (s *Store) update(save bool) (changed bool, pause time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// After a failure, such as for lack of descriptors, the next turn tries again.
-	changed, _ = s.refresh(false)
-	if _, dirTime := s.times(); changed || dirTime != s.inventory.DirTime {
+	changed, err := s.refresh(false)
+	_, dirTime := s.times()
+	if changed || err == nil && (save || dirTime != s.inventory.DirTime) {
 		s.save()
 	}
 	pause = busyInterval
