@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -19,6 +20,9 @@ import (
 // ErrDisconnected says that the broker is out of reach. It wraps
 // [lifecycle.ErrUnavailable].
 var ErrDisconnected = fmt.Errorf("the NATS broker is %w", lifecycle.ErrUnavailable)
+
+// requestGrace is how long a working connection is kept for the requests that are under way.
+const requestGrace = 2 * time.Second
 
 // Client is a stable handle to the connection, which each generation of its service
 // builds anew. It is safe for concurrent use.
@@ -53,6 +57,7 @@ type Conn struct {
 	JetStream jetstream.JetStream
 
 	done     chan struct{}
+	retiring atomic.Bool // the client is giving it up, and has not lost it
 	refusals refusals
 }
 
@@ -194,22 +199,32 @@ func (c *Client) Use(ctx context.Context, f func(*Conn) error) error {
 // WhileConnected is Use for work that an outage spoils, such as a watch. The context
 // that f gets also ends when the broker is lost or the client stops. If f then fails, the
 // error wraps [ErrDisconnected], so a service that returns it is restarted without limit.
+//
+// When the client gives up a connection that works, as in a reload, work with a deadline
+// first gets two seconds to finish, so that a request does not lose its answer.
 func (c *Client) WhileConnected(ctx context.Context, f func(context.Context, *Conn) error) error {
 	lease, state, err := c.acquire(ctx)
 	if err != nil {
 		return err
 	}
 	defer lease.Release()
+	conn := lease.Value()
 	connected, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go func() {
 		select {
 		case <-state.changed:
+			if _, bounded := ctx.Deadline(); bounded && conn.retiring.Load() && conn.NATS.IsConnected() {
+				select {
+				case <-time.After(requestGrace):
+				case <-connected.Done():
+				}
+			}
 			cancel(ErrDisconnected)
 		case <-connected.Done():
 		}
 	}()
-	err = f(connected, lease.Value())
+	err = f(connected, conn)
 	if err == nil || ctx.Err() != nil || c.state.Load() == state {
 		return err
 	}

@@ -2,16 +2,19 @@ package natsclient_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/kerneltest"
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/bus/natsbus"
 	"github.com/keelson/keelson/modules/internal/natstest"
@@ -79,4 +82,27 @@ func TestAReloadChangesTheConnectionAndLosesNoMessage(t *testing.T) {
 			t.Errorf("%s was restarted", s.Name)
 		}
 	}
+}
+
+func TestARequestThatIsUnderWayOutlastsARestart(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	f := start(t, to(broker.URL()))
+	other, _ := natstest.Connect(t, broker.URL())
+	requests := ok(other.SubscribeSync("question"))
+	must(t, other.Flush())
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	old := f.conn()
+	asked := lifecycle.Go(func() error {
+		return f.WhileConnected(ctx, func(ctx context.Context, conn *natsclient.Conn) error {
+			_, err := conn.NATS.RequestWithContext(ctx, "question", nil)
+			return err
+		})
+	})
+	request := ok(requests.NextMsgWithContext(ctx))
+	restarted := lifecycle.Go(func() error { return f.Restart(ctx, "nats") })
+	<-old.Done()
+	must(t, request.Respond(nil))
+	must(t, errors.Join(<-asked, <-restarted))
 }

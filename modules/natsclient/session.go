@@ -77,6 +77,7 @@ func (s *session) deactivate() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.active = false
+	s.conn.retiring.Store(true)
 }
 
 func newJetStream(nc *nats.Conn, domain string) (jetstream.JetStream, error) {
