@@ -61,8 +61,9 @@ func newReloader(k *core) *Reloader {
 	k.store.inForce.Follow(settings.SectionID{Name: "reload", Type: reflect.TypeFor[reloadConfig]()})
 	registry := k.controller.Probes()
 	r.report = registry.Source(r.results)
-	// Neither can fail, since nothing of the program's has been given the registry yet.
+	// None of these can fail, since nothing of the program's has been given the registry yet.
 	_ = registry.Section("reload", func() any { return r.Status() })
+	_ = registry.Table("reload", []string{"From", "To"}, r.rows)
 	_ = registry.Control(probes.Control{
 		Name: "reload", Label: "Reload", Help: "read the configuration again, and restart the services that it changes", Run: r.control,
 	})
@@ -148,6 +149,7 @@ func (r *Reloader) refuseRequests() {
 
 // run makes every reload, so there is only one at a time.
 func (r *Reloader) run(ctx context.Context, e *reloadEngine) {
+	defer e.releaseReadiness()
 	for ctx.Err() == nil {
 		var tick <-chan time.Time
 		if e.needsTicks() {

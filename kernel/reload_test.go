@@ -234,7 +234,7 @@ func TestAChildIsRestartedAloneAndOnlyAWorkingOneCanRefuse(t *testing.T) {
 	})
 }
 
-func TestTheControlSaysWhatChangedOrWhyNot(t *testing.T) {
+func TestTheControlAndTheTableSayWhatChangedOrWhyNot(t *testing.T) {
 	reloadTest(t, func(t *testing.T, r *reloadRig) {
 		r.start(r.reader("a", comesUp))
 		control := r.controller.Probes().Controls()[0]
@@ -243,6 +243,12 @@ func TestTheControlSaysWhatChangedOrWhyNot(t *testing.T) {
 		r.must(err)
 		expect(t, fmt.Sprint(answer.Message, answer.Items[0].Fields),
 			"reloaded; restarted a; waiting for a restart of the program: shop.dir[{key shop.word} {from one} {to two}]")
+		var rows []string
+		for _, row := range r.controller.Probes().Tables(probes.Filter{})[0].Rows {
+			rows = append(rows, row.Name+" "+row.State+" "+row.Cells[1].Text)
+		}
+		expect(t, strings.Join(rows, ", "), "shop.dir waits for a restart x, shop.word changed two")
+
 		r.write("app.yaml", "shop: {size: -1}")
 		_, err = control.Run(t.Context(), probes.Call{})
 		expectError(t, err, "size must not be negative")

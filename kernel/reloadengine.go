@@ -45,8 +45,9 @@ type reloadEngine struct {
 	good        *candidate // the last good values
 	refusal     *refusal   // set while values that a service failed on are not in force
 	undo        *undo      // set for a while after a reload that restarted services
-	needRestart []string
-	logLevel    string // log.level, as it was last applied
+	needRestart []ConfigChange
+	keptReady   *keptReady // set while checks recover from a reload
+	logLevel    string     // log.level, as it was last applied
 }
 
 // candidate is a set of values that can be put in force.
@@ -109,11 +110,12 @@ func newReloadEngine(k *core, log *zap.Logger) *reloadEngine {
 
 // needsTicks reports whether anything but a request can make a reload due.
 func (e *reloadEngine) needsTicks() bool {
-	return e.core.store.reader.Watches() || e.refusal != nil || e.undo != nil
+	return e.core.store.reader.Watches() || e.refusal != nil || e.undo != nil || e.keptReady != nil
 }
 
 // due is called at every tick, and reports whether to reload.
 func (e *reloadEngine) due() (reloadCause, bool) {
+	e.releaseIfRecovered()
 	if e.undo != nil && time.Now().After(e.undo.until) {
 		e.undo = nil
 	}
@@ -192,19 +194,19 @@ func (e *reloadEngine) read() (*candidate, error) {
 		return nil, err
 	}
 	var sections []settings.SectionID
-	var needRestart []string
+	e.needRestart = nil
 	for _, c := range e.good.values.ChangesTo(values) {
+		change := ConfigChange{Key: c.Key, From: c.From, To: c.To}
 		if c.Fixed || !inForce.CanChange(c.Section) {
-			needRestart = append(needRestart, c.Key)
+			e.needRestart = append(e.needRestart, change)
 			continue
 		}
-		next.changes = append(next.changes, ConfigChange{Key: c.Key, From: c.From, To: c.To})
+		next.changes = append(next.changes, change)
 		if !slices.Contains(sections, c.Section) {
 			sections = append(sections, c.Section)
 		}
 	}
-	e.needRestart = needRestart
-	if next.values, err = values.Keeping(e.good.values, needRestart); err != nil {
+	if next.values, err = values.Keeping(e.good.values, keysOf(e.needRestart)); err != nil {
 		return nil, err
 	}
 	next.version = inForce.Next(e.good.version, next.values, sections)

@@ -34,7 +34,8 @@ type ReloadStatus struct {
 	RefusedChanges []ConfigChange `json:"refusedChanges,omitzero"`
 
 	// NeedRestart lists the changed keys that wait for a restart of the program.
-	NeedRestart []string `json:"needRestart,omitzero"`
+	NeedRestart []string       `json:"needRestart,omitzero"`
+	waiting     []ConfigChange // the same keys, with their values
 }
 
 // ConfigChange is a key's old and new value, with secrets masked.
@@ -45,6 +46,14 @@ type ConfigChange struct {
 }
 
 func (c ConfigChange) String() string { return fmt.Sprintf("%s: %q -> %q", c.Key, c.From, c.To) }
+
+func keysOf(changes []ConfigChange) []string {
+	var keys []string
+	for _, c := range changes {
+		keys = append(keys, c.Key)
+	}
+	return keys
+}
 
 // Status describes the reloads so far. It only reads memory.
 func (r *Reloader) Status() ReloadStatus {
@@ -102,12 +111,32 @@ func (r *Reloader) results() []probes.Result {
 	return nil
 }
 
+// rows gives the status table "reload". The reason for a refusal is in the check.
+func (r *Reloader) rows(yield func(probes.Row) bool) {
+	status := r.Status()
+	for _, group := range []struct {
+		changes  []ConfigChange
+		state    string
+		severity probes.Severity
+	}{
+		{status.RefusedChanges, "refused", probes.SeverityWarn},
+		{status.waiting, "waits for a restart", probes.SeverityWarn},
+		{status.Changes, "changed", probes.SeverityGood},
+	} {
+		for _, c := range group.changes {
+			if !yield(probes.Row{Name: c.Key, State: group.state, Severity: group.severity, Cells: []probes.Cell{probes.Text(c.From), probes.Text(c.To)}}) {
+				return
+			}
+		}
+	}
+}
+
 // reloadResult is what one reload did.
 type reloadResult struct {
 	err         error
 	changes     []ConfigChange // in force, or refused if there is an error
 	restarted   []string
-	needRestart []string
+	needRestart []ConfigChange
 }
 
 func (result reloadResult) record(s *ReloadStatus) {
@@ -125,7 +154,7 @@ func (result reloadResult) record(s *ReloadStatus) {
 	default:
 		s.Refusal, s.RefusedChanges = "", nil
 	}
-	s.NeedRestart = result.needRestart
+	s.NeedRestart, s.waiting = keysOf(result.needRestart), result.needRestart
 }
 
 // logResult logs what is new since the status was as in before, so that a refusal is logged
@@ -152,8 +181,8 @@ func (e *reloadEngine) logResult(result reloadResult, cause reloadCause, before 
 	case cause == causeRequest || before.Refusal != "":
 		log.Info("reloaded the configuration, and no value in force has changed")
 	}
-	if len(result.needRestart) > 0 && !slices.Equal(result.needRestart, before.NeedRestart) {
-		log.Warn("changed keys wait for a restart of the program", zap.Strings("keys", result.needRestart))
+	if keys := keysOf(result.needRestart); len(keys) > 0 && !slices.Equal(keys, before.NeedRestart) {
+		log.Warn("changed keys wait for a restart of the program", zap.Strings("keys", keys))
 	}
 }
 
@@ -171,7 +200,7 @@ func (r *Reloader) control(ctx context.Context, _ probes.Call) (probes.Answer, e
 		answer.Message += "; restarted " + strings.Join(result.restarted, ", ")
 	}
 	if len(result.needRestart) > 0 {
-		answer.Message += "; " + needRestartText(result.needRestart)
+		answer.Message += "; " + needRestartText(keysOf(result.needRestart))
 	}
 	for _, c := range result.changes {
 		fields := []probes.Field{{Name: "key", Value: c.Key}, {Name: "from", Value: c.From}, {Name: "to", Value: c.To}}

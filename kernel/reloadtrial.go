@@ -31,7 +31,7 @@ type trial struct {
 	engine  *reloadEngine
 	began   time.Time // zero until other values are put in force
 	polled  time.Time // when the files were last looked at
-	release []func()
+	settle  func()
 	readers map[lifecycle.Ref]*trialReader
 }
 
@@ -60,9 +60,10 @@ func newTrial(e *reloadEngine) *trial {
 func (t *trial) begun() bool { return !t.began.IsZero() }
 
 func (t *trial) begin() {
-	if k := t.engine.core; !t.begun() {
+	if !t.begun() {
 		t.began, t.polled = time.Now(), time.Now()
-		t.release = []func(){k.store.inForce.Unsettle(), k.controller.Probes().KeepReady()}
+		t.settle = t.engine.core.store.inForce.Unsettle()
+		t.engine.keepReady()
 	}
 }
 
@@ -70,8 +71,9 @@ func (t *trial) end() {
 	for _, r := range t.readers {
 		_ = r.endTrial() // the outcome has been decided
 	}
-	for _, release := range t.release {
-		release()
+	if t.begun() {
+		t.engine.awaitRecovery()
+		t.settle()
 	}
 }
 

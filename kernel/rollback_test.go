@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/fx"
+
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/probes"
@@ -74,6 +76,29 @@ func TestAReplicaStaysReadyWhileASlowServiceRestarts(t *testing.T) {
 		r.pass(time.Second)
 		expect(t, r.wasUnready.Load(), true)
 	})
+}
+
+func TestAReplicaStaysReadyForALimitedTimeWhileItsChecksRecover(t *testing.T) {
+	for warmUp, turnsUnready := range map[time.Duration]bool{10 * time.Second: false, time.Minute: true} {
+		reloadTest(t, func(t *testing.T, r *reloadRig) {
+			var warm *probes.Gate
+			r.start(r.reader("cache", on("two", func(_ context.Context, _ shopConfig, ready func()) error {
+				warm.Close("cold")
+				time.AfterFunc(warmUp, warm.Open)
+				ready()
+				return nil
+			})), fx.Invoke(func(registry *probes.Registry) (err error) {
+				warm, err = registry.Gate("warm", probes.Readiness)
+				warm.Open()
+				return err
+			}))
+			r.must(r.reload("shop.word: two"))
+			r.pass(warmUp + time.Second)
+			expect(t, r.wasUnready.Load(), turnsUnready)
+			warm.Close("a later problem")
+			expect(t, r.controller.Probes().Report(probes.Readiness).Passes(), false)
+		})
+	}
 }
 
 func comesUpAfter(d time.Duration) behavior {

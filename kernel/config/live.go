@@ -37,3 +37,7 @@ func (l *Live[T]) Current() T { return (*live.View[T])(l).Current() }
 // service can keep what the old values gave it, such as a socket, until then. It must call
 // ready without waiting for the channel, because the reload waits for that.
 func (l *Live[T]) Settled() <-chan struct{} { return (*live.View[T])(l).Settled() }
+
+// Freeze makes every key of the section wait for a restart of the program. It is for a
+// constructor that finds its module turned off, and so will never read a new value.
+func (l *Live[T]) Freeze() { (*live.View[T])(l).Freeze() }

@@ -23,6 +23,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/probes"
 )
@@ -30,7 +31,7 @@ import (
 // Chain is a source and its plugins, as one service in the Workers phase.
 type Chain[T any] struct {
 	name    string
-	config  Config
+	config  *config.Live[Config]
 	source  Source[T]
 	plugins []Plugin[T]
 	probe   *probe[T]
@@ -42,15 +43,19 @@ type Chain[T any] struct {
 
 // New returns a chain that passes the source's events through the plugins, in order.
 // It adds the checks name/connected, name/warm and name/silence to the registry.
-func New[T any](name string, config Config, registry *probes.Registry, source Source[T], plugins ...Plugin[T]) (*Chain[T], error) {
+func New[T any](name string, cfg Config, registry *probes.Registry, source Source[T], plugins ...Plugin[T]) (*Chain[T], error) {
+	cfg.section = name
+	return newChain(name, config.Fixed(cfg), registry, source, plugins)
+}
+
+func newChain[T any](name string, live *config.Live[Config], registry *probes.Registry, source Source[T], plugins []Plugin[T]) (*Chain[T], error) {
 	if f, isFunc := source.(SourceFunc[T]); name == "" || registry == nil || source == nil || isFunc && f == nil {
 		return nil, errors.New("a chain needs a name, a probe registry and a source")
 	}
-	config.section = name
-	if err := config.Validate(); err != nil {
+	if err := live.Current().Validate(); err != nil {
 		return nil, err
 	}
-	c := &Chain[T]{name: name, config: config, source: source, plugins: slices.Clone(plugins)}
+	c := &Chain[T]{name: name, config: live, source: source, plugins: slices.Clone(plugins)}
 	if !slices.ContainsFunc(plugins, func(p Plugin[T]) bool { return p.probe }) {
 		c.plugins = append(c.plugins, Probe[T]())
 	}
@@ -65,7 +70,7 @@ func New[T any](name string, config Config, registry *probes.Registry, source So
 		}
 	}
 	var err error
-	c.probe, err = newProbe[T](registry, name, config.Silence)
+	c.probe, err = newProbe[T](registry, name)
 	if err != nil {
 		return nil, err
 	}
@@ -99,6 +104,7 @@ func (c *Chain[T]) Run(ctx context.Context, ready func()) error {
 	if !c.latest.CompareAndSwap(last, g) {
 		return errors.New("the chain is already running")
 	}
+	c.probe.silence.limit.Store(int64(g.config.Silence))
 	defer c.probe.setState(State{}) // a stuck plugin may have kept Disconnected from it
 	return g.run(ready)
 }

@@ -17,6 +17,7 @@ const maxFailures = 20
 // generation is the state of one call of [Chain.Run].
 type generation[T any] struct {
 	chain   *Chain[T]
+	config  Config
 	ctx     context.Context // what Run was given
 	head    head[T]
 	links   []*Link[T]
@@ -37,7 +38,7 @@ type generation[T any] struct {
 }
 
 func newGeneration[T any](ctx context.Context, c *Chain[T]) *generation[T] {
-	g := &generation[T]{chain: c, ctx: ctx}
+	g := &generation[T]{chain: c, config: c.config.Get(ctx), ctx: ctx}
 	g.stopping, g.stop = context.WithCancelCause(ctx)
 	g.drainBegan = sync.OnceValue(time.Now)
 	g.head = head[T]{generation: g, entry: make(eventLock, 1), raised: make(chan struct{}, 1), cooled: make(chan struct{}, 1)}

@@ -8,6 +8,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/probes"
 )
@@ -22,8 +23,8 @@ func Module[T any](source any, plugins ...any) fx.Option {
 // Named is [Module] for a program with several chains. The name is that of the
 // service, of its checks and of its configuration section.
 func Named[T any](name string, source any, plugins ...any) fx.Option {
-	build := func(config Config, registerer prometheus.Registerer, registry *probes.Registry, p *parts[T]) (lifecycle.Service, error) {
-		c, err := New(name, config, registry, p.source, p.plugins...)
+	build := func(live *config.Live[Config], registerer prometheus.Registerer, registry *probes.Registry, p *parts[T]) (lifecycle.Service, error) {
+		c, err := newChain(name, live, registry, p.source, p.plugins)
 		if err == nil && registerer != nil {
 			err = c.RegisterMetrics(registerer)
 		}

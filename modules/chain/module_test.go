@@ -62,6 +62,17 @@ func TestTwoChainsHaveTheirOwnPluginsKeysChecksAndCounters(t *testing.T) {
 	})
 }
 
+func TestAReloadRestartsTheChainWithItsNewKeys(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		source := make(script)
+		app := kerneltest.Start(t, chain.Module[int](source))
+		app.Set("chain.silence", "1s")
+		source.send(chain.Connected)
+		time.Sleep(2 * time.Second)
+		expectDown(t, app.Controller, probes.Liveness, "chain/silence")
+	})
+}
+
 func TestTheChainIsRestartable(t *testing.T) {
 	source, arrived := make(script), make(chan int, 1)
 	report := relay("report", 1, func(e event, l *link) {

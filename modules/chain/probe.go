@@ -18,8 +18,8 @@ type probe[T any] struct {
 	silence         silence
 }
 
-func newProbe[T any](registry *probes.Registry, chain string, limit time.Duration) (*probe[T], error) {
-	p := &probe[T]{silence: silence{limit: limit, epoch: time.Now()}}
+func newProbe[T any](registry *probes.Registry, chain string) (*probe[T], error) {
+	p := &probe[T]{silence: silence{epoch: time.Now()}}
 	var errs []error
 	gate := func(name string, kind probes.Kind) *probes.Gate {
 		g, err := registry.Gate(chain+"/"+name, kind)

@@ -22,7 +22,7 @@ const (
 // and restarting this program would not help with that.
 type silence struct {
 	gate  *probes.Gate
-	limit time.Duration
+	limit atomic.Int64 // a time.Duration, which each generation sets
 	epoch time.Time
 	since atomic.Int64 // the latest event, in nanoseconds after epoch; or paused
 	ping  atomic.Pointer[func(context.Context) error]
@@ -30,7 +30,7 @@ type silence struct {
 
 // begin starts the clock anew.
 func (s *silence) begin() {
-	if s.limit > 0 {
+	if s.limit.Load() > 0 {
 		s.since.Store(int64(time.Since(s.epoch)))
 		s.gate.Open()
 	}
@@ -51,7 +51,8 @@ func (s *silence) pause() {
 // watch keeps the check up to date until ctx ends. After that the check always passes.
 func (s *silence) watch(ctx context.Context) {
 	defer s.gate.Open()
-	for wait := s.limit; s.limit > 0; wait = s.update(ctx) {
+	limit := time.Duration(s.limit.Load())
+	for wait := limit; limit > 0; wait = s.update(ctx, limit) {
 		select {
 		case <-time.After(wait):
 		case <-ctx.Done():
@@ -61,9 +62,9 @@ func (s *silence) watch(ctx context.Context) {
 }
 
 // update sets the gate, and returns how long to wait before the next look.
-func (s *silence) update(ctx context.Context) time.Duration {
+func (s *silence) update(ctx context.Context, limit time.Duration) time.Duration {
 	since := s.since.Load()
-	left := s.limit - (time.Since(s.epoch) - time.Duration(since))
+	left := limit - (time.Since(s.epoch) - time.Duration(since))
 	switch {
 	case since == paused:
 	case left > 0:
@@ -71,7 +72,7 @@ func (s *silence) update(ctx context.Context) time.Duration {
 	case !s.remoteAnswers(ctx):
 		s.gate.Open()
 	case s.since.Load() == since:
-		s.gate.Close(fmt.Sprintf("silent for more than %v", s.limit))
+		s.gate.Close(fmt.Sprintf("silent for more than %v", limit))
 		if s.since.Load() != since { // an event or a pause came while the gate was being closed
 			s.gate.Open()
 		}
@@ -79,7 +80,7 @@ func (s *silence) update(ctx context.Context) time.Duration {
 	if s.since.Load() != since {
 		return 0
 	}
-	return max(s.limit, minPingInterval)
+	return max(limit, minPingInterval)
 }
 
 // remoteAnswers pings the remote server. Without a ping it assumes that the server answers.

@@ -176,7 +176,7 @@ func (g *generation[T]) stream(ctx context.Context, ready func()) error {
 // is lost just as that happens has not failed to stop.
 func (g *generation[T]) supervise() error {
 	s := lifecycle.NewSupervisor()
-	err := s.Attach("source", lifecycle.Func(g.stream), lifecycle.Restart(g.chain.config.policy()), lifecycle.OnFailure(g.fail))
+	err := s.Attach("source", lifecycle.Func(g.stream), lifecycle.Restart(g.config.policy()), lifecycle.OnFailure(g.fail))
 	if err != nil {
 		g.fail(err)
 		return nil

@@ -17,7 +17,7 @@ import (
 type Config struct {
 	Endpoint     config.URL    `help:"base URL of an OTLP collector, in place of OTEL_EXPORTER_OTLP_ENDPOINT"`
 	FlushTimeout time.Duration `help:"how long the last spans get to reach the collector when the program stops"`
-	Global       bool          `help:"also make the provider and the propagator OpenTelemetry's globals, for libraries that use those"`
+	Global       bool          `live:"false" help:"also make the provider and the propagator OpenTelemetry's globals, for libraries that use those"`
 }
 
 // DefaultConfig returns the defaults.

@@ -23,8 +23,8 @@ type exportQueue struct {
 }
 
 // openQueue does not wait for the collector. Every export ends when exportCtx does.
-func (t *Tracing) openQueue(exportCtx context.Context) (*exportQueue, error) {
-	client, err := t.client()
+func (t *Tracing) openQueue(exportCtx context.Context, protocol, endpoint string) (*exportQueue, error) {
+	client, err := newClient(protocol, endpoint)
 	if err != nil {
 		return nil, err
 	}
@@ -36,10 +36,9 @@ func (t *Tracing) openQueue(exportCtx context.Context) (*exportQueue, error) {
 	return &exportQueue{SpanProcessor: sdktrace.NewBatchSpanProcessor(e), exporter: e}, nil
 }
 
-// client reads the OTEL_EXPORTER_OTLP_* variables itself.
-func (t *Tracing) client() (otlptrace.Client, error) {
-	endpoint := string(t.config.Endpoint)
-	if t.protocol == protocolGRPC {
+// newClient returns a client that reads the OTEL_EXPORTER_OTLP_* variables itself.
+func newClient(protocol, endpoint string) (otlptrace.Client, error) {
+	if protocol == protocolGRPC {
 		if endpoint == "" {
 			return otlptracegrpc.NewClient(), nil
 		}

@@ -11,6 +11,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/spans"
 )
@@ -29,7 +30,7 @@ var Module = fx.Options(
 
 type params struct {
 	fx.In
-	Config     Config
+	Config     *config.Live[Config]
 	Controller *lifecycle.Controller
 	Logger     kernel.Logger
 	Program    kernel.Name `optional:"true"`

@@ -16,6 +16,7 @@ import (
 	"go.opentelemetry.io/otel/trace/noop"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/probes"
 )
@@ -34,7 +35,7 @@ type Options struct {
 // controller's start, restarts and stop. Its provider outlives its generations.
 type Tracing struct {
 	environment
-	config     Config
+	config     *config.Live[Config]
 	controller *lifecycle.Controller
 	log        *zap.Logger
 	provider   *sdktrace.TracerProvider // nil unless enabled
@@ -43,14 +44,17 @@ type Tracing struct {
 	changed   chan struct{}         // wakes the check
 }
 
-// New reads the OTEL_* variables. It connects to nothing.
-func New(cfg Config, controller *lifecycle.Controller, opts Options) (*Tracing, error) {
+// New reads the OTEL_* variables. It connects to nothing. If nothing asks for traces now,
+// the section keeps its values until the program restarts.
+func New(live *config.Live[Config], controller *lifecycle.Controller, opts Options) (*Tracing, error) {
+	cfg := live.Current()
 	p, err := readEnvironment(cfg)
 	if err := cmp.Or(cfg.Validate(), err); err != nil {
 		return nil, err
 	}
-	t := &Tracing{environment: p, config: cfg, controller: controller, log: cmp.Or(opts.Logger, zap.NewNop()).Named("tracing"), changed: make(chan struct{}, 1)}
+	t := &Tracing{environment: p, config: live, controller: controller, log: cmp.Or(opts.Logger, zap.NewNop()).Named("tracing"), changed: make(chan struct{}, 1)}
 	if !t.enabled {
+		live.Freeze() // the other modules are built with no tracer at all
 		return t, nil
 	}
 	name := resource.WithService()
@@ -96,11 +100,17 @@ func (t *Tracing) LifecycleOptions() []lifecycle.Option {
 // Run exports until ctx ends, and then flushes for at most tracing.flush-timeout. Spans
 // that could not be exported are logged by number, and are no error.
 func (t *Tracing) Run(ctx context.Context, ready func()) error {
-	if t.enabled && t.config.Global {
+	cfg := t.config.Get(ctx)
+	env, err := readEnvironment(cfg)
+	if err != nil {
+		return err
+	}
+	if t.enabled && cfg.Global {
 		otel.SetTracerProvider(t.provider)
 		otel.SetTextMapPropagator(t.propagator)
 	}
-	if t.protocol == "" {
+	if !t.enabled || env.protocol == "" {
+		t.exportErr.Store(nil) // it was about an endpoint that has been removed
 		ready()
 		<-ctx.Done()
 		return nil
@@ -108,7 +118,7 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 
 	exporting, giveUp := context.WithCancel(lifecycle.StopContext(ctx))
 	defer giveUp()
-	out, err := t.openQueue(exporting)
+	out, err := t.openQueue(exporting, env.protocol, string(cfg.Endpoint))
 	if err != nil {
 		return err
 	}
@@ -122,7 +132,7 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 	}
 	recorder.end()
 
-	defer time.AfterFunc(t.config.FlushTimeout, giveUp).Stop()
+	defer time.AfterFunc(cfg.FlushTimeout, giveUp).Stop()
 	// Unregistering flushes too, but takes no more spans meanwhile, which a restart would lose.
 	_ = out.ForceFlush(exporting) // the exportQueue counts what is lost
 	t.provider.UnregisterSpanProcessor(out)

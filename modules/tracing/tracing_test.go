@@ -17,6 +17,7 @@ import (
 	"go.uber.org/zap/zaptest/observer"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/spans"
@@ -99,7 +100,7 @@ func TestABadVariableIsNamed(t *testing.T) {
 		name, _, _ := strings.Cut(bad, "=")
 		t.Run(name, func(t *testing.T) {
 			setenv(t, good, bad)
-			if _, err := tracing.New(tracing.DefaultConfig(), lifecycle.NewController(), tracing.Options{}); err == nil || !strings.Contains(err.Error(), name) {
+			if _, err := tracing.New(config.Fixed(tracing.DefaultConfig()), lifecycle.NewController(), tracing.Options{}); err == nil || !strings.Contains(err.Error(), name) {
 				t.Errorf("got %v", err)
 			}
 		})
@@ -202,6 +203,24 @@ func TestASilentCollectorNeitherFailsNorHoldsTheStop(t *testing.T) {
 				t.Errorf("the log is %v", logs.All())
 			}
 		})
+	}
+}
+
+func TestAReloadMovesTheExportsButCannotTurnTracingOn(t *testing.T) {
+	first, second := httpCollector(t), httpCollector(t)
+	var provider trace.TracerProvider
+	app := kerneltest.Start(t, exportingTo(first), fx.Populate(&provider))
+	emit(provider, "before")
+	app.Set("tracing.endpoint", second.url)
+	emit(provider, "after")
+	app.Stop()
+	first.span(t, "before")
+	second.span(t, "after")
+
+	var reloader *kernel.Reloader
+	off := kerneltest.Start(t, tracing.Module, fx.Populate(&reloader))
+	if err := off.TrySet("tracing.endpoint", second.url); err != nil || len(reloader.Status().NeedRestart) != 1 {
+		t.Errorf("got %v, and %+v", err, reloader.Status())
 	}
 }
 

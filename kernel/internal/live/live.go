@@ -40,6 +40,7 @@ type Section struct {
 	store *Store // nil if the section is fixed
 	// Each version of the struct has an address of its own, which identifies it.
 	current atomic.Pointer[any]
+	frozen  atomic.Bool
 }
 
 // Fixed returns a section that always holds value.

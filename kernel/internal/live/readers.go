@@ -61,7 +61,7 @@ func (s *Store) prune() {
 	}
 }
 
-// CanChange reports whether a section is followed, and every service that has read it can
+// CanChange reports whether a section is followed and not frozen, and every service that has read it can
 // be restarted.
 func (s *Store) CanChange(id SectionID) bool {
 	s.mu.Lock()
@@ -72,7 +72,7 @@ func (s *Store) CanChange(id SectionID) bool {
 			return false
 		}
 	}
-	return section != nil
+	return section != nil && !section.frozen.Load()
 }
 
 // Put puts a version in force, and returns the services that have read something which that

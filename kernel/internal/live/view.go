@@ -39,3 +39,6 @@ func (v *View[T]) differs(a, b *any) bool {
 
 // Settled returns a channel that is closed when no reload is under way.
 func (v *View[T]) Settled() <-chan struct{} { return v.section.settled() }
+
+// Freeze keeps the section as it is until the program restarts.
+func (v *View[T]) Freeze() { v.section.frozen.Store(true) }

@@ -14,6 +14,7 @@ import (
 	"go.uber.org/fx/fxtest"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/httpserver"
 	"github.com/keelson/keelson/modules/ops"
@@ -55,6 +56,17 @@ func TestProfilesAreOffUntilAskedFor(t *testing.T) {
 	url := start(t)["ops"]
 	for _, path := range []string{"", "profile?seconds=3", "heap", "symbol"} {
 		fetch(t, http.MethodGet, url+path, "", http.StatusNotFound)
+	}
+}
+
+func TestAReloadTurnsProfilesOnAndOff(t *testing.T) {
+	app := kerneltest.Start(t, ops.Module, pprof.Module)
+	for _, step := range []struct {
+		on   bool
+		code int
+	}{{true, http.StatusOK}, {false, http.StatusNotFound}} {
+		app.Set("ops.pprof", step.on)
+		fetch(t, http.MethodGet, app.URL("ops")+pprof.Prefix, "", step.code)
 	}
 }
 
