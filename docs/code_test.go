@@ -87,8 +87,8 @@ func TestEveryGoBlockCompiles(t *testing.T) {
 	f, count := newModule(t), 0
 	for _, p := range manual(t) {
 		for _, b := range p.blocks {
-			// The tutorial's blocks are the files of one package.
-			if b.language == "go" && filepath.Base(p.path) != "tutorial.md" {
+			// The blocks of these pages are the files of one package, and have tests of their own.
+			if b.language == "go" && !slices.Contains([]string{"tutorial.md", "modules.md"}, filepath.Base(p.path)) {
 				count++
 				f.writeBlock(t, fmt.Sprintf("block%d/block.go", count), p, b)
 			}
@@ -105,19 +105,25 @@ var (
 	driver   = regexp.MustCompile(`go get (modernc\.org/sqlite@\S+)`)
 )
 
-func TestTheTutorialsProgram(t *testing.T) {
-	t.Parallel()
-	f, tutorial := newModule(t), readPage("tutorial.md")
-	for _, b := range tutorial.blocks {
+// newModuleFrom returns a module whose files are the Go blocks of a page.
+func newModuleFrom(t *testing.T, path string) folder {
+	f, p := newModule(t), readPage(path)
+	for _, b := range p.blocks {
 		if b.language != "go" {
 			continue
 		}
 		name := fileLead.FindStringSubmatch(b.lead)
 		if name == nil {
-			t.Fatalf("tutorial.md:%d: the line before a Go block must end with the name of its file", b.line)
+			t.Fatalf("%s:%d: the line before a Go block must end with the name of its file", path, b.line)
 		}
-		f.writeBlock(t, name[1], tutorial, b)
+		f.writeBlock(t, name[1], p, b)
 	}
+	return f
+}
+
+func TestTheTutorialsProgram(t *testing.T) {
+	t.Parallel()
+	f := newModuleFrom(t, "tutorial.md")
 	f.run(t, "go", "mod", "edit", "-require", driver.FindStringSubmatch(read("tutorial.md"))[1])
 
 	t.Run("passes its tests", func(t *testing.T) {

@@ -19,7 +19,7 @@ import (
 // site cannot use these routes.
 func (s *Server) requireToken(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		token := s.config.AdminToken
+		token := s.config.Current().AdminToken
 		if token == "" {
 			refuse(w, http.StatusNotFound, "this route exists only when ops.admin-token is set")
 			return
@@ -36,7 +36,7 @@ func (s *Server) requireToken(next http.Handler) http.Handler {
 	})
 }
 
-func (s *Server) hasToken() bool { return s.config.AdminToken != "" }
+func (s *Server) hasToken() bool { return s.config.Current().AdminToken != "" }
 
 // audit logs what an operator did as a warning, or as an error if the log level would hide a warning.
 func (s *Server) audit(req *http.Request, message string, fields ...zap.Field) {
@@ -53,7 +53,7 @@ func (s *Server) withoutWriteTimeout(w http.ResponseWriter, work func()) {
 	deadline := http.NewResponseController(w).SetWriteDeadline
 	_ = deadline(time.Time{}) // fails only for a writer that has no deadlines
 	work()
-	_ = deadline(time.Now().Add(s.config.WriteTimeout))
+	_ = deadline(time.Now().Add(s.config.Current().WriteTimeout))
 }
 
 func reply(w http.ResponseWriter, code int, body any) {

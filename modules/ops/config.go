@@ -13,7 +13,7 @@ import (
 // Config is the section "ops".
 type Config struct {
 	Listen          string        `help:"host:port or unix:PATH for probes, status and metrics; empty serves nothing"`
-	AdminToken      config.Secret `help:"bearer token for restarting a service and changing the log level; empty turns both off"`
+	AdminToken      config.Secret `help:"bearer token for the controls, such as restart and reload; empty turns them off"`
 	ReadTimeout     time.Duration `help:"limit on reading a request"`
 	WriteTimeout    time.Duration `help:"limit on writing an answer"`
 	ShutdownTimeout time.Duration `help:"how long requests in flight get when the server stops"`
@@ -36,4 +36,15 @@ func (c Config) Validate() error {
 		errs = append(errs, errors.New("ops.admin-token has a control character or white space at an end, which no request could carry"))
 	}
 	return errors.Join(errs...)
+}
+
+func (c Config) socket() serving.Config {
+	socket := serving.DefaultConfig("ops")
+	socket.Listen, socket.RestartDrain, socket.StopDrain = c.Listen, c.ShutdownTimeout, c.ShutdownTimeout
+	return socket
+}
+
+func (c Config) withoutToken() Config {
+	c.AdminToken = ""
+	return c
 }

@@ -59,6 +59,10 @@ func controlCommand(ctx context.Context, store *config.Store, args []string) err
 	return printReply(resp.Body)
 }
 
+func reloadCommand(ctx context.Context, store *config.Store, _ []string) error {
+	return controlCommand(ctx, store, []string{"reload"})
+}
+
 func printControls(controls []probes.Control) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	for _, control := range controls {

@@ -38,12 +38,14 @@ func (l scrapeLog) Println(v ...any) {
 // it cannot miss an event or disagree with the probes.
 type collector struct {
 	controller *lifecycle.Controller
+	reloader *kernel.Reloader // may be nil
 	build      []string // the label values of buildInfo
 	all        []*prometheus.Desc
 
 	buildInfo, programState, startDuration, ready, live, checkStatus metric
 	state, restarts, panics, abandoned, serviceStart, serviceStop    metric
 	children, troubled, childRestarts, childPanics, childAbandoned   metric
+	reloads, configRefused, configWaiting metric
 }
 
 type metric struct {
@@ -51,8 +53,8 @@ type metric struct {
 	kind prometheus.ValueType
 }
 
-func newCollector(controller *lifecycle.Controller, program string) *collector {
-	c := &collector{controller: controller, build: buildLabels(program)}
+func newCollector(controller *lifecycle.Controller, reloader *kernel.Reloader, program string) *collector {
+	c := &collector{controller: controller, reloader: reloader, build: buildLabels(program)}
 	define := func(name, help string, labels ...string) metric {
 		m := metric{prometheus.NewDesc("keelson_"+name, help, labels, nil), prometheus.GaugeValue}
 		if strings.HasSuffix(name, "_total") {
@@ -80,6 +82,10 @@ func newCollector(controller *lifecycle.Controller, program string) *collector {
 	c.childRestarts = define("children_restarts_total", "Restarts of a supervisor's children.", "service")
 	c.childPanics = define("children_panics_total", "Panics of a supervisor's children.", "service")
 	c.childAbandoned = define("children_abandoned_stops_total", "Generations of a supervisor's children that did not stop in time.", "service")
+
+	c.reloads = define("config_reloads_total", "Reloads of the configuration that have ended.", "result")
+	c.configRefused = define("config_refused", "1 while the program runs on the last good values, because the latest were refused.")
+	c.configWaiting = define("config_keys_needing_restart", "Changed keys that wait for a restart of the program.")
 	return c
 }
 
@@ -110,6 +116,13 @@ func (c *collector) Collect(to chan<- prometheus.Metric) {
 	}
 	for _, s := range life.Services {
 		c.collectService(out, s)
+	}
+	if c.reloader != nil {
+		reloads := c.reloader.Status()
+		out.add(c.reloads, float64(reloads.Finished-reloads.Refused), "applied")
+		out.add(c.reloads, float64(reloads.Refused), "refused")
+		out.flag(c.configRefused, reloads.Refusal != "")
+		out.add(c.configWaiting, float64(len(reloads.NeedRestart)))
 	}
 }
 

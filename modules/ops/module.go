@@ -11,12 +11,13 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 )
 
 // Module runs a [*Server] as the service "ops", from the section "ops". It provides the
 // application's own [*prometheus.Registry], also as a [prometheus.Registerer], and adds
-// the commands "status" and "probe" to kernel.Main.
+// the commands "status", "probe", "control" and "reload" to kernel.Main.
 var Module = fx.Options(ModuleOnRegistry, fx.Provide(orListModuleOnRegistry))
 
 // ModuleOnRegistry takes the place of [Module] in a program that provides its own
@@ -31,10 +32,11 @@ var ModuleOnRegisterer = fx.Module("ops",
 	kernel.Config("ops", DefaultConfig()),
 	kernel.OrdersNothing[prometheus.Registerer](),
 	kernel.OrdersNothing[*prometheus.Registry](),
-	kernel.Service("ops", newServer),
+	kernel.Service("ops", provide),
 	kernel.Command("status [FILTER]", "print the status of the instance at ops.listen", statusCommand),
 	kernel.Command("probe ready|health", "exit 0 if the instance at ops.listen passes the probe, and 1 if not", probeCommand),
 	kernel.FallbackCommand("control [NAME [ARGUMENTS]]", "run a control of the instance at ops.listen, or list its controls", controlCommand),
+	kernel.FallbackCommand("reload", "have the instance at ops.listen read its configuration again", reloadCommand),
 )
 
 // Route adds a route to the ops server, which anyone who can reach that may use. The
@@ -54,7 +56,8 @@ func AdminRoute(pattern string, handler any) fx.Option {
 
 type params struct {
 	fx.In
-	Config     Config
+	Config     *config.Live[Config]
+	Reloader *kernel.Reloader
 	Controller *lifecycle.Controller
 	Metrics    metricsParams
 	Logger     kernel.Logger
@@ -62,10 +65,10 @@ type params struct {
 	Program    kernel.Name `optional:"true"`
 }
 
-func newServer(p params) (*Server, error) {
+func provide(p params) (*Server, error) {
 	registry, err := p.Metrics.registry()
 	if err != nil {
 		return nil, err
 	}
-	return New(p.Config, p.Controller, Options{Program: string(p.Program), Registry: registry, Logger: p.Logger.Logger, Level: &p.Level.AtomicLevel})
+	return newServer(p.Config, p.Controller, Options{Program: string(p.Program), Registry: registry, Logger: p.Logger.Logger, Level: &p.Level.AtomicLevel, Reloader: p.Reloader})
 }

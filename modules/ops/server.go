@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/ops/internal/status"
@@ -25,7 +26,8 @@ const idleTimeout = 2 * time.Minute
 
 // Server is the ops server. It is a [lifecycle.Service] of the Ops phase.
 type Server struct {
-	config     Config
+	config     *config.Live[Config]
+	restartOn *config.Live[Config] // without the token, which is read for each request
 	controller *lifecycle.Controller
 	log        *zap.Logger
 	level      *logLevel // nil if the level cannot be set
@@ -39,6 +41,7 @@ type Options struct {
 	Registry *prometheus.Registry // served with Prometheus's default one; by default, a new one
 	Logger   *zap.Logger          // by default, nothing is logged
 	Level    *zap.AtomicLevel     // Logger's; without it, there is no /log/level
+	Reloader *kernel.Reloader // adds the metrics of reloads
 }
 
 // New returns a server that reports on c, with which it is then to be registered.
@@ -46,17 +49,19 @@ func New(cfg Config, c *lifecycle.Controller, opts Options) (*Server, error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
+	return newServer(config.Fixed(cfg), c, opts)
+}
+
+func newServer(cfg *config.Live[Config], c *lifecycle.Controller, opts Options) (*Server, error) {
 	program := cmp.Or(opts.Program, filepath.Base(os.Args[0]))
 	registry := cmp.Or(opts.Registry, prometheus.NewRegistry())
 	log := cmp.Or(opts.Logger, zap.NewNop()).Named("ops")
-	if err := registry.Register(newCollector(c, program)); err != nil {
+	if err := registry.Register(newCollector(c, opts.Reloader, program)); err != nil {
 		return nil, fmt.Errorf("the registry already reports on a controller: %w", err)
 	}
 
-	socket := serving.DefaultConfig("ops")
-	socket.Listen, socket.RestartDrain, socket.StopDrain = cfg.Listen, cfg.ShutdownTimeout, cfg.ShutdownTimeout
-	listener := serving.NewListener(config.Fixed(socket), serving.Options{Logger: log})
-	s := &Server{config: cfg, controller: c, log: log, mux: http.NewServeMux(), listener: listener}
+	listener := serving.NewListener(config.Derive(cfg, Config.socket), serving.Options{Logger: log})
+	s := &Server{config: cfg, restartOn: config.Derive(cfg, Config.withoutToken), controller: c, log: log, mux: http.NewServeMux(), listener: listener}
 	for path, handler := range c.Probes().Routes() {
 		s.mux.Handle(path, handler)
 	}
@@ -114,8 +119,9 @@ func (s *Server) LifecycleOptions() []lifecycle.Option {
 
 // Run serves until ctx ends. The socket stays open across a restart.
 func (s *Server) Run(ctx context.Context, ready func()) error {
+	cfg := s.restartOn.Get(ctx)
 	return s.listener.RunHTTP(ctx, ready, &http.Server{
-		Handler: s.mux, ReadTimeout: s.config.ReadTimeout, WriteTimeout: s.config.WriteTimeout, IdleTimeout: idleTimeout,
+		Handler: s.mux, ReadTimeout: cfg.ReadTimeout, WriteTimeout: cfg.WriteTimeout, IdleTimeout: idleTimeout,
 	})
 }
 

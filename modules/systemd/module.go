@@ -1,5 +1,5 @@
 // Package systemd keeps systemd informed of a program's health, for a unit with
-// Type=notify. It reads the same registry as the HTTP probes, so the two cannot disagree.
+// Type=notify or Type=notify-reload. It reads the same registry as the HTTP probes, so the two cannot disagree.
 package systemd
 
 import (
@@ -16,7 +16,7 @@ var Module = fx.Module("systemd",
 	kernel.Service("systemd", newNotifier),
 )
 
-func newNotifier(health *probes.Registry, log kernel.Logger) (*Notifier, error) {
+func newNotifier(health *probes.Registry, reloader *kernel.Reloader, log kernel.Logger) (*Notifier, error) {
 	cfg, err := ConfigFromEnvironment()
 	if err != nil {
 		return nil, err
@@ -24,5 +24,7 @@ func newNotifier(health *probes.Registry, log kernel.Logger) (*Notifier, error) 
 	if cfg.Socket == "" {
 		return nil, kernel.ErrDisabled
 	}
-	return New(cfg, health, log.Logger), nil
+	n := New(cfg, health, log.Logger)
+	n.reloader = reloader
+	return n, nil
 }

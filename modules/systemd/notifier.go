@@ -13,6 +13,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/probes"
 )
@@ -26,13 +27,14 @@ const (
 )
 
 // Notifier is a [lifecycle.Service] that sends READY=1 when readiness first passes,
-// STATUS= whenever health changes, STOPPING=1 when the stop begins, and WATCHDOG=1 for as
+// STATUS= whenever health changes, RELOADING=1 and READY=1 around a reload, STOPPING=1 when the stop begins, and WATCHDOG=1 for as
 // long as liveness passes. A socket that cannot be reached is logged and tried again,
 // and never fails the program.
 type Notifier struct {
 	config Config
 	health *probes.Registry
 	log    *zap.Logger
+	reloader *kernel.Reloader // nil without the kernel
 }
 
 // New returns a notifier that follows health, usually a controller's Probes. A nil log
@@ -67,6 +69,10 @@ func (n *Notifier) Run(ctx context.Context, ready func()) error {
 
 	for stopBegan := c.stop; ctx.Err() == nil; {
 		changed := n.health.Changed()
+		var reloaded <-chan struct{}
+		if n.reloader != nil {
+			reloaded = n.reloader.Changed()
+		}
 		var retry <-chan time.Time
 		sent := c.update()
 		if c.failing || sent && c.told.ready {
@@ -74,6 +80,7 @@ func (n *Notifier) Run(ctx context.Context, ready func()) error {
 		}
 		select {
 		case <-changed:
+		case <-reloaded:
 		case <-retry:
 		case <-watchdog:
 			c.pingDue = true
@@ -98,6 +105,8 @@ type generation struct {
 type unitState struct {
 	ready, stopping bool
 	status          string
+	reloads int // how many have begun
+	reloading bool
 }
 
 // update tells systemd what it does not know yet, and reports whether there was any.
@@ -111,7 +120,22 @@ func (c *generation) update() bool {
 	}
 
 	var lines []string
-	if now.ready && !c.told.ready {
+	var reloads kernel.ReloadStatus
+	if c.reloader != nil {
+		reloads = c.reloader.Status()
+	}
+	now.reloads = reloads.Started
+	switch {
+	case now.ready && !c.told.ready:
+		lines = append(lines, daemon.SdNotifyReady)
+	case !now.ready || now.stopping:
+	case now.reloads != c.told.reloads:
+		// systemd waits for this even if the reload is already over, and for READY=1 in a later message.
+		now.reloading = true
+		lines = append(lines, daemon.SdNotifyReloading, daemon.SdNotifyMonotonicUsec())
+	case c.told.reloading && reloads.Finished < reloads.Started:
+		now.reloading = true
+	case c.told.reloading:
 		lines = append(lines, daemon.SdNotifyReady)
 	}
 	if now.stopping && !c.told.stopping {

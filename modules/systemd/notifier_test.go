@@ -219,3 +219,17 @@ func TestTheStatusNamesWhatHoldsUpTheStartAndTheStop(t *testing.T) {
 	app.Controller.RequestStop(errors.New("asked"))
 	m.until("service:warehouse (stopping)")
 }
+
+func TestAReloadIsAnnouncedAndThenItsEnd(t *testing.T) {
+	m := underManager(t, 0).listen()
+	var reloader *kernel.Reloader
+	kerneltest.Start(t, systemd.Module, fx.Populate(&reloader))
+	m.until("READY=1")
+	for range 2 {
+		reloader.Request()
+		if lines := m.until("MONOTONIC_USEC="); !slices.Contains(lines, "RELOADING=1") || slices.Contains(lines, "READY=1") {
+			t.Errorf("the reload began with %q", lines)
+		}
+		m.until("READY=1")
+	}
+}

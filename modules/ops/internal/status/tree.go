@@ -38,6 +38,9 @@ func (r row) Label() string {
 	if r.State == lifecycle.Up && r.Severity == bad {
 		return "up, failing"
 	}
+	if r.Standby {
+		return "standby"
+	}
 	return r.State.String()
 }
 
