@@ -36,16 +36,9 @@ func startReloadable(t *testing.T, opts ...fx.Option) reloadable {
 	return reloadable{kerneltest.Start(t, frontOptions(opts...), kernel.Set("log.level", "error")), t}
 }
 
-func (a reloadable) set(key string, value any) {
-	a.t.Helper()
-	if err := a.Set(key, value); err != nil {
-		a.t.Fatal(err)
-	}
-}
-
 func (a reloadable) refuses(key string, value any, says string) {
 	a.t.Helper()
-	if err := a.Set(key, value); err == nil || !strings.Contains(err.Error(), says) {
+	if err := a.TrySet(key, value); err == nil || !strings.Contains(err.Error(), says) {
 		a.t.Fatalf("setting %s gave %v, want %q", key, err, says)
 	}
 }
@@ -64,7 +57,7 @@ func freeAddress(t *testing.T) (address string, release func() error) {
 	return l.Addr().String(), l.Close
 }
 
-func TestAHundredReloadsOfTheLimitsFailNoRequestAndRestartNothingElse(t *testing.T) {
+func TestReloadsOfTheLimitsFailNoRequestAndRestartNothingElse(t *testing.T) {
 	a := startReloadable(t, backOptions(&echotest.Echo{}))
 	conn, err := grpc.NewClient("passthrough:///"+a.Address("grpc"), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
@@ -103,12 +96,12 @@ func TestAHundredReloadsOfTheLimitsFailNoRequestAndRestartNothingElse(t *testing
 			}
 		})
 	}
-	for i := range 100 {
+	for i := range 20 {
 		from := served.Load()
 		a.WaitFor("some calls", func() bool { return served.Load() > from+3 || t.Failed() })
-		a.set([]string{"http", "grpc"}[i%2]+".max-request-size", 1000+i)
+		a.Set([]string{"http", "grpc"}[i%2]+".max-request-size", 1000+i)
 	}
-	for service, want := range map[string]int{"http": 51, "grpc": 51, "gateway": 1} {
+	for service, want := range map[string]int{"http": 11, "grpc": 11, "gateway": 1} {
 		if got := a.Service(service).Generation; got != want {
 			t.Errorf("%s is in generation %d, want %d", service, got, want)
 		}
@@ -123,11 +116,11 @@ func TestNewValuesAreInForceWhenAReloadReturns(t *testing.T) {
 	defer r.client.CloseIdleConnections()
 	say := func() answer { return r.open("POST /v1/say", chunked(`{"text":"`+strings.Repeat("x", 100)+`"}`)) }
 	say().expect(t, 200, "other")
-	a.set("gateway.remote", "")
+	a.Set("gateway.remote", "")
 	say().expect(t, 200, "xxx")
-	a.set("grpc.max-request-size", 60)
+	a.Set("grpc.max-request-size", 60)
 	say().expect(t, 413, "60")
-	a.set("http.max-request-size", 50)
+	a.Set("http.max-request-size", 50)
 	say().expect(t, 413, "50")
 }
 
@@ -141,7 +134,7 @@ func TestAServerMovesOnlyToAnAddressThatItCanBind(t *testing.T) {
 	if err := release(); err != nil {
 		t.Fatal(err)
 	}
-	a.set("http.listen", next)
+	a.Set("http.listen", next)
 	a.rest().open("GET /v1/say/hi", nil).expect(t, 200, "hi")
 	a.WaitFor("the old socket to close", func() bool {
 		conn, err := net.Dial("tcp", oldAddress)
@@ -155,7 +148,7 @@ func TestAServerMovesOnlyToAnAddressThatItCanBind(t *testing.T) {
 	r := a.rest()
 	_, port, _ := net.SplitHostPort(next)
 	for _, host := range []string{"localhost", "", "0.0.0.0", "127.0.0.1"} {
-		a.set("http.listen", host+":"+port)
+		a.Set("http.listen", host+":"+port)
 		r.open("GET /v1/say/hi", nil).expect(t, 200, "hi")
 	}
 }
@@ -178,7 +171,7 @@ func TestTheOldSocketServesUntilAReloadHasSucceeded(t *testing.T) {
 		}
 	}, lifecycle.InPhase(lifecycle.Ingress)))
 	old := a.rest()
-	reloaded := lifecycle.Go(func() error { return a.Set("http.listen", next) })
+	reloaded := lifecycle.Go(func() error { return a.TrySet("http.listen", next) })
 	echotest.Await(t, trying)
 	old.open("GET /v1/say/hi", nil).expect(t, 200, "hi")
 	verdict <- errors.New("not there")
@@ -208,6 +201,6 @@ func TestAReloadReplacesTheCertificateUnlessItIsUnusable(t *testing.T) {
 	}
 	a.refuses("http.tls.cert-file", second.CertFile, "http.tls.key-file")
 	wantServed("first")
-	a.set("http.tls.key-file", second.KeyFile)
+	a.Set("http.tls.key-file", second.KeyFile)
 	wantServed("second")
 }

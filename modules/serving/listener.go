@@ -119,22 +119,26 @@ func (l *Listener) open(cfg Config) (current, earlier []*socket, err error) {
 	l.mu.Lock()
 	kept, replacing := slices.Clone(l.sockets), l.replacing
 	l.mu.Unlock()
+	var covered []*socket
 	for _, s := range kept {
-		if s.isFor(cfg.Listen) {
+		switch {
+		case s.isFor(cfg.Listen):
 			current = append(current, s)
-		} else {
+		case s.isCoveredBy(cfg.Listen): // closing it would reset connections to an address that stays
+			covered = append(covered, s)
+		default:
 			earlier = append(earlier, s)
 		}
 	}
 	if len(current) > 0 || cfg.Listen == "" {
-		return current, earlier, nil
+		return append(current, covered...), earlier, nil
 	}
 
 	address := cfg.Listen
 	if network, _ := SplitAddress(address); network == "tcp" && replacing != nil && replacing.listen == address {
 		address = formatAddress(replacing.Addr())
 	}
-	bound, err := bind(address, earlier)
+	bound, err := bind(address, kept)
 	if err != nil {
 		return nil, nil, fmt.Errorf("listen %s: %w (set --%s.listen)", address, err, cfg.Name)
 	}
@@ -145,7 +149,7 @@ func (l *Listener) open(cfg Config) (current, earlier []*socket, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.sockets, l.replacing = append(l.sockets, current...), nil
-	return current, earlier, nil
+	return append(current, covered...), earlier, nil
 }
 
 func (l *Listener) warnOfLoopback(cfg Config, addr net.Addr) {

@@ -37,6 +37,12 @@ func (s *socket) isFor(listen string) bool {
 	return own != nil && (own.IP.Equal(wanted.IP) || isWildcard(own) && isWildcard(wanted))
 }
 
+// isCoveredBy reports whether listen is every address of this socket's port.
+func (s *socket) isCoveredBy(listen string) bool {
+	own, wanted := s.onSamePort(listen)
+	return own != nil && isWildcard(wanted)
+}
+
 // blocks reports whether this socket keeps another address from being bound, as
 // 127.0.0.1:80 does :80.
 func (s *socket) blocks(listen string) bool {
