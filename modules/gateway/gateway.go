@@ -49,7 +49,8 @@ type Gateway struct {
 	errors  relay.ErrorFilter
 	mux     *runtime.ServeMux // built by the first run, before it publishes
 	current lifecycle.Handle[*generation]
-	// latest is for the mux's callbacks that are given no request.
+	// latest is the configuration of the last generation that has been built. It is for
+	// the mux's callbacks that are given no request.
 	latest atomic.Pointer[Config]
 	// checksRemote is fixed when the gateway is built, as a service's checks are.
 	checksRemote bool
@@ -75,6 +76,7 @@ func newGateway(live *config.Live[Config], opts Options) (*Gateway, error) {
 		config: live, name: cfg.Name, log: cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name), tracer: opts.Tracer,
 		local: opts.Local, checksRemote: cfg.Remote != "", owners: map[string]string{},
 	}
+	g.latest.Store(&cfg)
 	if g.local != nil {
 		g.backend = config.Derive(g.local.LiveConfig(), protectionOfGRPC)
 	}

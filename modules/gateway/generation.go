@@ -31,7 +31,6 @@ func (g *Gateway) newGeneration(ctx context.Context) (*generation, error) {
 	if err != nil {
 		return nil, err
 	}
-	g.latest.Store(&gen.config)
 	if g.mux == nil {
 		g.mux, err = g.newMux()
 		if err != nil {
@@ -39,15 +38,49 @@ func (g *Gateway) newGeneration(ctx context.Context) (*generation, error) {
 		}
 	}
 	if gen.config.Remote != "" {
-		gen.remote, err = dialRemote(gen.config)
-		gen.backend = gen.remote
-		return gen, err
+		err = g.connectRemote(ctx, gen)
+	} else {
+		err = g.connectLocal(ctx, gen)
 	}
+	if err != nil {
+		return nil, err
+	}
+	g.latest.Store(&gen.config)
+	return gen, nil
+}
+
+func (g *Gateway) connectLocal(ctx context.Context, gen *generation) error {
 	gen.backend = g.local.Conn()
 	if err := gen.reach(ctx); err != nil && ctx.Err() == nil {
-		return nil, fmt.Errorf("%[1]s cannot be called in process (if a raw option gives it credentials, use %[1]s.tls instead): %w", g.local.Config().Name, err)
+		return fmt.Errorf("%[1]s cannot be called in process (if a raw option gives it credentials, use %[1]s.tls instead): %w", g.local.Config().Name, err)
 	}
-	return gen, nil
+	return nil
+}
+
+// connectRemote needs no answer from the server, which may be down when the program
+// starts. But a server that a reload names is tried first, so that a wrong address fails
+// the reload and no request.
+func (g *Gateway) connectRemote(ctx context.Context, gen *generation) error {
+	connection, err := dialRemote(gen.config)
+	if err != nil {
+		return err
+	}
+	gen.remote, gen.backend = connection, connection
+	select {
+	case <-g.config.Settled():
+		return nil
+	default:
+	}
+	if last := g.latest.Load(); last.Remote == gen.config.Remote && last.TLS == gen.config.TLS {
+		return nil
+	}
+	limited, cancel := context.WithTimeout(ctx, newRemoteTimeout)
+	defer cancel()
+	if err := gen.reach(limited); err != nil {
+		connection.conn.Close()
+		return fmt.Errorf("%s.remote: %s cannot be reached: %w", g.name, gen.config.Remote, err)
+	}
+	return nil
 }
 
 // reach takes any answer for a yes: the server may have no health service, and its

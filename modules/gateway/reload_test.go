@@ -116,6 +116,12 @@ func TestNewValuesAreInForceWhenAReloadReturns(t *testing.T) {
 	defer r.client.CloseIdleConnections()
 	say := func() answer { return r.open("POST /v1/say", chunked(`{"text":"`+strings.Repeat("x", 100)+`"}`)) }
 	say().expect(t, 200, "other")
+	nowhere, release := freeAddress(t)
+	if err := release(); err != nil {
+		t.Fatal(err)
+	}
+	a.refuses("gateway.remote", nowhere, nowhere)
+	say().expect(t, 200, "other")
 	a.Set("gateway.remote", "")
 	say().expect(t, 200, "xxx")
 	a.Set("grpc.max-request-size", 60)

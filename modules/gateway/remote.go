@@ -25,6 +25,8 @@ import (
 
 const (
 	remoteCheckInterval = time.Second
+	// newRemoteTimeout is short, since requests wait while a new address is tried.
+	newRemoteTimeout = 3 * time.Second
 	// remoteStreamGrace lets a finite stream finish in a stop, of which a remote handler
 	// cannot be told.
 	remoteStreamGrace = 500 * time.Millisecond
@@ -81,8 +83,13 @@ func (r *remote) drain(ctx context.Context) {
 			stop, cancel = context.WithDeadline(stop, r.deadline)
 			defer cancel()
 		}
+		unused := make(chan struct{})
+		go func() { // ends with the last request
+			r.users.Wait()
+			close(unused)
+		}()
 		select {
-		case <-lifecycle.Go(func() error { r.users.Wait(); return nil }):
+		case <-unused:
 		case <-stop.Done():
 		}
 	}

@@ -50,8 +50,6 @@ func (l *lines) Run(ctx context.Context, ready func()) error {
 	})
 }
 
-func echo(_ context.Context, _ net.Conn, line string) string { return line }
-
 type client struct {
 	net.Conn
 	t     *testing.T
