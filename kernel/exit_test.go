@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -112,11 +113,15 @@ func TestLogsNeverDecideTheStop(t *testing.T) {
 	}{
 		{"the kernel's log is blocked", "chatty", "DEMO_LOG=1", false},
 		{"the program's loggers are blocked", "chatty zap", "", false},
+		{"the program's own writes are blocked", "chatty zap", "DEMO_PRINT=1", false},
 		{"the reader has gone", "chatty", "DEMO_PRINT=1", true},
 		{"the kernel's log is blocked under fx.Run", "fx: chatty", "DEMO_LOG=1", false},
 		{"the reader has gone under fx.Run", "fx: chatty", "DEMO_PRINT=1", true},
 	} {
 		t.Run(c.name, func(t *testing.T) {
+			if runtime.GOOS != "linux" && !c.closed && c.env == "DEMO_PRINT=1" {
+				t.Skip("only Linux can release a write that is waiting")
+			}
 			t.Parallel()
 			logReader, logWriter := pipe(t)
 			reports, reportWriter := pipe(t)

@@ -9,6 +9,7 @@ import (
 
 	"go.uber.org/fx"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 
 	"github.com/keelson/keelson/kernel/internal/logsink"
 	"github.com/keelson/keelson/kernel/internal/wiring"
@@ -168,6 +169,21 @@ func (p *program) serve(app application) int {
 		return p.command.exitCode(k.logs.sink, p.name, outcome, code)
 	}
 	return code
+}
+
+// discardBlockedOutput keeps the program's own writes to stdout and stderr from holding up
+// the stop, from now until the process exits. What a command writes to stdout is its result
+// and not a log, so that is never discarded.
+func (p *program) discardBlockedOutput(warnings zapcore.Core) {
+	go logsink.DiscardWhenBlocked(os.Stderr)
+	if p.command != nil {
+		return
+	}
+	go func() {
+		if logsink.DiscardWhenBlocked(os.Stdout) {
+			zap.New(warnings).Warn("stdout is blocked, so what is written to it during the stop is discarded")
+		}
+	}()
 }
 
 func awaitAtMost[T any](done <-chan T, limit time.Duration) {

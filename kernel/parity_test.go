@@ -207,7 +207,8 @@ func TestAStopDuringAStartStopsTheSameHooksWithAndWithoutTheKernel(t *testing.T)
 				go func() { returned <- app.Start(ctx) }()
 				select {
 				case <-reached:
-				case <-returned: // there are fewer hooks, or an earlier one failed
+				case err := <-returned: // there are fewer hooks, or an earlier one failed
+					r.note(fmt.Sprint(err))
 					_ = app.Stop(context.Background())
 					return
 				}

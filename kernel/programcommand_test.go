@@ -77,7 +77,7 @@ func TestAProgramCommandStartsOnlyWhatItWasBuiltFrom(t *testing.T) {
 		"flags and arguments": func(t *testing.T) {
 			launch(t, "billing", "--log.level=warn", "backfill", "acme", "-s", "5m", "--check", "--stop.timeout=9s").ends(0, parts, "since 5m0s check true [acme]")
 			launch(t, "billing", "backfill", "--", "--since").ends(0, parts, "since 1h0m0s check false [--since]")
-			launch(t, "billing", "backfill", "--sinse=1h").ends(2, "", "the nearest is --since")
+			launch(t, "billing", "backfill", "--sinec=1h").ends(2, "", "the nearest is --since")
 			launch(t, "billing", "migrate", "--since=1h").ends(2, "", "unknown flag --since")
 		},
 		"a service that it names": func(t *testing.T) { launch(t, "billing", "migrate").ends(0, "+d +m -d") },

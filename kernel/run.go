@@ -140,6 +140,9 @@ type stopNotice struct {
 
 func (n *stopNotice) stopBegins(failure error) {
 	n.core.logsStopping()
+	if n.core.main != nil {
+		n.core.main.discardBlockedOutput(n.core.logs.warnings)
+	}
 	close(n.begun)
 	n.update(func() { n.stopping, n.failure = true, failure })
 }
