@@ -1,0 +1,79 @@
+package overload
+
+import (
+	"math"
+	"time"
+)
+
+// bound is the limit on the calls in flight of a route whose calls have piled up.
+//
+// By Little's law, calls in flight are throughput times latency. The limit is therefore the
+// throughput times the latency that is wanted, which leaves a short queue: enough to keep
+// the dependency busy, and to show when it can do more.
+type bound struct {
+	since    time.Duration
+	baseline time.Duration // the route's latency without a queue
+	rate     float64       // completed calls in a second, smoothed
+	limit    float64
+
+	// cut is the state from which the limit has been falling. Its end is zero if it is not.
+	cut struct {
+		window
+		limit float64
+	}
+}
+
+const (
+	// minLimit is the floor of calls that a route admits.
+	minLimit = 4
+	// rateSmoothing is the least time over which the throughput is averaged.
+	rateSmoothing = 250 * time.Millisecond
+)
+
+func newBound(now, baseline time.Duration, rate float64, maxWait time.Duration) *bound {
+	b := &bound{since: now, baseline: baseline, rate: rate}
+	b.limit = rate * b.goal(maxWait).Seconds()
+	return b
+}
+
+func (b *bound) calls() int64 { return max(minLimit, int64(math.Ceil(b.limit))) }
+
+// goal is the latency that the bound aims for.
+func (b *bound) goal(maxWait time.Duration) time.Duration {
+	return b.baseline*3/2 + 2*targetWait(maxWait)
+}
+
+func (b *bound) update(w, previous window, maxWait time.Duration) {
+	goal := b.goal(maxWait)
+	weight := min(1, float64(w.end-previous.end)/float64(max(rateSmoothing, goal)))
+	b.rate += weight * (w.rateSince(previous) - b.rate)
+
+	wanted := b.rate * goal.Seconds()
+	switch {
+	case w.mean > goal:
+		if b.cutWasUseless(w) {
+			b.baseline, wanted, b.cut.end = w.mean, b.cut.limit, 0
+			b.rate = wanted / w.mean.Seconds()
+		}
+		b.limit = wanted
+		return
+	case w.mean < (b.baseline+goal)/2:
+		// There is hardly a queue, so whatever is in flight does not hold up new calls.
+		wanted = max(wanted, float64(w.inFlight)+max(1, b.rate*(goal-w.mean).Seconds()))
+	}
+	b.limit, b.cut.end = max(b.limit, wanted), 0
+}
+
+// cutWasUseless reports whether the limit has been halved and calls are no faster for it.
+// Then they are not waiting for each other: the dependency has become slower for everyone.
+func (b *bound) cutWasUseless(w window) bool {
+	if w.inFlight > 2*b.calls() { // these were admitted before the bound
+		b.cut.end = 0
+		return false
+	}
+	if b.cut.end == 0 || w.mean < scale(b.cut.mean, 0.8) || w.mean > scale(b.cut.mean, 1.5) {
+		b.cut.window, b.cut.limit = w, float64(b.calls())
+		return false
+	}
+	return b.limit <= max(b.cut.limit/2, minLimit) && w.end-b.cut.end > 2*w.mean
+}

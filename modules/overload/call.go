@@ -1,0 +1,114 @@
+package overload
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+)
+
+// Call is one call's place in a [Limiter]. A server embeds it in its own state for the call,
+// so that it costs no allocation. The zero value is ready for Admit, and until that has
+// succeeded the other methods do nothing.
+type Call struct {
+	limiter *Limiter
+	ctx     context.Context
+	began   time.Duration
+	route   atomic.Pointer[Route] // nil once the call is no longer counted
+	held    reservation
+}
+
+// ContextKey is the key for which the context of a server's handler returns its [*Call].
+type ContextKey struct{}
+
+// CallOf returns the call that ctx belongs to, or nil.
+func CallOf(ctx context.Context) *Call {
+	c, _ := ctx.Value(ContextKey{}).(*Call)
+	return c
+}
+
+// Exempt is for a handler that will take long on purpose, such as a long poll or an upload
+// that goes straight to a file. See [Call.Exempt]. Outside a call it does nothing.
+func Exempt(ctx context.Context) {
+	if c := CallOf(ctx); c != nil {
+		c.Exempt()
+	}
+}
+
+// Admit decides whether the call is served, and comes before its request is read. The error
+// is [ErrOverloaded], or that of ctx if the caller has left or its deadline has passed. If
+// there is none, the server must call End when the handler has returned.
+func (c *Call) Admit(ctx context.Context, route *Route) error {
+	l := route.limiter
+	cfg, now := l.config.Current(), l.clock()
+	if err := route.enter(now, cfg); err != nil {
+		return err
+	}
+	var err error
+	if cfg.MaxWait > 0 && !l.scheduler.admit(now, cfg.MaxWait) {
+		err = l.refuse(reasonCPU)
+	} else {
+		err = l.dropIfExpired(ctx)
+	}
+	if err != nil {
+		route.leave()
+		return err
+	}
+	c.limiter, c.ctx, c.began = l, ctx, now
+	c.route.Store(route)
+	return nil
+}
+
+func (l *Limiter) dropIfExpired(ctx context.Context) error {
+	err := ctx.Err()
+	// When the CPU is short, the timer that ends a context runs late too.
+	if deadline, has := ctx.Deadline(); err == nil && has && time.Until(deadline) <= 0 {
+		err = context.DeadlineExceeded
+	}
+	if err != nil {
+		l.count(reasonDeadline)
+	}
+	return err
+}
+
+// Limiter returns the limiter that admitted the call, or nil if none has.
+func (c *Call) Limiter() *Limiter { return c.limiter }
+
+// Reroute is for a handler that does its own routing. It moves the call to the route of the
+// given name, so that a saturated route does not have calls of the others refused. If that
+// route refuses the call, the error is [ErrOverloaded].
+func (c *Call) Reroute(name string) error {
+	from := c.route.Swap(nil)
+	if from == nil {
+		return nil
+	}
+	from.leave()
+	l := c.limiter
+	to := l.Route(name)
+	if err := to.enter(l.clock(), l.config.Current()); err != nil {
+		return err
+	}
+	c.route.Store(to)
+	return nil
+}
+
+// Exempt stops counting the call and the bytes that it has read or will read. A server calls
+// it when a call turns out to be a stream, whose duration says nothing about overload.
+func (c *Call) Exempt() {
+	if route := c.route.Swap(nil); route != nil {
+		route.leave()
+	}
+	c.held.close()
+}
+
+// End gives back all that the call holds.
+func (c *Call) End() {
+	if route := c.route.Swap(nil); route != nil {
+		// A call that its caller gave up tells neither how long the work takes nor that any was done.
+		if c.ctx.Err() != nil {
+			route.leave()
+		} else {
+			route.complete(c.began)
+		}
+	}
+	c.held.close()
+}

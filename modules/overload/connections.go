@@ -1,0 +1,169 @@
+package overload
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"time"
+)
+
+// Conn is a connection that a server has accepted. It must be comparable, as a pointer is.
+type Conn interface {
+	// IdleFor returns how long the connection has had no work, or zero if it has some.
+	IdleFor() time.Duration
+	// CloseIfIdle closes the connection unless it has work, and reports whether it did.
+	CloseIfIdle() bool
+}
+
+// The descriptor limit belongs to the process, whatever servers and applications it runs,
+// so the connections that count against it are kept for the whole process too.
+var (
+	ordinaryConns = connPool{capacity: func(limit, reserve int) int { return limit - reserve }}
+	reservedConns = connPool{capacity: func(_, reserve int) int { return reserve / 4 }}
+)
+
+const (
+	// minReserve is what a store, the listeners and a few outbound connections need. Under a
+	// very low limit, the reserve is half of it.
+	minReserve = 64
+	// minIdle gives a new connection the time to send its first request.
+	minIdle = 100 * time.Millisecond
+	// roomInterval is the least time between two searches for an idle connection that find none.
+	roomInterval = 10 * time.Millisecond
+)
+
+// connPool is the connections that share a part of the descriptor limit.
+type connPool struct {
+	capacity func(limit, reserve int) int
+
+	mu    sync.Mutex // guards the rest
+	conns map[Conn]*Limiter
+	idle  []idleConn // as last searched, so that one search serves many new connections
+}
+
+type idleConn struct {
+	conn    Conn
+	owner   *Limiter
+	idleFor time.Duration
+}
+
+// AddConn counts a connection that has just been accepted, until RemoveConn. If the process
+// has too many, it closes the one that has been idle longest, on whichever server. If none is
+// idle it waits, and so leaves further clients in the kernel's queue. Closing stop ends the
+// wait, and the connection is then counted all the same.
+func (l *Limiter) AddConn(c Conn, stop <-chan struct{}) {
+	for waited := false; !l.pool.add(c, l, l.maxConns()); {
+		began := time.Now()
+		if l.pool.closeIdlest() {
+			continue
+		}
+		if !waited {
+			waited = true
+			l.count(reasonConnDelayed)
+		}
+		select {
+		case <-time.After(roomInterval + 10*time.Since(began)): // searching must not take the CPU
+		case <-stop:
+			l.pool.add(c, l, 0)
+			return
+		}
+	}
+}
+
+// RemoveConn is for a connection that has been closed. It may be called more than once.
+func (l *Limiter) RemoveConn(c Conn) {
+	l.pool.mu.Lock()
+	defer l.pool.mu.Unlock()
+	if l.pool.conns[c] != nil {
+		delete(l.pool.conns, c)
+		l.conns.Add(-1)
+	}
+	if len(l.pool.idle) > 2*len(l.pool.conns) { // or it would keep closed connections in memory
+		l.pool.idle = nil
+	}
+}
+
+// FreeDescriptor closes an idle connection, and reports whether there was one. It is for a
+// server that cannot accept because something else has used up the reserve.
+func (l *Limiter) FreeDescriptor() bool {
+	return l.config.Current().DescriptorReserve > 0 && (ordinaryConns.closeIdlest() || l.pool.closeIdlest())
+}
+
+// maxConns returns how many connections the limiter's pool may have, or zero for any number.
+func (l *Limiter) maxConns() int {
+	percent := l.config.Current().DescriptorReserve
+	if percent == 0 {
+		return 0
+	}
+	limit := descriptorLimit()
+	reserve := max(int(int64(limit)*int64(percent)/100), min(minReserve, limit/2))
+	return max(1, l.pool.capacity(limit, reserve))
+}
+
+// add reports whether there was room.
+func (p *connPool) add(c Conn, owner *Limiter, capacity int) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if capacity > 0 && len(p.conns) >= capacity {
+		return false
+	}
+	if p.conns == nil {
+		p.conns = map[Conn]*Limiter{}
+	}
+	p.conns[c] = owner
+	owner.conns.Add(1)
+	return true
+}
+
+// closeIdlest reports whether it has closed a connection.
+func (p *connPool) closeIdlest() bool {
+	for searched := false; ; {
+		next, found := p.takeIdle()
+		switch {
+		case !found && searched:
+			return false
+		case !found:
+			searched = true
+			p.searchIdle()
+		// One that has had work since the search is no longer among the idlest.
+		case next.conn.IdleFor() >= next.idleFor && next.conn.CloseIfIdle():
+			next.owner.RemoveConn(next.conn)
+			next.owner.count(reasonConnClosed)
+			return true
+		}
+	}
+}
+
+func (p *connPool) takeIdle() (next idleConn, found bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for len(p.idle) > 0 && !found {
+		last := len(p.idle) - 1
+		next, p.idle = p.idle[last], slices.Delete(p.idle, last, last+1)
+		found = p.conns[next.conn] != nil
+	}
+	return next, found
+}
+
+func (p *connPool) searchIdle() {
+	p.mu.Lock()
+	all := make([]idleConn, 0, len(p.conns))
+	for conn, owner := range p.conns {
+		all = append(all, idleConn{conn: conn, owner: owner})
+	}
+	p.mu.Unlock()
+
+	for i := range all {
+		all[i].idleFor = all[i].conn.IdleFor()
+	}
+	all = slices.DeleteFunc(all, func(c idleConn) bool { return c.idleFor < minIdle })
+	slices.SortFunc(all, func(a, b idleConn) int { return cmp.Compare(a.idleFor, b.idleFor) })
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.idle = all
+}
+
+// CountStalled counts a call or a connection that the server has cut because its client
+// stopped taking replies.
+func (l *Limiter) CountStalled() { l.count(reasonStalled) }

@@ -1,0 +1,149 @@
+package overload
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Route is the calls that do one kind of work, such as those of one pattern or method. Each
+// is judged against its own past, so slow and fast routes can share a server.
+//
+// A route has no bound but max-calls until its calls pile up. It then gets a bound on its
+// calls in flight, which follows its throughput and is lifted when nothing is refused.
+type Route struct {
+	limiter *Limiter
+	name    string
+
+	inFlight    atomic.Int64
+	limit       atomic.Int64 // zero unless the route is bounded
+	completed   atomic.Int64
+	latencies   [maxSamples]atomic.Int64 // of the latest completed calls
+	lastRefusal atomic.Int64
+	nextReview  atomic.Int64
+
+	mu           sync.Mutex // guards the rest
+	previous     window
+	reviewed     int64         // the calls completed at the last review
+	lastProgress time.Duration // when a call last completed, or few were in flight
+	slowest      time.Duration // of all calls that were sampled
+	trend        trend
+	bound        *bound // nil unless the route is bounded
+}
+
+const (
+	reviewInterval = 25 * time.Millisecond
+	maxSamples     = 32
+
+	// minPileUp is the fewest calls in flight that count as a pile-up.
+	minPileUp = 32
+	// minStall is the same for a route on which nothing completes. It is higher because
+	// such calls may only be slow, and refusing others saves nothing but memory.
+	minStall = 1024
+)
+
+// window describes the calls that completed between two reviews.
+type window struct {
+	end                   time.Duration
+	completed             int64 // in all, up to the end
+	inFlight              int64 // at the end
+	fastest, median, mean time.Duration
+}
+
+// rateSince returns the calls completed in a second, from the end of earlier to that of w.
+func (w window) rateSince(earlier window) float64 {
+	return float64(w.completed-earlier.completed) / (w.end - earlier.end).Seconds()
+}
+
+func (r *Route) enter(now time.Duration, cfg Config) error {
+	r.reviewIfDue(now)
+	inFlight, limit := r.inFlight.Add(1), r.limit.Load()
+	switch {
+	case limit > 0 && inFlight > limit:
+		r.leave()
+		r.lastRefusal.Store(int64(now))
+		return r.limiter.refuse(reasonPileUp)
+	case cfg.MaxCalls > 0 && inFlight > int64(cfg.MaxCalls):
+		r.leave()
+		return r.limiter.refuse(reasonMaxCalls)
+	}
+	return nil
+}
+
+func (r *Route) leave() { r.inFlight.Add(-1) }
+
+func (r *Route) complete(began time.Duration) {
+	now := r.limiter.clock()
+	r.reviewIfDue(now)
+	r.latencies[r.completed.Add(1)%maxSamples].Store(int64(now - began))
+	r.leave()
+}
+
+// reviewIfDue lets one call in each interval do the review, and makes no other wait for it.
+func (r *Route) reviewIfDue(now time.Duration) {
+	if int64(now) < r.nextReview.Load() || !r.mu.TryLock() {
+		return
+	}
+	defer r.mu.Unlock()
+	if int64(now) >= r.nextReview.Load() {
+		r.nextReview.Store(int64(now + reviewInterval))
+		r.limit.Store(r.review(now, r.limiter.config.Current().MaxWait))
+	}
+}
+
+// review returns the limit for the next interval, or zero for none.
+func (r *Route) review(now, maxWait time.Duration) int64 {
+	w := window{end: now, completed: r.completed.Load(), inFlight: r.inFlight.Load()}
+	fresh := w.completed - r.previous.completed
+	calm := r.bound != nil && w.inFlight < r.bound.calls() && now-max(r.bound.since, time.Duration(r.lastRefusal.Load())) > calmPeriod
+	if calm || maxWait == 0 {
+		r.bound, r.trend = nil, trend{}
+	}
+	if maxWait == 0 {
+		return 0
+	}
+
+	if w.completed != r.reviewed {
+		r.reviewed, r.lastProgress = w.completed, now
+	}
+	if fresh >= r.trend.samplesNeeded() || fresh > 0 && r.bound != nil {
+		r.sample(&w, fresh)
+		if r.bound != nil {
+			r.bound.update(w, r.previous, maxWait)
+		} else if rate, found := r.trend.pileUp(w, maxWait); found {
+			r.bound = newBound(now, r.trend.baseline(), rate, maxWait)
+		}
+		r.previous = w
+	}
+	if r.bound == nil {
+		if w.inFlight < minPileUp {
+			r.lastProgress = now
+		}
+		if w.inFlight < minStall || r.slowest == 0 || now-r.lastProgress < max(2*maxWait, 4*r.slowest) {
+			return 0
+		}
+		r.bound = newBound(now, r.previous.mean, 0, maxWait)
+		r.bound.limit = minStall
+	}
+	// Calls that never return may hold every place, so one more is tried now and then.
+	if now-r.lastProgress > maxWait+r.bound.baseline {
+		r.lastProgress = now
+		return max(r.bound.calls(), w.inFlight+1)
+	}
+	return r.bound.calls()
+}
+
+// sample fills in the latencies of w, from the latest of its calls.
+func (r *Route) sample(w *window, fresh int64) {
+	var buffer [maxSamples]time.Duration
+	samples := buffer[:min(fresh, maxSamples)]
+	var sum time.Duration
+	for i := range samples {
+		samples[i] = time.Duration(r.latencies[(w.completed-int64(i))%maxSamples].Load())
+		sum += samples[i]
+	}
+	slices.Sort(samples)
+	w.fastest, w.median, w.mean = samples[0], samples[len(samples)/2], sum/time.Duration(len(samples))
+	r.slowest = max(r.slowest, samples[len(samples)-1], 1)
+}

@@ -1,0 +1,118 @@
+package overload
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// scheduler sheds calls when they wait for the CPU.
+//
+// That wait is over before a handler runs, so neither the number of calls in flight nor
+// their duration shows it. It is measured in two steps. Now and then a probe, which is a
+// goroutine, goes through the queues that a new request goes through. While probes are slow,
+// each call also yields once, and so learns how long the queue is at that moment.
+//
+// Once shedding has begun, a call that has waited too long is refused. Calls are therefore
+// refused only while others are ready to run, and the CPU never idles because of shedding.
+type scheduler struct {
+	clock     func() time.Duration
+	yield     func() // goes to the back of the scheduler's queue
+	roundTrip func() // goes through the network poller's queue, and then the scheduler's
+
+	nextProbe      atomic.Int64
+	probeBegan     atomic.Int64 // zero unless a probe is under way
+	congestedUntil atomic.Int64 // until then, every call yields
+
+	mu            sync.Mutex    // guards the rest
+	lateSince     time.Duration // since then, every call has waited longer than the target; or zero
+	lastLate      time.Duration
+	sheddingUntil time.Duration
+	floorDue      time.Duration // from then on, the floor admits another call
+}
+
+const (
+	probeInterval = 25 * time.Millisecond
+	// congestionHold bridges the moments at which a long queue happens to look short.
+	congestionHold = 250 * time.Millisecond
+
+	// The floor is admitted however long the wait is, since the CPU may be taken by
+	// background work, which shedding does nothing to relieve.
+	floorPerSecondAndCPU = 20
+	floorBurst           = 500 * time.Millisecond
+)
+
+// admit reports whether a call that arrives now may run.
+func (s *scheduler) admit(now, maxWait time.Duration) bool {
+	slow := targetWait(maxWait) / 2
+	s.probeIfDue(now, slow)
+	if s.probeAge(now) < slow && int64(now) >= s.congestedUntil.Load() {
+		return true
+	}
+	s.yield()
+	after := s.clock()
+	wait := max(after-now, s.probeAge(after))
+	s.noteWait(after, wait, slow)
+	return s.judge(after, wait, maxWait)
+}
+
+func (s *scheduler) probeIfDue(now, slow time.Duration) {
+	if int64(now) < s.nextProbe.Load() || s.probeBegan.Load() != 0 || !s.probeBegan.CompareAndSwap(0, int64(now)) {
+		return
+	}
+	s.nextProbe.Store(int64(now + probeInterval))
+	go func() { // it waits for nothing but its turn to run
+		s.roundTrip()
+		after := s.clock()
+		s.noteWait(after, after-now, slow)
+		s.probeBegan.Store(0)
+	}()
+}
+
+// probeAge is how long the probe under way has waited. A call that runs before the probe
+// was queued before it, and so has waited at least as long.
+func (s *scheduler) probeAge(now time.Duration) time.Duration {
+	if began := s.probeBegan.Load(); began != 0 {
+		return now - time.Duration(began)
+	}
+	return 0
+}
+
+func (s *scheduler) noteWait(now, wait, slow time.Duration) {
+	if wait >= slow {
+		s.congestedUntil.Store(int64(now + congestionHold))
+	}
+}
+
+// judge reports whether a call that has waited for so long may run.
+func (s *scheduler) judge(now, wait, maxWait time.Duration) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if wait <= targetWait(maxWait) {
+		s.lateSince = 0
+		s.spendFloor(now)
+		return true
+	}
+	if s.lateSince == 0 || now-s.lastLate > wait+congestionHold {
+		s.lateSince = now
+	}
+	s.lastLate = now
+	// One long wait can be a pause of the whole process. A queue makes calls late for a while.
+	if now < s.sheddingUntil || wait > maxWait && now-s.lateSince >= maxWait/2 {
+		s.sheddingUntil = now + calmPeriod
+		if now < s.floorDue {
+			return false
+		}
+	}
+	s.spendFloor(now)
+	return true
+}
+
+// spendFloor counts an admitted call, so that the floor adds nothing while enough are.
+func (s *scheduler) spendFloor(now time.Duration) {
+	if now < s.sheddingUntil {
+		interval := time.Second / time.Duration(floorPerSecondAndCPU*runtime.GOMAXPROCS(0))
+		s.floorDue = min(max(s.floorDue, now-floorBurst), now) + interval
+	}
+}
