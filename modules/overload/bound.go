@@ -14,12 +14,13 @@ type bound struct {
 	since    time.Duration
 	baseline time.Duration // the route's latency without a queue
 	rate     float64       // completed calls in a second, smoothed
+	latency  time.Duration // their mean, smoothed
 	limit    float64
 
 	// cut is the state from which the limit has been falling. Its end is zero if it is not.
 	cut struct {
-		window
-		limit float64
+		end, latency time.Duration
+		limit        float64
 	}
 }
 
@@ -31,7 +32,7 @@ const (
 )
 
 func newBound(now, baseline time.Duration, rate float64, maxWait time.Duration) *bound {
-	b := &bound{since: now, baseline: baseline, rate: rate}
+	b := &bound{since: now, baseline: baseline, rate: rate, latency: baseline}
 	b.limit = rate * b.goal(maxWait).Seconds()
 	return b
 }
@@ -47,17 +48,18 @@ func (b *bound) update(w, previous window, maxWait time.Duration) {
 	goal := b.goal(maxWait)
 	weight := min(1, float64(w.end-previous.end)/float64(max(rateSmoothing, goal)))
 	b.rate += weight * (w.rateSince(previous) - b.rate)
+	b.latency += scale(w.mean-b.latency, min(1, float64(w.completed-previous.completed)/maxSamples))
 
 	wanted := b.rate * goal.Seconds()
 	switch {
-	case w.mean > goal:
+	case b.latency > goal:
 		if b.cutWasUseless(w) {
-			b.baseline, wanted, b.cut.end = w.mean, b.cut.limit, 0
-			b.rate = wanted / w.mean.Seconds()
+			b.baseline, wanted, b.cut.end = b.latency, b.cut.limit, 0
+			b.rate = wanted / b.latency.Seconds()
 		}
 		b.limit = wanted
 		return
-	case w.mean < (b.baseline+goal)/2:
+	case max(w.mean, b.latency) < (b.baseline+goal)/2:
 		// There is hardly a queue, so whatever is in flight does not hold up new calls.
 		wanted = max(wanted, float64(w.inFlight)+max(1, b.rate*(goal-w.mean).Seconds()))
 	}
@@ -71,9 +73,9 @@ func (b *bound) cutWasUseless(w window) bool {
 		b.cut.end = 0
 		return false
 	}
-	if b.cut.end == 0 || w.mean < scale(b.cut.mean, 0.8) || w.mean > scale(b.cut.mean, 1.5) {
-		b.cut.window, b.cut.limit = w, float64(b.calls())
+	if b.cut.end == 0 || b.latency < scale(b.cut.latency, 0.7) {
+		b.cut.end, b.cut.latency, b.cut.limit = w.end, b.latency, float64(b.calls())
 		return false
 	}
-	return b.limit <= max(b.cut.limit/2, minLimit) && w.end-b.cut.end > 2*w.mean
+	return b.limit <= max(b.cut.limit/2, minLimit) && w.end-b.cut.end > 2*b.latency
 }

@@ -19,7 +19,7 @@ type Route struct {
 	inFlight    atomic.Int64
 	limit       atomic.Int64 // zero unless the route is bounded
 	completed   atomic.Int64
-	latencies   [maxSamples]atomic.Int64 // of the latest completed calls
+	latest      [maxSamples]struct{ began, took atomic.Int64 } // of the completed calls
 	lastRefusal atomic.Int64
 	nextReview  atomic.Int64
 
@@ -45,10 +45,13 @@ const (
 
 // window describes the calls that completed between two reviews.
 type window struct {
-	end                   time.Duration
-	completed             int64 // in all, up to the end
-	inFlight              int64 // at the end
-	fastest, median, mean time.Duration
+	end          time.Duration
+	completed    int64 // in all, up to the end
+	inFlight     int64 // at the end
+	median, mean time.Duration
+	// ordered is whether the calls began at about one time, as in a queue that is served in
+	// order. It is false if some of them began much later, and overtook the others.
+	ordered bool
 }
 
 // rateSince returns the calls completed in a second, from the end of earlier to that of w.
@@ -76,7 +79,9 @@ func (r *Route) leave() { r.inFlight.Add(-1) }
 func (r *Route) complete(began time.Duration) {
 	now := r.limiter.clock()
 	r.reviewIfDue(now)
-	r.latencies[r.completed.Add(1)%maxSamples].Store(int64(now - began))
+	slot := &r.latest[r.completed.Add(1)%maxSamples]
+	slot.began.Store(int64(began))
+	slot.took.Store(int64(now - began))
 	r.leave()
 }
 
@@ -136,14 +141,17 @@ func (r *Route) review(now, maxWait time.Duration) int64 {
 
 // sample fills in the latencies of w, from the latest of its calls.
 func (r *Route) sample(w *window, fresh int64) {
-	var buffer [maxSamples]time.Duration
-	samples := buffer[:min(fresh, maxSamples)]
+	n := min(fresh, maxSamples)
+	began, took := make([]time.Duration, n, maxSamples), make([]time.Duration, n, maxSamples)
 	var sum time.Duration
-	for i := range samples {
-		samples[i] = time.Duration(r.latencies[(w.completed-int64(i))%maxSamples].Load())
-		sum += samples[i]
+	for i := range n {
+		slot := &r.latest[(w.completed-i)%maxSamples]
+		began[i], took[i] = time.Duration(slot.began.Load()), time.Duration(slot.took.Load())
+		sum += took[i]
 	}
-	slices.Sort(samples)
-	w.fastest, w.median, w.mean = samples[0], samples[len(samples)/2], sum/time.Duration(len(samples))
-	r.slowest = max(r.slowest, samples[len(samples)-1], 1)
+	slices.Sort(began)
+	slices.Sort(took)
+	w.median, w.mean = took[n/2], sum/time.Duration(n)
+	w.ordered = began[n-1]-began[(n-1)/2] < w.median/3
+	r.slowest = max(r.slowest, took[n-1], 1)
 }

@@ -39,7 +39,6 @@ func TestASaturatedDependencyIsShedWithinASecondAndKeptBusy(t *testing.T) {
 		{"varied work", 400, 3, true, 400 * ms, func(s *simulation) handler {
 			return pool(8, s.sleepsFor(func(r *rand.Rand) float64 { return r.ExpFloat64() * 0.02 }))
 		}},
-		{"served in any order", 400, 3, true, second, func(s *simulation) handler { return s.unorderedPool(4, sleeps(10*ms)) }},
 	}
 	for _, c := range cases {
 		forSeeds(t, c.name, func(t *testing.T, s *simulation) {
@@ -48,7 +47,7 @@ func TestASaturatedDependencyIsShedWithinASecondAndKeptBusy(t *testing.T) {
 				s.offer("r", c.capacity/2, second, dependency)
 			}
 			began := time.Since(s.start)
-			s.offer("r", c.capacity*c.times, 5*second, dependency)
+			s.offer("r", c.capacity*c.times, 6*second, dependency)
 			ended := time.Since(s.start)
 			s.offer("r", c.capacity/2, 2*second, dependency)
 
@@ -63,6 +62,17 @@ func TestASaturatedDependencyIsShedWithinASecondAndKeptBusy(t *testing.T) {
 			}
 		})
 	}
+}
+
+// A queue that is served in no order looks much like healthy calls of varied length, so it
+// takes several hundred completed calls to be sure of it.
+func TestAQueueThatIsServedInAnyOrderIsFound(t *testing.T) {
+	forSeeds(t, "3 times", func(t *testing.T, s *simulation) {
+		s.offer("r", 3000, 5*second, s.unorderedPool(10, sleeps(10*ms)))
+		if first, late := s.all().firstRefusal, s.between(4*second, 5*second); first > second || late.served < 850 || late.p99 > second {
+			t.Errorf("the first refusal came after %v, and the last second had %+v", first, late)
+		}
+	})
 }
 
 func TestHealthyLoadIsNeverRefused(t *testing.T) {

@@ -2,6 +2,7 @@ package overload
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"time"
 )
@@ -16,8 +17,9 @@ type trend struct {
 	// steps begins with the window of the lowest latency. Each later one had a latency that
 	// was clearly above that of the one before, so there are never more than a few dozen.
 	steps []window
-	// lastUnordered is the end of the latest window in which some calls overtook the others.
-	lastUnordered time.Duration
+	// lastUnordered is the latest window that was not ordered.
+	lastUnordered   window
+	unorderedInARow int
 }
 
 const (
@@ -34,9 +36,8 @@ const (
 
 	// levelFactor is how much throughput may vary, and still be level.
 	levelFactor = 1.3
-	// minUnordered is how many calls it takes to be sure of a level throughput, if that is
-	// the only evidence.
-	minUnordered = 32
+	// minOrdered is how many calls in a row show that a queue is served in order.
+	minOrdered = 12
 )
 
 // baseline is the mean latency before the trend began.
@@ -45,16 +46,19 @@ func (t *trend) baseline() time.Duration { return t.steps[0].mean }
 // samplesNeeded is how many calls the next window must have. The median of calls that wait
 // in no order is noisy, and a chance fall would end the trend.
 func (t *trend) samplesNeeded() int64 {
-	if len(t.steps) > 1 && t.lastUnordered >= t.steps[len(t.steps)-1].end {
-		return maxSamples / 2
+	if len(t.steps) > 1 && t.unorderedInARow > 1 {
+		return maxSamples
 	}
 	return 4
 }
 
 // pileUp adds a window, and reports whether calls are piling up, and at what throughput.
 func (t *trend) pileUp(w window, maxWait time.Duration) (rate float64, found bool) {
-	if w.fastest < w.median*2/3 {
-		t.lastUnordered = w.end
+	if w.ordered {
+		t.unorderedInARow = 0
+	} else {
+		t.lastUnordered = w
+		t.unorderedInARow++
 	}
 	if len(t.steps) == 0 {
 		t.steps = append(t.steps, w)
@@ -89,24 +93,34 @@ func (t *trend) saturatedSince(steps []window, w window, maxWait time.Duration) 
 	}
 	half := (first.end + w.end) / 2
 	middle := slices.MinFunc(inner, func(a, b window) int { return cmp.Compare((a.end - half).Abs(), (b.end - half).Abs()) })
-	earlyRate, lateRate := middle.rateSince(first), w.rateSince(middle)
-	if lateRate > earlyRate*levelFactor || earlyRate > lateRate*levelFactor {
-		return 0, false
+	rate = w.rateSince(first)
+	speedUp := w.rateSince(middle) / middle.rateSince(first)
+	ordered := t.lastUnordered.end < middle.end && w.completed-t.lastUnordered.completed >= minOrdered
+
+	if w.inFlight < 2*first.inFlight {
+		// Callers that wait for their replies keep a queue at one length. There is no hurry
+		// then, and a burst that is already draining needs no shedding at all.
+		draining := float64(w.inFlight) < 0.9*float64(max(first.inFlight, middle.inFlight))
+		level := speedUp < levelFactor && 1/speedUp < levelFactor
+		return rate, ordered && level && !draining && w.median-t.baseline() > maxWait*3/2
 	}
 
-	rate = w.rateSince(first)
-	ordered := t.lastUnordered < middle.end // all calls waited about as long, as in a queue served in order
-	earlyGrowth := float64(middle.inFlight-first.inFlight) / (middle.end - first.end).Seconds()
-	lateGrowth := float64(w.inFlight-middle.inFlight) / (w.end - middle.end).Seconds()
-	if w.inFlight >= 2*first.inFlight && lateGrowth*levelFactor >= earlyGrowth {
-		// The queue keeps growing, so what counts is the wait of a call that joins it now.
-		wait := time.Duration(float64(w.inFlight)/rate*float64(time.Second)) - t.baseline()
-		return rate, wait > maxWait && (ordered || middle.completed-first.completed >= minUnordered)
+	// The queue keeps growing, so what counts is the wait of a call that joins it now.
+	wait := time.Duration(float64(w.inFlight)/rate*float64(time.Second)) - t.baseline()
+	if ordered { // which is evidence too, so a rough measure of the throughput will do
+		return rate, wait > maxWait && speedUp < levelFactor*levelFactor
 	}
-	// Callers that wait for their replies keep a queue at one length. There is no hurry then,
-	// and a burst that is already draining needs no shedding at all.
-	draining := float64(w.inFlight) < 0.9*float64(max(first.inFlight, middle.inFlight))
-	return rate, ordered && !draining && w.median-t.baseline() > maxWait*3/2
+	// Otherwise the throughput must be level beyond what chance can explain. A count of n
+	// random events has a relative error of one over the root of n.
+	chance := math.Sqrt(1/float64(middle.completed-first.completed) + 1/float64(w.completed-middle.completed))
+	level := speedUp*math.Exp(2.5*chance) < levelFactor
+	steady := w.growthSince(middle)*levelFactor >= middle.growthSince(first)
+	return rate, wait > maxWait && level && steady
+}
+
+// growthSince returns by how many the calls in flight have grown in a second.
+func (w window) growthSince(earlier window) float64 {
+	return float64(w.inFlight-earlier.inFlight) / (w.end - earlier.end).Seconds()
 }
 
 func scale(d time.Duration, factor float64) time.Duration { return time.Duration(float64(d) * factor) }
