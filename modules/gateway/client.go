@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/modules/internal/relay"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/modules/spans"
 )
@@ -36,6 +37,8 @@ func (c client) Invoke(ctx context.Context, method string, request, reply any, o
 	if err := x.body.err(); err != nil { // a route that takes no body drops the error
 		return err
 	}
+	ctx, cancel := withDefaultDeadline(ctx)
+	defer cancel()
 	ctx, span := c.outgoing(ctx, x, method)
 	if span != nil {
 		defer func() { relay.EndSpan(span, spans.Client, status.Convert(err)) }()
@@ -64,6 +67,7 @@ func (c client) NewStream(ctx context.Context, desc *grpc.StreamDesc, method str
 	}
 	ctx, span := c.outgoing(ctx, x, method)
 	if desc.ServerStreams {
+		overload.Exempt(ctx)
 		ctx = metadata.AppendToOutgoingContext(ctx, relay.HeadersWithin, x.gen.config.StreamHeaderWait.String())
 	}
 	x.body.duplex = desc.ServerStreams && desc.ClientStreams

@@ -13,6 +13,8 @@ import (
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/keelson/keelson/modules/overload"
 )
 
 // exchange is one REST request. It stands in for the request's context and its
@@ -143,6 +145,8 @@ func (b *body) Read(p []byte) (int, error) {
 	}
 	if tooLarge, is := errors.AsType[*http.MaxBytesError](err); is {
 		b.refuse(http.StatusRequestEntityTooLarge, status.Errorf(codes.ResourceExhausted, "the request body is over the limit of %d bytes", tooLarge.Limit))
+	} else if errors.Is(err, overload.ErrOverloaded) {
+		b.refuse(http.StatusServiceUnavailable, status.Error(codes.Unavailable, err.Error()))
 	} else if errors.Is(err, os.ErrDeadlineExceeded) {
 		b.refuse(http.StatusRequestTimeout, status.Error(codes.DeadlineExceeded, "the request body did not arrive in time"))
 	} else {

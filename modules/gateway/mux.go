@@ -82,6 +82,9 @@ func enterRoute(next runtime.HandlerFunc) runtime.HandlerFunc {
 		}
 		route := known.Load()
 		httpserver.SetRoute(r.Context(), route.label)
+		if !admitToRoute(w, r, route.label) {
+			return
+		}
 		unescapeTextLikeSlash(route.pattern, variables)
 		next(w, r, variables)
 	}

@@ -18,6 +18,7 @@ import (
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
@@ -69,6 +70,9 @@ func Draining(ctx context.Context) <-chan struct{} {
 type call struct {
 	serving.Request
 	counted   serving.Call
+	admission overload.Call
+	conn      *followedConn // nil if it came from inside the process
+	streamID  uint32        // on conn; zero until it is needed
 	gen       *generation
 	method    *method
 	origin    *origin // nil if it came from a socket
@@ -94,8 +98,11 @@ func callOf(ctx context.Context) *call {
 // Value falls back on the generation's values, by which a handle knows whose work
 // this is.
 func (c *call) Value(key any) any {
-	if key == (callKey{}) {
+	switch key.(type) {
+	case callKey:
 		return c
+	case overload.ContextKey:
+		return c.overloadCall()
 	}
 	if v := c.Request.Value(key); v != nil {
 		return v
@@ -120,6 +127,10 @@ func (g *generation) begin(ctx context.Context, c *call, m *method, from *origin
 	}
 	c.gen, c.method, c.origin, c.idSent = g, m, from, from != nil && from.knowsID
 	c.counted, c.began = g.Begin(socket), time.Now()
+	if found, known := g.conns.Load(c.counted.Conn()); known {
+		c.conn, _ = found.(*followedConn)
+		c.conn.stalls.calls.Add(1)
+	}
 	if tracer := g.server.tracer; tracer != nil && !m.probe {
 		md, _ := metadata.FromIncomingContext(ctx)
 		ctx, c.span = relay.StartSpan(tracer.Extract(ctx, relay.Carrier(md)), tracer, m.name, spans.Server)
@@ -134,6 +145,8 @@ func (c *call) serveUnary(decode func(any) error, interceptor grpc.UnaryServerIn
 	if m.probe {
 		interceptor = nil
 	}
+	cancel := c.applyDefaultDeadline()
+	defer cancel()
 	read := decode
 	if c.origin == nil {
 		read = func(into any) error { return c.readRequest(decode, into) }
@@ -141,6 +154,9 @@ func (c *call) serveUnary(decode func(any) error, interceptor grpc.UnaryServerIn
 	probes.Guard(func() (err error) {
 		if c.abandoned() {
 			return context.Canceled
+		}
+		if err := c.admit(); err != nil {
+			return err
 		}
 		reply, err = m.unary(m.impl, c, read, interceptor)
 		return c.forClient(err)
@@ -163,15 +179,6 @@ func (c *call) forClient(err error) error {
 }
 
 func (c *call) abandoned() bool { return c.origin != nil && c.origin.left }
-
-// readRequest waits for a call's only request, but not for ever.
-func (c *call) readRequest(read func(any) error, into any) error {
-	if c.origin == nil {
-		c.gen.arrivals.add(c, time.Now())
-		defer c.gen.arrivals.remove(c)
-	}
-	return read(into)
-}
 
 func (c *call) abortLate() {
 	c.abort(status.Errorf(codes.DeadlineExceeded, "the request did not arrive within %s.read-timeout", c.gen.config.Name))
@@ -209,6 +216,7 @@ func (c *call) idMetadata() metadata.MD { return metadata.MD{relay.RequestID: {c
 
 // end follows the handler, however that ended. It returns what the client is to get.
 func (c *call) end(err error) error {
+	c.admission.End()
 	// Any error that the handler returned has become a status by now.
 	panicked, noReturn := errors.AsType[*lifecycle.PanicError](err)
 	if noReturn {
@@ -229,6 +237,9 @@ func (c *call) end(err error) error {
 	c.ended.Store(true)
 	c.method.inFlight.Add(-1)
 	c.gen.handlers.Add(-1)
+	if c.conn != nil {
+		c.conn.stalls.calls.Add(-1)
+	}
 	c.counted.End()
 	return err
 }
@@ -263,7 +274,7 @@ func (c *call) record(outcome *status.Status) {
 	if c.span != nil {
 		relay.EndSpan(c.span, spans.Server, outcome)
 	}
-	if c.gen.config.AccessLog && !c.method.probe {
+	if c.gen.config.AccessLog && !c.method.probe && !c.admission.Refused() {
 		fields := append(c.logFields(), zap.Stringer("code", outcome.Code()), zap.Duration("duration", took))
 		if outcome.Code() != codes.OK {
 			fields = append(fields, zap.String("error", outcome.Message()))

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 )
 
@@ -29,10 +30,12 @@ type Config struct {
 	MaxStreams       uint32        `help:"limit on the calls in flight on one connection; more wait"`
 	HandshakeTimeout time.Duration `help:"limit on a new connection's TLS and HTTP/2 handshakes"`
 	ReadTimeout      time.Duration `help:"limit on the arrival of a request, unless the client streams"`
+	WriteTimeout     time.Duration `help:"longest wait for a client to take more of a reply"`
 	IdleTimeout      time.Duration `help:"how long a connection with no calls is kept"`
 	MaxConnectionAge time.Duration `help:"ask a client to connect again after about this long, so that new replicas get traffic; 0 never does"`
 	Keepalive        Keepalive
 	RestartDrain     time.Duration `help:"limit on the calls in flight after a restart; 0 is the stop limit"`
+	Overload         overload.Config
 }
 
 // Keepalive is how the server finds dead peers, and what it lets them do to find it.
@@ -53,6 +56,8 @@ func DefaultConfig() Config {
 		HandshakeTimeout: 10 * time.Second,
 		ReadTimeout:      30 * time.Second,
 		IdleTimeout:      5 * time.Minute,
+		WriteTimeout:     time.Minute,
+		Overload:         overload.DefaultConfig(),
 		// grpc-go's clients cannot ping more often than every 10 s.
 		Keepalive: Keepalive{Interval: time.Minute, Timeout: 20 * time.Second, MinClientInterval: 5 * time.Second},
 	}
@@ -76,6 +81,8 @@ func (c Config) Validate() error {
 		within("max-header-size", int64(c.MaxHeaderSize)),
 		within("max-streams", int64(c.MaxStreams)),
 		serving.Positive(key("read-timeout"), c.ReadTimeout),
+		serving.Positive(key("write-timeout"), c.WriteTimeout),
+		c.Overload.ValidateIn(c.Name),
 		serving.Positive(key("idle-timeout"), c.IdleTimeout),
 		serving.Positive(key("keepalive.interval"), c.Keepalive.Interval),
 		serving.Positive(key("keepalive.timeout"), c.Keepalive.Timeout),

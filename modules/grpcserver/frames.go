@@ -18,14 +18,20 @@ import (
 // wait for a slow reader, and yet not for an idle peer that ignores its ping.
 type followedConn struct {
 	net.Conn
-	busy func(bool)
+	raw    net.Conn // below TLS
+	gen    *generation
+	busy   func(bool)
+	stalls stallWatch
 
-	mu      sync.Mutex // guards the rest
-	in, out frameScanner
-	open    map[uint32]struct{} // streams
-	latest  uint32              // the highest stream opened
-	writing bool
-	closed  bool
+	mu          sync.Mutex // guards the rest
+	in, out     frameScanner
+	open        map[uint32]*inbound // streams
+	latest      uint32              // the highest stream opened
+	padding     int                 // of the DATA frame that is being read
+	writes      uint64              // that have ended
+	replyFrames uint64              // HEADERS and DATA that have been written
+	writing     bool
+	closed      bool
 }
 
 func (w *followedConn) Read(p []byte) (int, error) {
@@ -38,7 +44,7 @@ func (w *followedConn) Read(p []byte) (int, error) {
 	w.in.scan(p[:n], func(kind http2.FrameType, _ http2.Flags, stream uint32) {
 		switch {
 		case kind == http2.FrameHeaders && stream > w.latest:
-			w.latest, w.open[stream] = stream, struct{}{}
+			w.latest, w.open[stream] = stream, &inbound{}
 			w.busy(true)
 		case kind == http2.FrameRSTStream:
 			w.ended(stream)
@@ -57,12 +63,22 @@ func (w *followedConn) Write(p []byte) (int, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.writing = false
+	w.writes++
 	w.out.scan(p[:n], func(kind http2.FrameType, flags http2.Flags, stream uint32) {
+		if kind == http2.FrameHeaders || kind == http2.FrameData {
+			w.replyFrames++
+		}
 		if kind == http2.FrameRSTStream || kind == http2.FrameHeaders && flags.Has(http2.FlagHeadersEndStream) {
 			w.ended(stream)
 		}
 	})
 	return n, err
+}
+
+func (w *followedConn) Close() error {
+	w.stalls.stop()
+	w.gen.conns.Delete(w.raw)
+	return w.Conn.Close()
 }
 
 func (w *followedConn) ended(stream uint32) {
@@ -96,19 +112,43 @@ type frameScanner struct {
 	have   int // bytes of the next header
 	skip   int // bytes before it
 	seen   bool
+
+	// payload, if it is set, is given the pieces of each frame's payload, and how much of that
+	// is left. An empty payload is one piece.
+	payload func(frame http2.FrameHeader, p []byte, left int)
+	frame   http2.FrameHeader // the latest
 }
 
 func (f *frameScanner) scan(p []byte, each func(http2.FrameType, http2.Flags, uint32)) {
-	for len(p) > f.skip {
-		p, f.skip = p[f.skip:], 0
+	for len(p) > 0 {
+		if f.skip > 0 {
+			n := min(len(p), f.skip)
+			f.pass(p[:n])
+			p = p[n:]
+			continue
+		}
 		n := copy(f.header[f.have:], p)
 		p, f.have = p[n:], f.have+n
-		if f.have == len(f.header) {
-			f.have, f.skip, f.seen = 0, int(binary.BigEndian.Uint32(f.header[:])>>8), true
-			each(http2.FrameType(f.header[3]), http2.Flags(f.header[4]), binary.BigEndian.Uint32(f.header[5:])&^(1<<31))
+		if f.have < len(f.header) {
+			return
+		}
+		f.frame = http2.FrameHeader{
+			Length: binary.BigEndian.Uint32(f.header[:]) >> 8, Type: http2.FrameType(f.header[3]), Flags: http2.Flags(f.header[4]),
+			StreamID: binary.BigEndian.Uint32(f.header[5:]) &^ (1 << 31),
+		}
+		f.have, f.skip, f.seen = 0, int(f.frame.Length), true
+		each(f.frame.Type, f.frame.Flags, f.frame.StreamID)
+		if f.skip == 0 {
+			f.pass(nil)
 		}
 	}
-	f.skip -= len(p)
+}
+
+func (f *frameScanner) pass(piece []byte) {
+	f.skip -= len(piece)
+	if f.seen && f.payload != nil {
+		f.payload(f.frame, piece, f.skip)
+	}
 }
 
 // between reports whether a whole frame has just passed.
@@ -117,6 +157,7 @@ func (f *frameScanner) between() bool { return f.seen && f.have == 0 && f.skip =
 // followedCredentials is transport credentials that make each connection a followedConn.
 type followedCredentials struct {
 	credentials.TransportCredentials
+	gen *generation
 }
 
 func (c followedCredentials) ServerHandshake(raw net.Conn) (net.Conn, credentials.AuthInfo, error) {
@@ -124,7 +165,10 @@ func (c followedCredentials) ServerHandshake(raw net.Conn) (net.Conn, credential
 	if err != nil {
 		return nil, nil, err
 	}
-	w := &followedConn{Conn: conn, in: frameScanner{skip: len(http2.ClientPreface)}, open: map[uint32]struct{}{}}
+	w := &followedConn{Conn: conn, raw: raw, gen: c.gen, open: map[uint32]*inbound{}}
+	w.in = frameScanner{skip: len(http2.ClientPreface), payload: w.scanPayload}
+	c.gen.conns.Store(raw, w)
+	w.watchForStalls()
 	w.busy = serving.Follow(raw, w.sendGoAway)
 	return w, info, nil
 }

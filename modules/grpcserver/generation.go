@@ -18,6 +18,7 @@ import (
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 )
 
@@ -34,6 +35,7 @@ type generation struct {
 	pipe        pipe
 	running     directCalls
 	arrivals    arrivals
+	conns       sync.Map     // of *followedConn, by the connection that the listener accepted
 	spareIDs    sync.Pool    // of the metadata that carries a reply's id
 	handlers    atomic.Int64 // that are running, or in process and about to
 }
@@ -79,7 +81,9 @@ func (g *generation) newSocketServer() *grpc.Server {
 		creds = credentials.NewTLS(secure)
 	}
 	return g.newServer(
-		grpc.Creds(followedCredentials{creds}),
+		grpc.Creds(followedCredentials{creds, g}),
+		grpc.StaticStreamWindowSize(overload.StreamWindow),
+		grpc.StaticConnWindowSize(connectionWindow),
 		grpc.MaxConcurrentStreams(c.MaxStreams),
 		grpc.NumStreamWorkers(uint32(8*runtime.GOMAXPROCS(0))), // whose stacks are grown; a call never waits for one
 		grpc.ConnectionTimeout(c.HandshakeTimeout),

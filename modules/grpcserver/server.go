@@ -11,6 +11,7 @@ import (
 	"context"
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
@@ -21,6 +22,7 @@ import (
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/relay"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
@@ -37,15 +39,18 @@ type Options struct {
 // Server is a [lifecycle.Service] in the Ingress phase. Services and interceptors are
 // added before it first runs, and each generation replays them on a new grpc.Server.
 type Server struct {
-	config   *config.Live[Config]
-	log      *zap.Logger
-	tracer   spans.Tracer // may be nil
-	metrics  *metrics     // may be nil
-	health   *health
-	listener *serving.Listener
-	current  lifecycle.Handle[*generation]
-	unknown  method
-	errors   relay.ErrorFilter
+	config    *config.Live[Config]
+	log       *zap.Logger
+	tracer    spans.Tracer // may be nil
+	metrics   *metrics     // may be nil
+	health    *health
+	listener  *serving.Listener
+	limiter   *overload.Limiter
+	restartOn *config.Live[Config] // the keys that a generation is built from
+	streamID  atomic.Pointer[streamIDField]
+	current   lifecycle.Handle[*generation]
+	unknown   method
+	errors    relay.ErrorFilter
 
 	cannotAbort sync.Once // the warning about an unknown version of grpc
 
@@ -67,20 +72,26 @@ func newServer(live *config.Live[Config], opts Options) (*Server, error) {
 		return nil, err
 	}
 	log := cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name)
+	limiter, err := overload.New(cfg.Name, config.Derive(live, func(c Config) overload.Config { return c.Overload }),
+		overload.Options{Logger: log, Registerer: opts.Registerer, Probes: opts.Probes})
+	if err != nil {
+		return nil, err
+	}
 	s := &Server{
-		config:   live,
-		log:      log,
-		tracer:   opts.Tracer,
-		health:   newHealth(cmp.Or(opts.Probes, probes.NewRegistry())),
-		listener: serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log}),
-		unknown:  method{name: "unknown"},
-		catalog:  catalog{methods: map[string]*method{}},
+		limiter:   limiter,
+		restartOn: withoutOverload(live),
+		config:    live,
+		log:       log,
+		tracer:    opts.Tracer,
+		health:    newHealth(cmp.Or(opts.Probes, probes.NewRegistry())),
+		listener:  serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log, Overload: limiter}),
+		unknown:   method{name: "unknown"},
+		catalog:   catalog{methods: map[string]*method{}},
 	}
 	own := &builtIn{catalog: &s.catalog, mark: func(m *method) { m.probe = true }}
 	healthpb.RegisterHealthServer(own, s.health)
 	s.health.addService(healthpb.Health_ServiceDesc.ServiceName)
 	if opts.Registerer != nil {
-		var err error
 		s.metrics, err = newMetrics(cfg.Name, opts.Registerer)
 		if err != nil {
 			return nil, err
@@ -136,7 +147,7 @@ func (s *Server) Run(ctx context.Context, ready func()) error {
 	if s.mistakes != nil {
 		return s.mistakes
 	}
-	cfg := s.config.Get(ctx)
+	cfg := s.restartOn.Get(ctx)
 	return s.listener.Run(ctx, ready, func(base *serving.Generation) (serving.Server, error) {
 		return s.newGeneration(ctx, cfg, base)
 	})

@@ -12,6 +12,8 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/reflection"
+
+	"github.com/keelson/keelson/modules/overload"
 )
 
 // service is one registration, which every generation replays.
@@ -29,6 +31,7 @@ type method struct {
 	probe    bool               // health: not intercepted, traced or logged
 	endless  bool               // reflection: a drain does not wait for it
 	inFlight atomic.Int64
+	route    atomic.Pointer[overload.Route] // nil until its first call from a socket
 	series   seriesByCode
 }
 

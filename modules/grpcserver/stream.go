@@ -3,6 +3,7 @@ package grpcserver
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -21,6 +22,7 @@ type stream struct {
 	ctx     context.Context
 	awaited bool          // the first message is the whole request, and has yet to come
 	within  time.Duration // see relay.HeadersWithin; zero if nobody asked
+	sends   atomic.Uint64 // grows as each send begins and ends, and so is odd during one
 
 	mu     sync.Mutex // guards the rest
 	opened bool       // the headers are on their way
@@ -44,9 +46,16 @@ func (g *generation) serveStream(impl any, ss grpc.ServerStream, info *grpc.Stre
 		s.ctx = grpc.NewContextWithServerTransportStream(c, streamTransport{s})
 	}
 	c.stream = s
+	if c.conn != nil {
+		c.conn.stalls.add(s)
+		defer c.conn.stalls.remove(s)
+	}
 	probes.Guard(func() error {
 		if c.abandoned() {
 			return context.Canceled
+		}
+		if err := c.admit(); err != nil {
+			return err
 		}
 		err := next(impl, s)
 		if err == nil && info.IsServerStream && c.wasTold() {
@@ -87,17 +96,20 @@ func innermost(m *method, handler grpc.StreamHandler) grpc.StreamHandler {
 func (s *stream) Context() context.Context { return s.ctx }
 
 func (s *stream) RecvMsg(m any) error {
+	defer s.call.admission.Release() // a stream may last, so its messages count only while they arrive
 	if s.awaited {
 		s.awaited = false
 		return s.call.readRequest(s.ServerStream.RecvMsg, m)
 	}
-	return s.ServerStream.RecvMsg(m)
+	return s.call.readMessage(s.ServerStream.RecvMsg, m)
 }
 
 func (s *stream) SendMsg(m any) error {
 	s.mu.Lock()
 	s.open()
 	s.mu.Unlock()
+	s.sends.Add(1)
+	defer s.sends.Add(1)
 	return s.ServerStream.SendMsg(m)
 }
 

@@ -21,6 +21,7 @@ type body struct {
 	streaming       atomic.Bool  // it is a stream of messages, so the client may be silent
 	users           atomic.Int32 // calls of Read and Close that are under way
 	handlerReturned atomic.Bool  // set only for HTTP/1
+	read            atomic.Int64 // bytes so far
 	refusal         atomic.Int32 // the status to answer with, if a read has passed one of our limits
 }
 
@@ -39,6 +40,10 @@ func (b *body) Read(p []byte) (int, error) {
 	if !b.enter() {
 		return 0, http.ErrBodyReadAfterClose
 	}
+	return b.readReserved(p)
+}
+
+func (b *body) readInTime(p []byte) (int, error) {
 	limited := b.startTimeout(0)
 	n, err := b.ReadCloser.Read(p)
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {

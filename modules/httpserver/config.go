@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 )
 
@@ -26,6 +27,7 @@ type Config struct {
 	WriteTimeout   time.Duration `help:"longest wait for a client to take more of a reply"`
 	IdleTimeout    time.Duration `help:"how long a connection is kept between requests"`
 	RestartDrain   time.Duration `help:"limit on the requests in flight after a restart; 0 is the stop limit"`
+	Overload       overload.Config
 }
 
 // TLS names PEM files. CertFile and KeyFile turn TLS on, and ClientCAFile mutual TLS.
@@ -43,6 +45,7 @@ func DefaultConfig() Config {
 		ReadTimeout:    30 * time.Second,
 		WriteTimeout:   time.Minute,
 		IdleTimeout:    2 * time.Minute,
+		Overload:       overload.DefaultConfig(),
 	}
 }
 
@@ -61,6 +64,7 @@ func (c Config) Validate() error {
 		serving.Positive(c.Name+".read-timeout", c.ReadTimeout),
 		serving.Positive(c.Name+".write-timeout", c.WriteTimeout),
 		serving.Positive(c.Name+".idle-timeout", c.IdleTimeout),
+		c.Overload.ValidateIn(c.Name),
 	)
 }
 

@@ -10,6 +10,7 @@ import (
 
 func (w *reply) EnableFullDuplex() error {
 	w.x.body.makeStream()
+	w.x.admission.Exempt()
 	return w.controller().EnableFullDuplex()
 }
 

@@ -7,18 +7,20 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 )
 
 // exchange is all the state of one request, in one allocation. It is also its context.
 type exchange struct {
 	serving.Request
-	pipeline *pipeline
-	original *http.Request
-	request  http.Request // what the handlers get
-	reply    reply
-	body     body
-	idValues [1]string
+	pipeline  *pipeline
+	original  *http.Request
+	request   http.Request // what the handlers get
+	reply     reply
+	body      body
+	idValues  [1]string
+	admission overload.Call
 
 	// Middleware such as http.TimeoutHandler sets these from another goroutine.
 	reached  atomic.Pointer[route]
@@ -48,8 +50,11 @@ func (p *pipeline) newExchange(w http.ResponseWriter, r *http.Request) *exchange
 type exchangeKey struct{}
 
 func (x *exchange) Value(key any) any {
-	if key == (exchangeKey{}) {
+	switch key.(type) {
+	case exchangeKey:
 		return x
+	case overload.ContextKey:
+		return &x.admission
 	}
 	return x.Request.Value(key)
 }

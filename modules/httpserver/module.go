@@ -11,6 +11,7 @@ import (
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/modules/spans"
+	"github.com/keelson/keelson/probes"
 )
 
 // Default is the server that [Module] runs.
@@ -33,10 +34,10 @@ func (n Named) Module() fx.Option {
 	if n != Default {
 		defaults.Name, defaults.Listen = string(n), "127.0.0.1:0"
 	}
-	build := func(live *config.Live[Config], log kernel.Logger, registerer prometheus.Registerer, tracer spans.Tracer) (*Server, error) {
-		return newServer(live, Options{Logger: log.Logger, Registerer: registerer, Tracer: tracer})
+	build := func(live *config.Live[Config], registry *probes.Registry, log kernel.Logger, registerer prometheus.Registerer, tracer spans.Tracer) (*Server, error) {
+		return newServer(live, Options{Probes: registry, Logger: log.Logger, Registerer: registerer, Tracer: tracer})
 	}
-	return kernel.CopyModule(n.copy(), defaults, fx.Annotate(build, fx.ParamTags("", "", `optional:"true"`, `optional:"true"`)))
+	return kernel.CopyModule(n.copy(), defaults, fx.Annotate(build, fx.ParamTags("", "", "", `optional:"true"`, `optional:"true"`)))
 }
 
 func (n Named) copy() kernel.Copy {

@@ -58,7 +58,7 @@ func (x *exchange) record(took time.Duration, span spans.Span, failure error) {
 		}
 		span.End(failure)
 	}
-	if p.config.AccessLog { // without the query, which may hold secrets
+	if p.config.AccessLog && !x.admission.Refused() { // without the query, which may hold secrets
 		serving.Logger(x.request.Context()).Info("request",
 			zap.String("method", r.Method), zap.String("path", r.URL.EscapedPath()), zap.String("route", route), zap.Int("status", status),
 			zap.Int64("bytes", x.reply.bytes), zap.Duration("duration", took), zap.String("remote", r.RemoteAddr), zap.String("proto", r.Proto))

@@ -82,7 +82,7 @@ func (p *pipeline) serve(w http.ResponseWriter, r *http.Request, next http.Handl
 		if r.ContentLength > int64(p.config.MaxRequestSize) {
 			x.reply.refuse(http.StatusRequestEntityTooLarge)
 		} else {
-			next.ServeHTTP(&x.reply, &x.request)
+			x.serveIfAdmitted(next)
 		}
 		return nil
 	}, func(failure error) {

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/net/http/httpguts"
 
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 )
 
@@ -47,6 +48,9 @@ func (w *reply) WriteHeader(code int) {
 	}
 	if refusal := w.x.body.refusal.Load(); refusal != 0 && code >= http.StatusBadRequest {
 		code = int(refusal)
+	}
+	if code == http.StatusServiceUnavailable && w.x.admission.Refused() {
+		w.prepareRefusal()
 	}
 	if code != http.StatusSwitchingProtocols && (w.streamIsUnfinished() || serving.Closing(w.x.original)) {
 		w.Header().Set("Connection", "close")
@@ -121,6 +125,7 @@ func (w *reply) FlushError() error {
 	}
 	defer w.stopTimeout(w.startTimeout(maxWrite))
 	w.flushed = true
+	w.x.admission.Exempt() // it is a stream
 	return w.controller().Flush()
 }
 
@@ -130,6 +135,7 @@ func (w *reply) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	conn, buffered, err := w.controller().Hijack()
 	if err == nil {
 		w.hijacked = conn
+		w.x.admission.Exempt()
 		w.x.carriesStreams.Store(asksForH2C(w.x.original))
 		w.x.body.unread.Store(false)
 	}
@@ -153,8 +159,12 @@ func (w *reply) controller() *http.ResponseController {
 	return http.NewResponseController(w.ResponseWriter)
 }
 
-// refuse answers for a request whose body is past a limit.
+// refuse answers for a request that is past a limit.
 func (w *reply) refuse(code int) {
+	if code == http.StatusServiceUnavailable {
+		http.Error(w, overload.ErrOverloaded.Error(), code)
+		return
+	}
 	text := "the request body did not arrive in time"
 	if code == http.StatusRequestEntityTooLarge {
 		text = fmt.Sprintf("the request body is over the limit of %v", w.x.pipeline.config.MaxRequestSize)

@@ -9,6 +9,8 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+
+	"github.com/keelson/keelson/modules/overload"
 )
 
 type routeKind uint8
@@ -26,6 +28,8 @@ type route struct {
 	label   string // the pattern without its method
 	handler http.Handler
 	origin  string // the file and line that added it
+
+	admission *overload.Route
 }
 
 func (rt *route) String() string {

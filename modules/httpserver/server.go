@@ -14,6 +14,7 @@ import (
 
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/serving"
 	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
@@ -22,12 +23,15 @@ import (
 // Server is an HTTP server, and a [lifecycle.Service] of the Ingress phase. Routes and
 // middleware are added while it is not running, and each generation replays them.
 type Server struct {
-	config   *config.Live[Config]
-	name     string
-	log      *zap.Logger
-	tracer   spans.Tracer // may be nil
-	metrics  *metrics     // may be nil
-	listener *serving.Listener
+	config    *config.Live[Config]
+	name      string
+	log       *zap.Logger
+	tracer    spans.Tracer // may be nil
+	metrics   *metrics     // may be nil
+	listener  *serving.Listener
+	limiter   *overload.Limiter
+	restartOn *config.Live[Config] // the keys that a generation is built from
+	noRoute   route                // stands for the requests that match none
 
 	mu         sync.Mutex // guards the rest
 	routes     table
@@ -36,6 +40,7 @@ type Server struct {
 
 // Options are what a [Server] can do without.
 type Options struct {
+	Probes     *probes.Registry      // whose status reports overload; by default, none does
 	Logger     *zap.Logger           // by default, nothing is logged
 	Registerer prometheus.Registerer // by default, there are no metrics
 	Tracer     spans.Tracer          // from package tracing; by default, there are no spans
@@ -52,9 +57,15 @@ func newServer(live *config.Live[Config], opts Options) (*Server, error) {
 		return nil, err
 	}
 	log := cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name)
+	limiter, err := overload.New(cfg.Name, config.Derive(live, func(c Config) overload.Config { return c.Overload }),
+		overload.Options{Logger: log, Registerer: opts.Registerer, Probes: opts.Probes})
+	if err != nil {
+		return nil, err
+	}
 	s := &Server{
-		config: live, name: cfg.Name, log: log, tracer: opts.Tracer,
-		listener: serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log}),
+		config: live, name: cfg.Name, log: log, tracer: opts.Tracer, limiter: limiter,
+		restartOn: withoutOverload(live), noRoute: route{admission: limiter.Route(unmatched)},
+		listener: serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log, Overload: limiter}),
 	}
 	if opts.Registerer != nil {
 		s.metrics = newMetrics(cfg.Name)
@@ -93,6 +104,9 @@ func (s *Server) addProbes(registry *probes.Registry, origin string) error {
 }
 
 func (s *Server) add(routes ...*route) error {
+	for _, rt := range routes {
+		rt.admission = s.limiter.Route(rt.pattern)
+	}
 	return s.change(func() error { return s.routes.add(routes) })
 }
 
@@ -137,7 +151,7 @@ func (s *Server) LifecycleOptions() []lifecycle.Option {
 
 // Run serves until ctx ends, and then drains. A change to the server's section restarts it.
 func (s *Server) Run(ctx context.Context, ready func()) error {
-	cfg := s.config.Get(ctx)
+	cfg := s.restartOn.Get(ctx)
 	handler, err := s.newPipeline(cfg)
 	if err != nil {
 		return err
@@ -153,6 +167,6 @@ func (s *Server) Run(ctx context.Context, ready func()) error {
 		MaxHeaderBytes:    int(cfg.MaxHeaderSize),
 		ReadHeaderTimeout: cfg.HeaderTimeout,
 		IdleTimeout:       cfg.IdleTimeout,
-		HTTP2:             &http.HTTP2Config{WriteByteTimeout: cfg.WriteTimeout},
+		HTTP2:             cfg.http2(),
 	})
 }

@@ -2,6 +2,7 @@ package overload
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 	"time"
 )
@@ -15,6 +16,7 @@ type Call struct {
 	began   time.Duration
 	route   atomic.Pointer[Route] // nil once the call is no longer counted
 	held    reservation
+	refused atomic.Bool
 }
 
 // ContextKey is the key for which the context of a server's handler returns its [*Call].
@@ -40,26 +42,47 @@ func Exempt(ctx context.Context) {
 func (c *Call) Admit(ctx context.Context, route *Route) error {
 	l := route.limiter
 	cfg, now := l.config.Current(), l.clock()
+	c.limiter = l
 	if err := route.enter(now, cfg); err != nil {
+		c.refused.Store(true)
 		return err
 	}
 	var err error
 	if cfg.MaxWait > 0 && !l.scheduler.admit(now, cfg.MaxWait) {
 		err = l.refuse(reasonCPU)
 	} else {
-		err = l.dropIfExpired(ctx)
+		err = l.dropIfExpired(ctx, now)
 	}
 	if err != nil {
+		c.refused.Store(true)
 		route.leave()
 		return err
 	}
-	c.limiter, c.ctx, c.began = l, ctx, now
+	c.ctx, c.began = ctx, now
 	c.route.Store(route)
 	return nil
 }
 
-func (l *Limiter) dropIfExpired(ctx context.Context) error {
+// AdmitStream is Admit for a call that is known to be a stream. It is not counted once it has
+// been admitted, but it can still reserve memory for its messages.
+func (c *Call) AdmitStream(ctx context.Context, route *Route) error {
+	defer c.leaveRoute()
+	return c.Admit(ctx, route)
+}
+
+// Refused reports whether the call was refused or dropped, so that a server can keep such
+// calls out of its log.
+func (c *Call) Refused() bool { return c.refused.Load() }
+
+// minAbandonedWait is how long a cancelled call must have queued to be dropped. A client that
+// closes its side of an HTTP/1 connection cancels its request, and may yet want the reply.
+const minAbandonedWait = 100 * time.Millisecond
+
+func (l *Limiter) dropIfExpired(ctx context.Context, arrived time.Duration) error {
 	err := ctx.Err()
+	if errors.Is(err, context.Canceled) && l.clock()-arrived < minAbandonedWait {
+		return nil
+	}
 	// When the CPU is short, the timer that ends a context runs late too.
 	if deadline, has := ctx.Deadline(); err == nil && has && time.Until(deadline) <= 0 {
 		err = context.DeadlineExceeded
@@ -70,7 +93,7 @@ func (l *Limiter) dropIfExpired(ctx context.Context) error {
 	return err
 }
 
-// Limiter returns the limiter that admitted the call, or nil if none has.
+// Limiter returns the limiter that was asked to admit the call, or nil if none was.
 func (c *Call) Limiter() *Limiter { return c.limiter }
 
 // Reroute is for a handler that does its own routing. It moves the call to the route of the
@@ -85,6 +108,7 @@ func (c *Call) Reroute(name string) error {
 	l := c.limiter
 	to := l.Route(name)
 	if err := to.enter(l.clock(), l.config.Current()); err != nil {
+		c.refused.Store(true)
 		return err
 	}
 	c.route.Store(to)
@@ -94,10 +118,14 @@ func (c *Call) Reroute(name string) error {
 // Exempt stops counting the call and the bytes that it has read or will read. A server calls
 // it when a call turns out to be a stream, whose duration says nothing about overload.
 func (c *Call) Exempt() {
+	c.leaveRoute()
+	c.held.close()
+}
+
+func (c *Call) leaveRoute() {
 	if route := c.route.Swap(nil); route != nil {
 		route.leave()
 	}
-	c.held.close()
 }
 
 // End gives back all that the call holds.

@@ -91,6 +91,9 @@ func (l *Limiter) Route(name string) *Route {
 	return route
 }
 
+// HasDefaultDeadline reports whether a default deadline is configured.
+func (l *Limiter) HasDefaultDeadline() bool { return l.config.Current().DefaultDeadline > 0 }
+
 // WithDefaultDeadline gives ctx the default deadline, if one is configured and ctx has no
 // deadline. Otherwise it returns ctx itself.
 func (l *Limiter) WithDefaultDeadline(ctx context.Context) (context.Context, context.CancelFunc) {

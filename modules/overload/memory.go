@@ -14,6 +14,10 @@ import (
 // connection and its goroutine cost about as much, and those have bounds of their own.
 const SmallRequest = 64 << 10
 
+// StreamWindow is the flow-control window for a server to give each HTTP/2 stream. A request
+// that waits for memory can have so many bytes unread, so the window must not grow.
+const StreamWindow = 256 << 10
+
 // memory is the budget for the bytes of large requests.
 //
 // Half of it is handed out as bytes arrive, so that a client must send bytes to occupy it.
@@ -60,7 +64,7 @@ type Request struct {
 // End or Release. The error is [ErrOverloaded] if the wait was too long or too many are
 // waiting, or that of the call's context. Calls of Reserve must not overlap.
 func (c *Call) Reserve(r Request) error {
-	if r.Read <= SmallRequest || c.limiter == nil {
+	if r.Read <= SmallRequest || c.ctx == nil {
 		return nil
 	}
 	l := c.limiter
@@ -85,6 +89,7 @@ func (c *Call) Reserve(r Request) error {
 	}
 	if !pool.TryAcquire(rest) {
 		if err := l.awaitMemory(c.ctx, pool, rest, p.budget/SmallRequest, r.Timeout); err != nil {
+			c.refused.Store(true)
 			return err
 		}
 	}

@@ -46,7 +46,7 @@ func (t *trend) baseline() time.Duration { return t.steps[0].mean }
 // samplesNeeded is how many calls the next window must have. The median of calls that wait
 // in no order is noisy, and a chance fall would end the trend.
 func (t *trend) samplesNeeded() int64 {
-	if len(t.steps) > 1 && t.unorderedInARow > 1 {
+	if len(t.steps) > 1 && t.unorderedInARow > 2 && t.lastUnordered.inFlight >= minPileUp {
 		return maxSamples
 	}
 	return 4
@@ -113,7 +113,7 @@ func (t *trend) saturatedSince(steps []window, w window, maxWait time.Duration) 
 	// Otherwise the throughput must be level beyond what chance can explain. A count of n
 	// random events has a relative error of one over the root of n.
 	chance := math.Sqrt(1/float64(middle.completed-first.completed) + 1/float64(w.completed-middle.completed))
-	level := speedUp*math.Exp(2.5*chance) < levelFactor
+	level := speedUp*math.Exp(3*chance) < levelFactor
 	steady := w.growthSince(middle)*levelFactor >= middle.growthSince(first)
 	return rate, wait > maxWait && level && steady
 }

@@ -31,7 +31,10 @@ func (a *acceptor) Accept() (net.Conn, error) {
 	for delay := firstDelay; ; delay = min(2*delay, maxDelay) {
 		raw, err := a.socket.Accept()
 		if err == nil {
-			return a.gen.track(raw), nil
+			c := a.gen.track(raw)
+			a.gen.limiter.AddConn(c, a.closed)
+			c.touch() // the wait for room was no silence of the client's
+			return c, nil
 		}
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			return nil, net.ErrClosed
@@ -39,6 +42,9 @@ func (a *acceptor) Accept() (net.Conn, error) {
 		if errno, is := errors.AsType[syscall.Errno](err); !is || !errno.Temporary() {
 			a.socket.broken.Store(true)
 			return nil, err
+		}
+		if (errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)) && a.gen.limiter.FreeDescriptor() {
+			continue
 		}
 		a.gen.log.Warn("cannot accept a connection", zap.Error(err), zap.Duration("retry_in", delay))
 		select {

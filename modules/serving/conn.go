@@ -107,6 +107,23 @@ func (c *conn) quietSince() (since time.Duration, quiet bool) {
 	return time.Duration(c.since.Load()), quiet
 }
 
+// IdleFor implements overload.Conn.
+func (c *conn) IdleFor() time.Duration {
+	if since, quiet := c.quietSince(); quiet {
+		return c.gen.clock() - since
+	}
+	return 0
+}
+
+// CloseIfIdle implements overload.Conn.
+func (c *conn) CloseIfIdle() bool {
+	if _, quiet := c.quietSince(); !quiet || !c.mayClose() {
+		return false
+	}
+	c.Close()
+	return true
+}
+
 // RemoteAddr waits for a proxy's header, so it must not be called in an accept loop.
 func (c *conn) RemoteAddr() net.Addr {
 	proxied, is := c.reader.(*proxyproto.Conn)
@@ -147,6 +164,7 @@ func (c *conn) Close() error {
 	err := c.stream.Close()
 	c.closed.Store(true)
 	c.gen.conns.Delete(c.peer)
+	c.gen.limiter.RemoveConn(c)
 	if client := c.client.Load(); client != nil {
 		c.gen.clients.Delete(client)
 	}

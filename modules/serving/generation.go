@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -19,6 +20,7 @@ import (
 type Generation struct {
 	config       Config
 	log          *zap.Logger
+	limiter      *overload.Limiter
 	proxies      Proxies
 	certificates *certificates // nil if TLS is off
 	server       Server
@@ -43,7 +45,7 @@ func (l *Listener) newGeneration(ctx context.Context) (*Generation, error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
-	g := &Generation{config: cfg, log: l.log, began: time.Now(), draining: make(chan struct{}), ended: make(chan struct{})}
+	g := &Generation{config: cfg, log: l.log, limiter: l.limiter, began: time.Now(), draining: make(chan struct{}), ended: make(chan struct{})}
 	g.proxies, _ = parseProxies(cfg.TrustedProxies) // Validate has checked them
 	if cfg.TLS.Enabled() {
 		// Those in use are kept, so that a restart survives files that are half replaced.
@@ -130,6 +132,14 @@ func (g *Generation) begin(c *conn, as usage) Call {
 		c.usage.Store(as)
 	}
 	return Call{g, c}
+}
+
+// Conn returns the call's connection as the listener accepted it, or nil if it has none.
+func (c Call) Conn() net.Conn {
+	if c.conn == nil {
+		return nil
+	}
+	return c.conn
 }
 
 // End must be called exactly once.

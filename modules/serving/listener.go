@@ -15,6 +15,7 @@ import (
 
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/spans"
 )
 
@@ -22,6 +23,11 @@ import (
 type Options struct {
 	Logger *zap.Logger  // by default, nothing is logged
 	Tracer spans.Tracer // adds the trace's ids to the [Logger] of a connection of RunTCP
+	// Overload bounds the connections. By default they are bounded as by [overload.DefaultConfig],
+	// with no metrics and no status.
+	Overload *overload.Limiter
+	// Reserved is [overload.Options].Reserved for that default.
+	Reserved bool
 }
 
 // Listener is a listening socket that is kept from one generation of a service to the
@@ -30,9 +36,10 @@ type Options struct {
 // A change to its configuration restarts the service. If the address has changed, the
 // new one is bound first, and the old socket is closed only once the reload has succeeded.
 type Listener struct {
-	config *config.Live[Config]
-	log    *zap.Logger
-	tracer spans.Tracer // may be nil
+	config  *config.Live[Config]
+	log     *zap.Logger
+	tracer  spans.Tracer // may be nil
+	limiter *overload.Limiter
 
 	latestHTTP      atomic.Pointer[httpHandler] // of the last generation of RunHTTP that has been built
 	untrustedNotice sync.Once
@@ -52,7 +59,11 @@ type Listener struct {
 // NewListener returns a listener that binds when it is first run. Without fx, or for a
 // configuration that never changes, pass [config.Fixed].
 func NewListener(cfg *config.Live[Config], opts Options) *Listener {
-	return &Listener{config: cfg, log: cmp.Or(opts.Logger, zap.NewNop()), tracer: opts.Tracer}
+	if opts.Overload == nil {
+		// The defaults are valid, and nothing is registered.
+		opts.Overload, _ = overload.New(cfg.Current().Name, config.Fixed(overload.DefaultConfig()), overload.Options{Logger: opts.Logger, Reserved: opts.Reserved})
+	}
+	return &Listener{config: cfg, log: cmp.Or(opts.Logger, zap.NewNop()), tracer: opts.Tracer, limiter: opts.Overload}
 }
 
 // Addr returns the address that was last bound, or nil if none has been.
