@@ -6,6 +6,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/keelson/keelson/kernel/config"
 )
 
 // silentConn is a connection whose peer never speaks or leaves.
@@ -21,7 +23,7 @@ func TestAConnectionWithNoCallInFlightDelaysADrainByAtMostTheAllowance(t *testin
 			synctest.Test(t, func(t *testing.T) {
 				stopped, stop := context.WithCancel(t.Context())
 				stop()
-				g := &Generation{service: stopped, draining: make(chan struct{}), began: time.Now(), cancel: func() {}}
+				g := &Generation{limiter: NewListener(config.Fixed(DefaultConfig("test")), Options{}).limiter, service: stopped, draining: make(chan struct{}), began: time.Now(), cancel: func() {}}
 				c := g.track(silentConn{})
 				c.usage.Store(use)
 				time.Sleep(age)
