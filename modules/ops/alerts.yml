@@ -47,3 +47,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.service }} on {{ $labels.instance }}, or a child of it, did not stop in time; /status has the stack"
+
+      # Any client can cause the two reasons that are left out, so they say nothing of capacity.
+      - alert: KeelsonShedding
+        expr: sum without (reason) (rate(keelson_overload_shed_total{reason!~"deadline|stalled-client"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.server }} on {{ $labels.instance }} has been shedding load for 5 minutes; /status says why"

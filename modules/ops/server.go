@@ -60,7 +60,7 @@ func newServer(cfg *config.Live[Config], c *lifecycle.Controller, opts Options) 
 		return nil, fmt.Errorf("the registry already reports on a controller: %w", err)
 	}
 
-	listener := serving.NewListener(config.Derive(cfg, Config.socket), serving.Options{Logger: log})
+	listener := serving.NewListener(config.Derive(cfg, Config.socket), serving.Options{Reserved: true, Logger: log})
 	s := &Server{config: cfg, restartOn: config.Derive(cfg, Config.withoutToken), controller: c, log: log, mux: http.NewServeMux(), listener: listener}
 	for path, handler := range c.Probes().Routes() {
 		s.mux.Handle(path, handler)

@@ -10,6 +10,8 @@ tests:
       - {series: 'keelson_children_troubled{instance="a",service="tenants"}', values: 0x12 3 3 0x10}
       - {series: 'keelson_check_status{instance="a",check="db",status="ok"}', values: 1x24}
       - {series: 'keelson_check_status{instance="a",check="db",status="down"}', values: 0x24}
+      - {series: 'keelson_overload_shed_total{instance="a",server="http",reason="cpu"}', values: 0x12 900x12}
+      - {series: 'keelson_overload_shed_total{instance="a",server="grpc",reason="deadline"}', values: 0+50x24}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 14m, exp_samples: []}
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 24m, exp_samples: []}
@@ -25,6 +27,7 @@ tests:
       - {series: 'keelson_service_abandoned_stops_total{instance="a",service="db"}', values: 0x10 1x10}
       - {series: 'keelson_children_troubled{instance="a",service="tenants"}', values: 3x20}
       - {series: 'keelson_check_status{instance="a",check="db",status="down"}', values: 1x20}
+      - {series: 'keelson_overload_shed_total{instance="a",server="http",reason="pile-up"}', values: 0+600x20}
     promql_expr_test:
       - expr: 'count by (alertname) (ALERTS{alertstate="firing"})'
         eval_time: 20m
@@ -36,3 +39,4 @@ tests:
           - {labels: '{alertname="KeelsonCheckFailing"}', value: 1}
           - {labels: '{alertname="KeelsonPanic"}', value: 1}
           - {labels: '{alertname="KeelsonAbandonedStop"}', value: 1}
+          - {labels: '{alertname="KeelsonShedding"}', value: 1}
