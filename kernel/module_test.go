@@ -241,6 +241,11 @@ func TestADisabledServiceIsLeftOut(t *testing.T) {
 	fxtest.New(t, quiet, fx.Populate(&c, &built), kernel.Service("store", func() (*part[store], error) { return nil, kernel.ErrDisabled }))
 	expect(t, built, nil)
 	expect(t, len(c.Status().Services), 0)
+
+	standIn := &part[store]{}
+	fxtest.New(t, quiet, fx.Populate(&c, &built), kernel.Service("store", func() (*part[store], error) { return standIn, kernel.ErrDisabled }))
+	expect(t, built, standIn)
+	expect(t, len(c.Status().Services), 0)
 }
 
 func newNeedy(plain) lifecycle.Service { return nil }

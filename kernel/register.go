@@ -92,7 +92,8 @@ func (d *declaration) follow() fx.Option {
 type replacements struct {
 	declared    []*declaration
 	registered  map[*declaration]*registration
-	decorations int // how many values had been decorated when they were last looked at
+	disabled    map[*declaration]bool // its constructor returned ErrDisabled
+	decorations int                   // how many values had been decorated when they were last looked at
 }
 
 type registration struct {
@@ -103,7 +104,7 @@ type registration struct {
 
 func newReplacements(declared []*declaration) replacements {
 	slices.SortFunc(declared, func(a, b *declaration) int { return cmp.Compare(a.name, b.name) }) // dig shuffles them
-	return replacements{declared: declared, registered: map[*declaration]*registration{}}
+	return replacements{declared: declared, registered: map[*declaration]*registration{}, disabled: map[*declaration]bool{}}
 }
 
 // registerOriginal registers what the constructor built from args.
@@ -117,8 +118,8 @@ func (r registrar) registerOriginal(d *declaration, svc lifecycle.Service, args 
 // registerReplacement registers the value that the service's dependents are given, unless
 // that is registered already.
 func (r registrar) registerReplacement(d *declaration, value reflect.Value) error {
-	if isNil(value) {
-		return nil // it is disabled
+	if isNil(value) || r.core.replacements.disabled[d] {
+		return nil
 	}
 	svc, _ := reflect.TypeAssert[lifecycle.Service](value)
 	// Nothing tells what a decorator built the replacement from.

@@ -14,7 +14,7 @@ import (
 )
 
 // ErrDisabled is what the constructor of a [Service] returns to leave the service out
-// of this run. Its dependents get the constructor's other results.
+// of this run, however it is decorated. Its dependents get the constructor's other results.
 var ErrDisabled = errors.New("disabled")
 
 // Service builds a [lifecycle.Service] with its dependencies injected, whether or not
@@ -71,6 +71,7 @@ func declareService(d *declaration, c *constructor, err error) fx.Option {
 		case err == nil:
 			err = readRegistrar(first).registerOriginal(d, serviceIn(results), args)
 		case errors.Is(err, ErrDisabled):
+			readRegistrar(first).core.replacements.disabled[d] = true
 			err = nil
 		default:
 			err = fmt.Errorf("%s: %w", name, err)
