@@ -17,7 +17,8 @@ type Filter struct {
 	// URL is where clients connect.
 	URL string
 
-	drop atomic.Pointer[func(Frame) bool]
+	drop    atomic.Pointer[func(Frame) bool]
+	rewrite atomic.Pointer[func(Frame) string]
 }
 
 // Frame is one message on its way through a [Filter].
@@ -59,6 +60,9 @@ func NewFilter(t testing.TB, url string) *Filter {
 // called from several goroutines.
 func (f *Filter) Drop(match func(Frame) bool) { f.drop.Store(&match) }
 
+// Rewrite replaces the payload of each later message with what change returns, which must be as long.
+func (f *Filter) Rewrite(change func(Frame) string) { f.rewrite.Store(&change) }
+
 func (f *Filter) forward(to, from net.Conn, toServer bool) {
 	defer to.Close()
 	in := bufio.NewReader(from)
@@ -74,8 +78,12 @@ func (f *Filter) forward(to, from net.Conn, toServer bool) {
 			if _, err := io.ReadFull(in, payload); err != nil {
 				return
 			}
-			if match := *f.drop.Load(); match != nil && match(Frame{toServer, words[1], string(payload[:size])}) {
+			message := Frame{toServer, words[1], string(payload[:size])}
+			if match := *f.drop.Load(); match != nil && match(message) {
 				continue
+			}
+			if change := f.rewrite.Load(); change != nil {
+				copy(payload[:size], (*change)(message))
 			}
 			frame += string(payload)
 		}

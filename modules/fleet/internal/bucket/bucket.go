@@ -103,7 +103,7 @@ func (c *Copy) Swap(ctx context.Context, key, value string, revision uint64) (ui
 	written, err := c.write(ctx, key, value, func(ctx context.Context, kv jetstream.KeyValue) (uint64, error) {
 		return kv.Update(ctx, c.Prefix+"."+key, []byte(value), revision)
 	})
-	if !hasCode(err, codeWrongSequence, codeWrongSequenceReplicated) {
+	if !natsclient.IsSequenceConflict(err) {
 		return written, err
 	}
 	if err := c.refresh(ctx, key); err != nil {

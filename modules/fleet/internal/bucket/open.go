@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -15,10 +14,8 @@ import (
 
 // The error codes of the JetStream API that the copy acts on.
 const (
-	codeWrongSequence           jetstream.ErrorCode = 10071
-	codeWrongSequenceReplicated jetstream.ErrorCode = 10164
-	codeMaxBytesRequired        jetstream.ErrorCode = 10113
-	codeNoLeader                jetstream.ErrorCode = 10008
+	codeMaxBytesRequired jetstream.ErrorCode = 10113
+	codeNoLeader         jetstream.ErrorCode = 10008
 )
 
 // clockStream exists for a moment, before a bucket is made, to learn the broker's time.
@@ -64,10 +61,9 @@ func (c *Copy) describe(err error) error {
 	if err == nil {
 		return nil
 	}
-	apiErr, _ := errors.AsType[*jetstream.APIError](err)
 	passing := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, nats.ErrTimeout) ||
 		errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrNoStreamResponse) ||
-		apiErr != nil && apiErr.ErrorCode == codeNoLeader
+		hasCode(err, codeNoLeader)
 	if passing && !errors.Is(err, lifecycle.ErrUnavailable) {
 		return fmt.Errorf("bucket %s is %w: %w", c.Bucket, lifecycle.ErrUnavailable, err)
 	}
@@ -120,7 +116,7 @@ func createStream(ctx context.Context, js jetstream.JetStream, config jetstream.
 	return stream, err
 }
 
-func hasCode(err error, codes ...jetstream.ErrorCode) bool {
+func hasCode(err error, code jetstream.ErrorCode) bool {
 	apiErr, ok := errors.AsType[*jetstream.APIError](err)
-	return ok && slices.Contains(codes, apiErr.ErrorCode)
+	return ok && apiErr.ErrorCode == code
 }
