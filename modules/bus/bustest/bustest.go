@@ -35,6 +35,7 @@ func Run(t *testing.T, target Target) {
 	cases := sharedCases()
 	if target.Durable {
 		maps.Copy(cases, durableCases())
+		maps.Copy(cases, retryCases())
 	} else {
 		maps.Copy(cases, atMostOnceCases())
 	}

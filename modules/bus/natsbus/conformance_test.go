@@ -26,8 +26,7 @@ func TestCoreNATSConforms(t *testing.T) {
 	}})
 }
 
-// The server syncs before it acknowledges, so this runs over group commit.
 func TestJetStreamConforms(t *testing.T) {
 	t.Parallel()
-	bustest.Run(t, bustest.Target{Durable: true, Start: func(t *testing.T) fx.Option { return on(natstest.Start(t, syncAlways).URL()) }})
+	bustest.Run(t, bustest.Target{Durable: true, Start: func(t *testing.T) fx.Option { return on(natstest.Start(t).URL()) }})
 }

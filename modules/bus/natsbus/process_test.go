@@ -30,7 +30,7 @@ const roleVariable = "NATSBUS_TEST_ROLE"
 // TestMain turns the test binary into a program that reports on its standard output.
 func TestMain(m *testing.M) {
 	if role := os.Getenv(roleVariable); role != "" {
-		roles := map[string]fx.Option{"load": load(), "signalled": signalled(), "deadly": deadly()}
+		roles := map[string]fx.Option{"load": load(), "signalled": signalled(), "deadly": deadly(), "doomed": doomed()}
 		kernel.Main("child", natsserver.Module, natsclient.Module, natsbus.Module, orders, roles[role])
 	}
 	m.Run()
@@ -103,6 +103,24 @@ func deadly() fx.Option {
 			return nil
 		}
 	}, bus.AckWait(200*time.Millisecond), bus.Concurrency(2))
+}
+
+// doomed dies a while after its first message arrives, whether or not the handler gets it.
+// The handler is healthy, but too slow ever to finish.
+func doomed() fx.Option {
+	return bus.Subscription("worker", "orders.a", func(b *bus.Bus) bus.HandlerFunc {
+		go func() {
+			for s, _ := b.StatusOf("worker"); s.State != lifecycle.Up || s.Lag > 0; s, _ = b.StatusOf("worker") {
+				time.Sleep(time.Millisecond)
+			}
+			time.Sleep(500 * time.Millisecond)
+			syscall.Exit(9)
+		}()
+		return func(ctx context.Context, _ bus.Message) error {
+			<-ctx.Done()
+			return ctx.Err()
+		}
+	}, bus.AckWait(200*time.Millisecond))
 }
 
 func spawn(t *testing.T, role, store string) (*exec.Cmd, *bufio.Scanner) {
@@ -196,4 +214,23 @@ func TestAMessageThatKillsTheProcessBecomesADeadLetter(t *testing.T) {
 			t.Errorf("the dead letters are %q", dead)
 		}
 	}
+}
+
+func TestACrashLoopWithAnotherCauseMakesNoDeadLetter(t *testing.T) {
+	t.Parallel()
+	store := t.TempDir()
+	p := reopen(t, store)
+	must(t, p.Publish(t.Context(), "orders.a", []byte("healthy")))
+	p.app.RequireStop()
+	for range 9 {
+		cmd, _ := spawn(t, "doomed", store)
+		if err := cmd.Wait(); cmd.ProcessState.ExitCode() != 9 {
+			t.Fatalf("it ended with %v", err)
+		}
+	}
+	p = reopen(t, store)
+	for letter, err := range p.DeadLetters(t.Context(), "worker") {
+		t.Fatalf("got %+v, %v", letter, err)
+	}
+	receive(t, p.collect("worker", "orders.a", brief))
 }

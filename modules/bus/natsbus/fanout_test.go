@@ -1,0 +1,159 @@
+package natsbus_test
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/bus"
+	"github.com/keelson/keelson/modules/internal/natstest"
+)
+
+// Each case would have a stock server queue more than its 64 MiB for one connection.
+func TestLargeMessagesToManySubscriptionsCutNoConnection(t *testing.T) {
+	const subscriptions, size = 80, 1<<20 - 100
+	const subject = "orders.a.b.c.d.e.f.g"
+	overlapping := func(i int) string {
+		tokens := strings.Split(subject, ".")
+		for bit := range 7 {
+			if i>>bit&1 == 1 {
+				tokens[bit+1] = "*"
+			}
+		}
+		return strings.Join(tokens, ".")
+	}
+	for name, c := range map[string]struct {
+		subscription  func(i int) (string, []bus.Option)
+		before, after int // how many are published before and after subscribing
+	}{
+		"one subject": {after: 2, subscription: func(int) (string, []bus.Option) { return subject, []bus.Option{bus.AtMostOnce()} }},
+		"overlapping subjects": {after: 2, subscription: func(i int) (string, []bus.Option) {
+			return overlapping(i), []bus.Option{bus.AtMostOnce()}
+		}},
+		"a group each": {after: 2, subscription: func(i int) (string, []bus.Option) {
+			return subject, []bus.Option{bus.AtMostOnce(), bus.Group(fmt.Sprint("g", i))}
+		}},
+		"durable and idle":       {after: 1, subscription: func(int) (string, []bus.Option) { return subject, nil }},
+		"durable with a backlog": {before: 2, subscription: func(int) (string, []bus.Option) { return subject, []bus.Option{bus.Concurrency(4)} }},
+	} {
+		t.Run(name, func(t *testing.T) {
+			broker := natstest.Start(t)
+			p := start(t, on(broker.URL()), orders)
+			publish := func(n int) {
+				for range n {
+					must(t, p.Publish(t.Context(), subject, make([]byte, size)))
+				}
+			}
+			var intact atomic.Int64
+			handler := bus.HandlerFunc(func(_ context.Context, m bus.Message) error {
+				if len(m.Data) == size && m.Data[0] == 0 && m.Attempt == 1 {
+					intact.Add(1)
+				}
+				m.Data[0] = 1 // no other handler may see this
+				return nil
+			})
+			publish(c.before)
+			var opening []<-chan error
+			for i := range subscriptions {
+				pattern, opts := c.subscription(i)
+				opening = append(opening, lifecycle.Go(func() error { return p.Subscribe(t.Context(), fmt.Sprint("s", i), pattern, handler, opts...) }))
+			}
+			for _, opened := range opening {
+				must(t, receive(t, opened))
+			}
+			publish(c.after)
+			natstest.Eventually(t, "every subscription has every message", func() bool {
+				return intact.Load() == int64(subscriptions*(c.before+c.after)) || broker.NATS.NumSlowConsumers() > 0
+			})
+			if cut := broker.NATS.NumSlowConsumers(); cut > 0 {
+				t.Errorf("the server cut %d connections", cut)
+			}
+			p.app.RequireStop()
+			natstest.Eventually(t, "no connection is left", func() bool { return broker.NATS.NumClients() == 0 })
+		})
+	}
+}
+
+func TestABurstOfPublishesDoesNotOutrunItsOwnSubscriptions(t *testing.T) {
+	broker := natstest.Start(t)
+	p := start(t, on(broker.URL()))
+	const groups, burst = 12, 24
+	var got atomic.Int64
+	for i := range groups {
+		must(t, p.Subscribe(t.Context(), fmt.Sprint("s", i), "news", bus.HandlerFunc(func(context.Context, bus.Message) error {
+			got.Add(1)
+			return nil
+		}), bus.Group(fmt.Sprint("g", i))))
+	}
+	data := make([]byte, 1<<20)
+	for range burst {
+		must(t, p.Publish(t.Context(), "news", data))
+	}
+	natstest.Eventually(t, "all have arrived", func() bool { return got.Load() == groups*burst || broker.NATS.NumSlowConsumers() > 0 })
+	if cut := broker.NATS.NumSlowConsumers(); cut > 0 {
+		t.Errorf("the server cut %d connections", cut)
+	}
+}
+
+func TestSubscriptionsOnALostExtraConnectionComeBack(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	p := start(t, on(broker.URL()))
+	var last <-chan bus.Message
+	for i := range 17 {
+		last = p.collect(fmt.Sprint("s", i), "news", bus.Group(fmt.Sprint("g", i)))
+	}
+	connections, err := broker.NATS.Connz(nil)
+	must(t, err)
+	if len(connections.Conns) != 2 {
+		t.Fatalf("it has %d connections", len(connections.Conns))
+	}
+	must(t, broker.NATS.DisconnectClientByID(connections.Conns[1].Cid))
+	natstest.Eventually(t, "a message gets through", func() bool {
+		must(t, p.Publish(t.Context(), "news", nil))
+		return len(last) > 0
+	})
+}
+
+func TestASubscriptionGetsNothingFromBeforeItJoinedASharedSubject(t *testing.T) {
+	t.Parallel()
+	p := start(t, embedded(t))
+	first := p.collect("first", "news")
+	for range 2000 {
+		must(t, p.Publish(t.Context(), "news", []byte("before")))
+	}
+	second := p.collect("second", "news")
+	must(t, p.Unsubscribe(t.Context(), "first"))
+	must(t, p.Publish(t.Context(), "news", []byte("after")))
+	if m := receive(t, second); string(m.Data) != "after" || len(first) > 2000 {
+		t.Errorf("the second got %q, and the first %d messages", m.Data, len(first))
+	}
+}
+
+func TestPullsKeepWithinTheConsumersLimits(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t, func(o *server.Options) { o.JetStreamLimits.MaxRequestBatch = 5 })
+	p := start(t, on(broker.URL()), orders)
+	got := p.collect("mailer", "orders.a", bus.Concurrency(8))
+	p.roundTrip("orders.a", "first", got)
+
+	// An operator tightens them while the subscription is open.
+	consumer, err := p.ownJetStream().Consumer(t.Context(), "ORDERS", "mailer")
+	must(t, err)
+	config := consumer.CachedInfo().Config
+	config.MaxRequestBatch, config.MaxRequestMaxBytes, config.MaxRequestExpires = 2, 1000, 100*time.Millisecond
+	_, err = p.ownJetStream().UpdateConsumer(t.Context(), "ORDERS", config)
+	must(t, err)
+	for i := range 100 {
+		must(t, p.Publish(t.Context(), "orders.a", make([]byte, i*50)))
+	}
+	for range 100 {
+		receive(t, got)
+	}
+}
