@@ -41,15 +41,15 @@ func (p *program) awaitDegradedBy(words ...string) {
 
 func TestAForbiddenPublishIsAnErrorOrDegrades(t *testing.T) {
 	t.Parallel()
-	p := start(t, on(natstest.Start(t, denyingPublishes("orders.secret", "secret")).URL()), orders)
+	p := start(t, on(natstest.Start(t, denyingPublishes("orders.secret", "secret", "news")).URL()), orders)
 	_, requestErr := p.Request(t.Context(), "secret", nil)
 	for _, err := range []error{requestErr, p.Publish(t.Context(), "orders.secret", nil, bus.WithID("1"))} {
 		if !errors.Is(err, nats.ErrPermissionViolation) || errors.Is(err, lifecycle.ErrUnavailable) {
 			t.Errorf("got %v", err)
 		}
 	}
-	must(t, p.Publish(t.Context(), "secret", nil))
-	p.awaitDegradedBy("no permission to publish to secret")
+	must(t, p.Publish(t.Context(), "news", nil))
+	p.awaitDegradedBy("no permission to publish to news")
 }
 
 func TestAForbiddenPublishFailsNoOtherInItsBatch(t *testing.T) {

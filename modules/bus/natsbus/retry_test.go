@@ -47,15 +47,16 @@ func TestNewMessagesPassThoseThatAwaitARetry(t *testing.T) {
 		takes, wait time.Duration
 	}{
 		"very many":         {bad: 20_100, wait: time.Hour},
-		"always one is due": {bad: 3, takes: 50 * time.Millisecond, wait: time.Millisecond},
+		"always one is due": {bad: 30, takes: 20 * time.Millisecond, wait: time.Millisecond},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			p := start(t, on(natstest.Start(t).URL()), orders)
 			p.storeMany("orders.bad", c.bad)
-			p.storeMany("orders.good", 1)
 			good := make(chan bus.Message, 1)
 			must(t, p.Subscribe(t.Context(), "s", "orders.*", failingBad(c.takes, good), bus.Retry(10, c.wait, c.wait)))
+			natstest.Eventually(t, "all have failed", func() bool { s, _ := p.StatusOf("s"); return s.Failed >= int64(c.bad) })
+			p.storeMany("orders.good", 1)
 			receive(t, good)
 		})
 	}
