@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/spans"
 )
@@ -23,20 +24,20 @@ const (
 )
 
 // Bus publishes and subscribes through a [Backend]. Constructors can be given it
-// before it runs, and its users ride out a restart. It is safe for concurrent use.
+// before it runs, and its callers wait through a restart. It is safe for concurrent use.
 type Bus struct {
 	backend  Backend
 	streams  streams
-	timeout  time.Duration
+	config   *config.Live[Config]
 	log      *zap.Logger
 	tracer   spans.Tracer // may be nil
 	conn     lifecycle.Handle[Conn]
-	spares   sync.Pool
+	spares   sync.Pool // of *batch, for the inboxes
 	warnings warnings
-	suspect  chan struct{} // holds the one running message that may have killed a process
+	suspect  chan struct{} // is held by the one suspect that may run; see suspect.go
 
-	stacks    handlerStacks
-	replaying sync.Map // holds the numbers of the dead letters that are being replayed
+	stuckHandlers atomic.Int64 // subscriptions that are degraded by a handler that runs too long
+	replaying     sync.Map     // holds the numbers of the dead letters that are being replayed
 
 	published, publishFailed atomic.Int64
 	disagreements            sync.Map // from disagreementKey to its text
@@ -44,7 +45,7 @@ type Bus struct {
 	controller *lifecycle.Controller
 	children   *lifecycle.Supervisor
 	table      table
-	term       atomic.Pointer[term] // the latest generation of bus.subscriptions
+	parent     atomic.Pointer[parent] // the latest generation of bus.subscriptions
 
 	mu         sync.Mutex // guards middleware
 	middleware []Middleware
@@ -64,6 +65,11 @@ func New(backend Backend, s Settings) (*Bus, error) {
 	if err := s.Validate(); err != nil {
 		return nil, err
 	}
+	return newBus(backend, config.Fixed(s.Config), s)
+}
+
+// newBus takes its configuration from live, and not from s.
+func newBus(backend Backend, live *config.Live[Config], s Settings) (*Bus, error) {
 	declared, err := newStreams(s.Streams)
 	if err != nil {
 		return nil, err
@@ -72,7 +78,7 @@ func New(backend Backend, s Settings) (*Bus, error) {
 		return nil, fmt.Errorf("stream %s needs a backend that stores messages, such as natsbus: %w", declared[0].Name, errors.ErrUnsupported)
 	}
 	b := &Bus{
-		backend: backend, streams: declared, timeout: s.Timeout,
+		backend: backend, streams: declared, config: live,
 		log: cmp.Or(s.Log, zap.NewNop()).Named(service), children: lifecycle.NewSupervisor(), suspect: make(chan struct{}, 1),
 	}
 	b.spares.New = func() any { return new(batch) }
@@ -93,7 +99,7 @@ func (b *Bus) Register(c *lifecycle.Controller, opts ...lifecycle.Option) error 
 	return b.join(c)
 }
 
-// join is Register, less the service "bus".
+// join does all that Register does, except add the service "bus".
 func (b *Bus) join(c *lifecycle.Controller) error {
 	b.controller = c
 	return errors.Join(
@@ -116,7 +122,7 @@ func (b *Bus) Run(ctx context.Context, ready func()) error {
 		return errors.New("a bus is two services: add it to a controller with Bus.Register")
 	}
 	conn, err := b.backend.Open(ctx, Setup{
-		Streams: b.streams, Timeout: b.timeout, Log: b.log,
+		Streams: b.streams, Timeout: b.timeout(), Log: b.log,
 		Warn: b.warn, Problem: b.setProblem, Missed: b.noteMissed, Disagree: b.disagree,
 	})
 	if err != nil {
@@ -148,10 +154,12 @@ func (b *Bus) wrap(h Handler, own []Middleware) Handler {
 	return h
 }
 
+func (b *Bus) timeout() time.Duration { return b.config.Current().Timeout }
+
 // bounded gives ctx the bus's timeout, unless it has a deadline.
 func (b *Bus) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
 	if _, limited := ctx.Deadline(); limited {
 		return ctx, func() {}
 	}
-	return context.WithTimeout(ctx, b.timeout)
+	return context.WithTimeout(ctx, b.timeout())
 }

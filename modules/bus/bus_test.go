@@ -141,9 +141,9 @@ func TestMistakesAreRefused(t *testing.T) {
 	for want, errs := range map[error][]error{
 		bus.ErrInvalid: {
 			subscribe("", "a"), subscribe("a/b", "a"), subscribe("s", "a.>.b"), subscribe("s", "a*"),
-			subscribe("s", "a", bus.Concurrency(0)), subscribe("s", "a", bus.Group("a b")), subscribe("s", "*.a"),
+			subscribe("s", "a", bus.Concurrency(-1)), subscribe("s", "a", bus.Group("a b")), subscribe("s", "*.a"),
 			subscribe("s", "s.a", bus.Group("g")), subscribe("s", "s.a", bus.Durable(), bus.AtMostOnce()),
-			subscribe("s", "s.a", bus.InOrder(), bus.Concurrency(2)), subscribe("s", "s.a", bus.Retry(0, 1, 1)),
+			subscribe("s", "s.a", bus.InOrder(), bus.Concurrency(2)), subscribe("s", "s.a", bus.Retry(1, 2, 1)),
 			b.Subscribe(t.Context(), "s", "a", nil), b.Consume(t.Context(), "s", "a", idle, nil, bus.StopTimeout(1)),
 			listening, requesting, bus.Message{}.Respond(t.Context(), nil),
 			declare(durable, bus.StreamConfig{Name: "a.b", Subjects: []string{"x"}}), declare(durable, bus.StreamConfig{Name: "X"}),
@@ -174,7 +174,8 @@ func TestHandlersRunOnlyWhileCoreIsUp(t *testing.T) {
 		app := fxtest.New(t, quiet, bus.Subscription("loop", "a", func(b *bus.Bus) func(context.Context, bus.Message) error {
 			return func(ctx context.Context, _ bus.Message) error {
 				time.Sleep(time.Millisecond)
-				if handled.Add(1); !up.Load() {
+				handled.Add(1)
+				if !up.Load() {
 					t.Error("a handler ran without the Core phase")
 				}
 				return b.Publish(ctx, "a", nil)
@@ -406,7 +407,8 @@ func TestATraceFollowsTheMessage(t *testing.T) {
 	_, err := b.PublishMessage(t.Context(), bus.Message{Subject: "a", Header: header})
 	must(t, err)
 	got := []string{<-tracer.ended, <-tracer.ended}
-	if slices.Sort(got); !slices.Equal(got, []string{"/publish/process mailer: no mail", "/publish: <nil>"}) || len(header) != 1 || header.Get("Traceparent") != "old" {
+	slices.Sort(got)
+	if !slices.Equal(got, []string{"/publish/process mailer: no mail", "/publish: <nil>"}) || len(header) != 1 || header.Get("Traceparent") != "old" {
 		t.Errorf("got %q, and the caller's header is %v", got, header)
 	}
 }
@@ -418,7 +420,8 @@ func TestASmallMessageCostsOneAllocation(t *testing.T) {
 	for i := range subscribers {
 		n := 0
 		must(t, b.Subscribe(t.Context(), fmt.Sprint(i), "orders.*", bus.HandlerFunc(func(context.Context, bus.Message) error {
-			if n++; n%messages == 0 {
+			n++
+			if n%messages == 0 {
 				done <- true
 			}
 			return nil

@@ -55,7 +55,7 @@ func (b *Bus) DeadLetters(ctx context.Context, subscription string) iter.Seq2[De
 // wraps lifecycle.ErrDuplicate.
 func (b *Bus) Replay(ctx context.Context, letter DeadLetter) error {
 	failure := func(err error) error {
-		return about(letter.Subscription, fmt.Errorf("replaying dead letter %d: %w", letter.Number, err))
+		return withName(letter.Subscription, fmt.Errorf("replaying dead letter %d: %w", letter.Number, err))
 	}
 	if _, busy := b.replaying.LoadOrStore(letter.Number, true); busy {
 		return failure(fmt.Errorf("it is being replayed already: %w", lifecycle.ErrDuplicate))
@@ -89,23 +89,21 @@ func (b *Bus) handleAgain(ctx context.Context, letter DeadLetter) error {
 	if s == nil {
 		return errNoSubscription
 	}
-	s.mu.Lock()
-	r := s.run
-	s.mu.Unlock()
-	if r == nil {
+	g := s.current.Load()
+	if g == nil {
 		return fmt.Errorf("it is not open: %w", lifecycle.ErrUnavailable)
 	}
-	if runOf(ctx) == r {
+	if generationOf(ctx) == g {
 		return errors.New("a handler cannot wait for its own subscription")
 	}
 	m, waiting := letter.Message, &replay{caller: ctx, result: make(chan error, 1)}
 	m.Attempt++
 	m.Data, m.Header = bytes.Clone(m.Data), m.Header.Clone()
-	r.inbox.enqueue(&delivery{Message: m, replay: waiting})
+	g.inbox.enqueue(&delivery{Message: m, replay: waiting})
 	select {
 	case err := <-waiting.result:
 		return err
-	case <-r.work.Done():
+	case <-g.handlerCtx.Done():
 		if len(waiting.result) > 0 {
 			return <-waiting.result
 		}

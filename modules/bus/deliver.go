@@ -13,56 +13,56 @@ import (
 )
 
 // deliver runs h for one message on w's goroutine, and settles the message however h ends.
-func (r *run) deliver(d *delivery, h Handler, w *worker) {
-	if !r.admit(d) {
+func (g *generation) deliver(d *delivery, h Handler, w *worker) {
+	if !g.admit(d) {
 		return
 	}
 	durable := d.claim != nil
 	if durable {
-		w.try = try{run: r, delivery: d, began: time.Now()}
+		w.try = try{generation: g, delivery: d, began: time.Now()}
 		if !w.try.begin() {
 			return
 		}
 	}
-	ctx := r.work
+	ctx := g.handlerCtx
 	var span spans.Span
-	if r.bus.tracer != nil {
-		ctx, span = r.traceHandle(ctx, &d.Message)
+	if g.bus.tracer != nil {
+		ctx, span = g.traceHandle(ctx, &d.Message)
 	}
-	r.stuck.begin(w)
-	probes.Guard(func() error { return r.handle(ctx, h, d.Message) }, func(err error) {
-		w.end()
+	g.stuck.begin(w)
+	probes.Guard(func() error { return g.handle(ctx, h, d.Message) }, func(err error) {
+		g.stuck.end(w)
 		if span != nil {
 			span.End(err)
 		}
 		if durable {
 			w.try.end(ctx, err)
 		} else {
-			r.finish(ctx, d, err)
+			g.finish(ctx, d, err)
 		}
 	})
 }
 
 // handle calls h within the subscription's time limit, if it has one.
-func (r *run) handle(ctx context.Context, h Handler, m Message) error {
-	if r.handlerTimeout > 0 {
+func (g *generation) handle(ctx context.Context, h Handler, m Message) error {
+	if g.handlerTimeout > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, r.handlerTimeout)
+		ctx, cancel = context.WithTimeout(ctx, g.handlerTimeout)
 		defer cancel()
 	}
 	return h.Handle(ctx, m)
 }
 
 // finish counts the result of a message that is never retried, and tells a caller of Replay.
-func (r *run) finish(ctx context.Context, d *delivery, err error) {
+func (g *generation) finish(ctx context.Context, d *delivery, err error) {
 	switch {
-	case d.replay != nil && lifecycle.Ended(r.ctx): // the handler was abandoned
+	case d.replay != nil && lifecycle.Ended(g.ctx): // the handler was abandoned
 		err = lifecycle.ErrGenerationEnded
 	case err == nil:
-		r.count(handled, 1)
+		g.count(handled, 1)
 	default:
-		r.report(ctx, d, "handler failed", err)
-		r.count(failed, 1)
+		g.report(ctx, d, "handler failed", err)
+		g.count(failed, 1)
 	}
 	if d.replay != nil {
 		d.replay.result <- err
@@ -70,9 +70,9 @@ func (r *run) finish(ctx context.Context, d *delivery, err error) {
 }
 
 // report records err as the subscription's last error, and logs it.
-func (r *run) report(ctx context.Context, d *delivery, what string, err error) {
-	r.noteError(errorText(err))
-	log := r.logger()
+func (g *generation) report(ctx context.Context, d *delivery, what string, err error) {
+	g.noteError(errorText(err))
+	log := g.logger()
 	if log == nil {
 		return
 	}
@@ -80,8 +80,8 @@ func (r *run) report(ctx context.Context, d *delivery, what string, err error) {
 	if d.ID != "" {
 		fields = append(fields, zap.String("id", d.ID))
 	}
-	if r.bus.tracer != nil {
-		fields = append(fields, r.bus.tracer.LogFields(ctx)...)
+	if g.bus.tracer != nil {
+		fields = append(fields, g.bus.tracer.LogFields(ctx)...)
 	}
 	if panicked, is := errors.AsType[*lifecycle.PanicError](err); is {
 		log.Error(what, append(fields, zap.String("stack", panicked.Stack))...)

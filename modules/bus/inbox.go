@@ -15,7 +15,7 @@ import (
 type Inbox struct {
 	limit, byteLimit int64
 	onDiscard        func()
-	onGap            func(error) // the owner's answer to an interruption
+	onInterrupt      func(error) // is told when the broker goes out of reach
 	spares           *sync.Pool  // of *batch, so that an idle inbox holds none
 	wake             chan struct{}
 
@@ -26,9 +26,9 @@ type Inbox struct {
 	sleeping bool
 	err      error
 	put      load // the at-most-once messages that have ever been queued
-	seenLeft load // what left last was when Put looked, which it does only if that seems too little
+	seenLeft load // the last value of left that Put read; it reads again only when the inbox seems full
 
-	// The receiver writes these for each message, so they keep off the sender's cache lines.
+	// The receiver writes these for each message, so padding keeps them off the sender's cache lines.
 	_               [64]byte
 	left, leftBytes atomic.Int64
 	_               [64]byte
@@ -51,9 +51,9 @@ type batch struct{ items []delivery }
 // yieldEvery is how far a sender gets ahead before it offers its CPU to the receiver.
 const yieldEvery = 1024
 
-func (b *Bus) newInbox(o *options, onDiscard func(), onGap func(error)) *Inbox {
+func (b *Bus) newInbox(o *options, onDiscard func(), onInterrupt func(error)) *Inbox {
 	return &Inbox{
-		limit: int64(o.buffer), byteLimit: o.bufferBytes, onDiscard: onDiscard, onGap: onGap,
+		limit: int64(o.buffer), byteLimit: o.bufferBytes, onDiscard: onDiscard, onInterrupt: onInterrupt,
 		spares: &b.spares, wake: make(chan struct{}, 1),
 	}
 }
@@ -119,7 +119,7 @@ func (in *Inbox) Fail(err error) {
 // itself and call Resume.
 func (in *Inbox) Interrupt() {
 	if !in.interrupted.Swap(true) {
-		in.onGap(fmt.Errorf("the broker is %w", lifecycle.ErrUnavailable))
+		in.onInterrupt(fmt.Errorf("the broker is %w", lifecycle.ErrUnavailable))
 	}
 }
 

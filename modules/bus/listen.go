@@ -50,7 +50,7 @@ func (b *Bus) Listen(ctx context.Context, subject string, opts ...Option) (*List
 		return nil, l.failure(err)
 	}
 	l.release = sync.OnceFunc(func() {
-		closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), b.timeout)
+		closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), b.timeout())
 		defer cancel()
 		feed.Stop(closing)
 		l.inbox.Fail(cmp.Or(ctx.Err(), fmt.Errorf("the listener has %w", lifecycle.ErrStopped)))
@@ -74,7 +74,8 @@ func (l *Listener) Next(ctx context.Context) (Message, error) {
 	for l.taken == nil || l.next == len(l.taken.items) {
 		var err error
 		l.next = 0
-		if l.taken, err = l.inbox.take(l.taken); err != nil {
+		l.taken, err = l.inbox.take(l.taken)
+		if err != nil {
 			return Message{}, l.failure(err)
 		}
 		if l.taken == nil {

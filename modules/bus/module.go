@@ -8,6 +8,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/spans"
 )
@@ -25,7 +26,7 @@ func On(constructor any) fx.Option {
 type params struct {
 	fx.In
 	Backend    Backend
-	Config     Config
+	Config     *config.Live[Config]
 	Controller *lifecycle.Controller
 	Log        kernel.Logger
 	Streams    []StreamConfig        `group:"bus.streams"`
@@ -34,7 +35,7 @@ type params struct {
 }
 
 func provide(p params) (*Bus, error) {
-	b, err := New(p.Backend, Settings{Config: p.Config, Streams: p.Streams, Log: p.Log.Logger, Metrics: p.Metrics})
+	b, err := newBus(p.Backend, p.Config, Settings{Streams: p.Streams, Log: p.Log.Logger, Metrics: p.Metrics})
 	if err != nil {
 		return nil, err
 	}
@@ -51,9 +52,25 @@ func Subscription(name, subject string, handler any, opts ...Option) fx.Option {
 	}, Handler(HandlerFunc(nil)))
 }
 
+// Subscriber is the arguments of [Bus.Subscribe], for [SubscriptionFrom].
+type Subscriber struct {
+	Name    string
+	Subject string
+	Handler Handler
+	Options []Option
+}
+
+// SubscriptionFrom is [Subscription] for a constructor that returns a [Subscriber], such as
+// one that reads the program's configuration. See [Configured].
+func SubscriptionFrom(constructor any) fx.Option {
+	return kernel.Contribute("bus.SubscriptionFrom", constructor, func(b *Bus, s Subscriber) error {
+		return b.Subscribe(context.Background(), s.Name, s.Subject, s.Handler, s.Options...)
+	})
+}
+
 // Stream declares a stream, which the bus creates or updates as it starts.
-func Stream(config StreamConfig) fx.Option {
-	return StreamFrom(func() StreamConfig { return config })
+func Stream(stream StreamConfig) fx.Option {
+	return StreamFrom(func() StreamConfig { return stream })
 }
 
 // StreamFrom is [Stream] for a constructor that returns the [StreamConfig], such as

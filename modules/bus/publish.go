@@ -84,7 +84,8 @@ func (b *Bus) Request(ctx context.Context, subject string, data []byte, opts ...
 		if stream := b.streams.covering(subject); stream != "" {
 			return invalid("subject", subject, fmt.Errorf("stream %s would store the request and answer it", stream))
 		}
-		if answer, err = conn.Request(ctx, m); err != nil {
+		answer, err = conn.Request(ctx, m)
+		if err != nil {
 			return err
 		}
 		if text := answer.Header.Get(headerError); text != "" {
@@ -125,13 +126,15 @@ func (m Message) respond(ctx context.Context, answer Message, failure error) err
 // send checks and traces *m, and calls do with the backend.
 func (b *Bus) send(ctx context.Context, operation string, m *Message, do func(context.Context, Conn) error) (err error) {
 	m.ReplyTo, m.Attempt, m.Sequence, m.bus = "", 0, 0, nil
-	if err = m.check(); err == nil {
+	err = m.check()
+	if err == nil {
 		if b.tracer != nil {
 			var span spans.Span
 			ctx, span, m.Header = b.traceSend(ctx, operation, *m)
 			defer func() { span.End(err) }()
 		}
-		if err = b.awaitSubscriptions(ctx); err == nil {
+		err = b.awaitSubscriptions(ctx)
+		if err == nil {
 			err = b.conn.Use(ctx, func(conn Conn) error { return do(ctx, conn) })
 		}
 	}

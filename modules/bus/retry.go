@@ -11,34 +11,34 @@ import (
 // try is one delivery of a durable message, from the moment that its turn comes until the
 // backend is told to acknowledge it or to deliver it again. The handler runs between begin and end.
 type try struct {
-	run      *run
-	delivery *delivery
-	began    time.Time
-	tries    Tries  // as last read or written
-	recorded bool   // the broker has a record of the tries
-	release  func() // set for a suspect; it lets the next suspect run
+	generation *generation
+	delivery   *delivery
+	began      time.Time
+	tries      Tries  // as last read or written
+	recorded   bool   // the broker has a record of the tries
+	release    func() // set for a suspect; it lets the next suspect run
 }
 
 // begin readies a durable message for its handler. It returns false if it has settled the
 // message instead: postponed it, handed it back or made it a dead letter.
 func (t *try) begin() bool {
-	r, d := t.run, t.delivery
-	early := r.early.includes(d)
+	g, d := t.generation, t.delivery
+	early := g.early.includes(d)
 	if d.Attempt == 1 {
-		r.fairness.reset()
+		g.fairness.reset()
 		if !early {
 			return true
 		}
 	}
-	last, justHere := r.recent.take(d)
-	if delay := r.fairness.postponement(d, r.Concurrency); delay > 0 {
+	last, justHere := g.recent.take(d)
+	if delay := g.fairness.postponement(d, g.Concurrency); delay > 0 {
 		if justHere {
-			r.recent.put(d, last.tries, last.recorded)
+			g.recent.put(d, last.tries, last.recorded)
 		}
-		t.checkSettled(r.work, d.claim.Retry(r.work, delay))
+		t.checkSettled(g.handlerCtx, d.claim.Retry(g.handlerCtx, delay))
 		return false
 	}
-	if r.retry.Limit < 0 { // nothing is counted
+	if g.retry.Limit < 0 { // nothing is counted
 		return true
 	}
 	if justHere && !last.recorded {
@@ -47,60 +47,60 @@ func (t *try) begin() bool {
 	}
 
 	var err error
-	t.tries, err = d.claim.Tries(r.work)
+	t.tries, err = d.claim.Tries(g.handlerCtx)
 	t.recorded = t.tries != Tries{}
 	t.tries.Failed = max(t.tries.Failed, last.tries.Failed) // a write may have failed
 	switch {
 	case err != nil:
-		r.report(r.work, d, "the message's earlier tries are not counted", err)
+		g.report(g.handlerCtx, d, "the message's earlier tries are not counted", err)
 	case justHere: // its last call returned, so it has killed no process
 	case t.tries.Unfinished >= maxUnfinished:
-		t.checkSettled(r.work, t.giveUp(r.work, errKillsProcess))
+		t.checkSettled(g.handlerCtx, t.giveUp(g.handlerCtx, errKillsProcess))
 		return false
 	case t.tries.Unfinished > 0, t.tries.Lasted > 0:
 		return t.beginSuspect()
 	case early, d.Attempt-1-t.tries.Failed >= maxUnexplained:
-		t.record(r.work, Tries{Failed: t.tries.Failed, Unfinished: 1})
+		t.record(g.handlerCtx, Tries{Failed: t.tries.Failed, Unfinished: 1})
 	}
 	return true
 }
 
 // end settles the message by what its handler returned.
 func (t *try) end(ctx context.Context, err error) {
-	r := t.run
+	g := t.generation
 	if t.release != nil {
 		t.release()
 	}
 	switch {
-	case lifecycle.Ended(r.ctx): // the handler was abandoned, and the message is someone else's by now
+	case lifecycle.Ended(g.ctx): // the handler was abandoned, and the message is someone else's by now
 	case err == nil:
 		t.checkSettled(ctx, t.delivery.claim.Ack(ctx))
-		r.count(handled, 1)
+		g.count(handled, 1)
 	default:
 		t.checkSettled(ctx, t.fail(ctx, err))
-		r.count(failed, 1)
+		g.count(failed, 1)
 		if t.delivery.Attempt > 1 {
-			r.fairness.charge(time.Since(t.began))
+			g.fairness.charge(time.Since(t.began))
 		}
 	}
 }
 
 // fail has the message retried, or makes it a dead letter. It returns what went wrong in that.
 func (t *try) fail(ctx context.Context, cause error) error {
-	r, d := t.run, t.delivery
+	g, d := t.generation, t.delivery
 	if IsPermanent(cause) {
 		return t.giveUp(ctx, cause)
 	}
 	tries, step := Tries{Failed: t.tries.Failed}, d.Attempt
-	if r.retry.Limit > 0 && t.spendsAttempt(ctx, cause) {
+	if g.retry.Limit > 0 && t.spendsAttempt(ctx, cause) {
 		tries.Failed++
 		step = tries.Failed
-		if tries.Failed >= r.retry.Limit {
+		if tries.Failed >= g.retry.Limit {
 			return t.giveUp(ctx, cause)
 		}
 	}
-	r.report(ctx, d, "handler failed; the message will be retried", cause)
-	delay := r.retry.Delay(step)
+	g.report(ctx, d, "handler failed; the message will be retried", cause)
+	delay := g.retry.Delay(step)
 	if asked, ok := errors.AsType[retryAfterError](cause); ok {
 		delay = asked.delay
 	}
@@ -117,7 +117,7 @@ func (t *try) spendsAttempt(ctx context.Context, cause error) bool {
 	}
 	// A Consume outside any service may depend on whatever the other subscriptions may.
 	if lifecycle.ProgramStopping(ctx) == nil {
-		ctx = t.run.bus.term.Load().ctx
+		ctx = t.generation.bus.parent.Load().ctx
 	}
 	return !lifecycle.Excused(ctx, cause, t.began)
 }
@@ -127,8 +127,8 @@ func (t *try) retry(ctx context.Context, tries Tries, delay time.Duration) error
 	if tries != t.tries {
 		t.record(ctx, tries)
 	}
-	if t.run.retry.Limit > 0 {
-		t.run.recent.put(t.delivery, tries, t.recorded)
+	if t.generation.retry.Limit > 0 {
+		t.generation.recent.put(t.delivery, tries, t.recorded)
 	}
 	return t.delivery.claim.Retry(ctx, delay)
 }
@@ -143,21 +143,21 @@ const (
 // giveUp stores the dead letter, and only then acknowledges the message. If the letter cannot
 // be stored, the message stays in its stream and is tried again.
 func (t *try) giveUp(ctx context.Context, cause error) error {
-	r, d := t.run, t.delivery
-	r.report(ctx, d, "the message becomes a dead letter", cause)
+	g, d := t.generation, t.delivery
+	g.report(ctx, d, "the message becomes a dead letter", cause)
 	if err := d.claim.StoreDeadLetter(ctx, errorText(cause)); err != nil {
-		delay := r.retry.Delay(d.Attempt)
+		delay := g.retry.Delay(d.Attempt)
 		if ctx.Err() == nil {
 			text := "a message is kept and retried, because it cannot become a dead letter: " + errorText(err)
-			r.bus.warnings.problems.set(reasonKey{r.Name, problemDeadLetter}, text, delay+deadLetterProblemLasts)
+			g.bus.warnings.problems.set(reasonKey{g.Name, problemDeadLetter}, text, delay+deadLetterProblemLasts)
 		}
 		if errors.Is(cause, errKillsProcess) { // its record must stay, or the handler would get it again
 			return errors.Join(err, d.claim.Retry(ctx, delay))
 		}
 		return errors.Join(err, t.retry(ctx, Tries{Failed: t.tries.Failed}, delay))
 	}
-	r.bus.setProblem(r.Name, problemDeadLetter, "")
-	defer r.count(deadLettered, 1)
+	g.bus.setProblem(g.Name, problemDeadLetter, "")
+	defer g.count(deadLettered, 1)
 	return d.claim.Ack(ctx)
 }
 
@@ -173,7 +173,7 @@ func (t *try) record(ctx context.Context, tries Tries) {
 	}
 	t.tries = tries
 	if err := t.delivery.claim.Record(ctx, tries); err != nil {
-		t.run.report(ctx, t.delivery, "this try of the message is not recorded", err)
+		t.generation.report(ctx, t.delivery, "this try of the message is not recorded", err)
 		return
 	}
 	t.recorded = true
@@ -182,6 +182,6 @@ func (t *try) record(ctx context.Context, tries Tries) {
 // checkSettled reports a failure to tell the backend what is to become of the message.
 func (t *try) checkSettled(ctx context.Context, err error) {
 	if err != nil {
-		t.run.report(ctx, t.delivery, "the message will be delivered again", err)
+		t.generation.report(ctx, t.delivery, "the message will be delivered again", err)
 	}
 }

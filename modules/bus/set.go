@@ -32,7 +32,7 @@ func (set *Set) Add(ctx context.Context, key string) error {
 	if err == nil {
 		err = set.bus.awaitOpen(ctx, s)
 	}
-	return about(set.member(key), err)
+	return withName(set.member(key), err)
 }
 
 // Remove detaches the member for key, if there is one, as [Bus.Unsubscribe] does.
@@ -60,19 +60,20 @@ func (set *Set) Sync(ctx context.Context, keys []string) error {
 	}
 	var first error
 	failures := 0
-	note := func(name string, err error) {
+	addFailure := func(name string, err error) {
 		if err != nil {
-			if failures++; first == nil {
-				first = about(name, err)
+			failures++
+			if first == nil {
+				first = withName(name, err)
 			}
 		}
 	}
 	for _, key := range keys {
 		_, err := set.attach(key)
-		note(set.member(key), err)
+		addFailure(set.member(key), err)
 	}
 	for _, s := range leaving {
-		note(s.Name, s.awaitStop(ctx))
+		addFailure(s.Name, s.awaitDetached(ctx))
 	}
 	if failures > 1 {
 		return fmt.Errorf("%w (and %d more)", first, failures-1)
@@ -97,7 +98,8 @@ func (set *Set) attach(key string) (*subscription, error) {
 	if err != nil {
 		return nil, err
 	}
-	if s, err = set.bus.attach(s); !errors.Is(err, lifecycle.ErrDuplicate) {
+	s, err = set.bus.attach(s)
+	if !errors.Is(err, lifecycle.ErrDuplicate) {
 		return s, err
 	}
 	return s, nil // another caller has just attached it

@@ -102,13 +102,11 @@ func (b *Bus) StatusOf(name string) (SubscriptionStatus, bool) {
 }
 
 func (s *subscription) progress() (lag int64, open bool) {
-	s.mu.Lock()
-	r, lost := s.run, s.loss != nil
-	s.mu.Unlock()
-	if r == nil {
+	g := s.current.Load()
+	if g == nil {
 		return 0, false
 	}
-	return r.inbox.waiting() + r.feed.Lag(), !lost && !r.inbox.interrupted.Load()
+	return g.inbox.waiting() + g.feed.Lag(), !lifecycle.Ended(g.ctx) && !g.inbox.interrupted.Load()
 }
 
 func (s *subscription) status() SubscriptionStatus {

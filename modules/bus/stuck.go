@@ -1,13 +1,9 @@
 package bus
 
 import (
-	"context"
 	"fmt"
-	"math/rand/v2"
 	"path"
-	"regexp"
 	"runtime/pprof"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -17,45 +13,17 @@ import (
 )
 
 const (
-	// labelWorker is the profiler label by which the goroutine of a stuck handler is found.
-	labelWorker  = "handler"
 	problemStuck = "stuck"
 	maxFrames    = 20
 )
-
-// worker is one of a subscription's places for a running handler.
-type worker struct {
-	// calls goes up as a call begins and as it ends, so it is odd while one runs. That is all
-	// that a message pays for being watched.
-	calls  atomic.Uint64
-	labels context.Context // set before the first call
-	try    try             // the latest durable message's; it is here to save an allocation
-
-	// The stuckWatch's lock guards these.
-	seen   uint64    // calls, at the last look
-	seenAt time.Time // when it first had that value
-}
-
-// labelGoroutine marks the calling goroutine as the worker's.
-func (w *worker) labelGoroutine(r *run) {
-	if w.labels == nil {
-		w.labels = pprof.WithLabels(r.ctx, pprof.Labels(labelWorker, fmt.Sprintf("%08x", rand.Uint32())))
-	}
-	pprof.SetGoroutineLabels(w.labels)
-}
-
-func (w *worker) end() { w.calls.Add(1) }
-
-func (w *worker) running() bool { return w.calls.Load()%2 == 1 }
 
 // stuckWatch degrades a subscription while one of its handlers runs for too long. The feed
 // keeps extending such a message's deadline, so nothing else would ever show it. The watch's
 // timer runs only while the subscription is busy.
 type stuckWatch struct {
-	run     *run
-	limit   time.Duration
-	workers []worker
-	armed   atomic.Bool
+	generation *generation
+	limit      time.Duration
+	armed      atomic.Bool
 
 	mu       sync.Mutex // guards the rest
 	timer    *time.Timer
@@ -63,7 +31,7 @@ type stuckWatch struct {
 	closed   bool
 }
 
-// begin comes before each call of a handler.
+// begin comes before each call of a handler, and end after it.
 func (s *stuckWatch) begin(w *worker) {
 	w.calls.Add(1)
 	if !s.armed.Load() {
@@ -73,6 +41,8 @@ func (s *stuckWatch) begin(w *worker) {
 	}
 }
 
+func (s *stuckWatch) end(w *worker) { w.calls.Add(1) }
+
 // arm needs the lock.
 func (s *stuckWatch) arm() {
 	if !s.closed && !s.armed.Swap(true) {
@@ -81,7 +51,7 @@ func (s *stuckWatch) arm() {
 }
 
 func (s *stuckWatch) look() {
-	if lifecycle.Ended(s.run.ctx) { // it was abandoned, which the supervisor reports
+	if lifecycle.Ended(s.generation.ctx) { // it was abandoned, which the supervisor reports
 		s.close()
 		return
 	}
@@ -93,12 +63,13 @@ func (s *stuckWatch) look() {
 	s.armed.Store(false) // a call that begins from here on arms the timer itself
 	now := time.Now()
 	var stuck *worker
-	for i := range s.workers {
-		w := &s.workers[i]
-		if calls := w.calls.Load(); calls != w.seen {
+	for i := range s.generation.workers {
+		w := &s.generation.workers[i]
+		calls := w.calls.Load()
+		if calls != w.seen {
 			w.seen, w.seenAt = calls, now
 		}
-		if !w.running() {
+		if calls%2 == 0 {
 			continue
 		}
 		s.arm()
@@ -109,19 +80,27 @@ func (s *stuckWatch) look() {
 	s.report(stuck)
 }
 
-// report needs the lock.
+// report names a worker in health, or with nil ends that. It needs the lock.
 func (s *stuckWatch) report(stuck *worker) {
+	g := s.generation
 	if stuck == s.reported {
 		return
 	}
-	s.reported = stuck
-	var text string
-	if stuck != nil {
-		label, _ := pprof.Label(stuck.labels, labelWorker)
-		text = fmt.Sprintf("a handler has been running for more than %v, in %s", s.limit, s.run.bus.stacks.of(label, stuck.seenAt))
-		s.run.noteError(text)
+	if s.reported != nil {
+		g.bus.stuckHandlers.Add(-1)
 	}
-	s.run.bus.setProblem(s.run.Name, problemStuck, text)
+	s.reported = stuck
+	if stuck == nil {
+		g.bus.setProblem(g.Name, problemStuck, "")
+		return
+	}
+	text := fmt.Sprintf("a handler has been running for more than %v", s.limit)
+	// Finding a stack takes a profile of every goroutine, and health shows only so many.
+	if g.bus.stuckHandlers.Add(1) <= maxReasons {
+		text += ", in " + stuck.stack()
+	}
+	g.noteError(text)
+	g.bus.setProblem(g.Name, problemStuck, text)
 }
 
 func (s *stuckWatch) close() {
@@ -134,46 +113,21 @@ func (s *stuckWatch) close() {
 	s.report(nil)
 }
 
-// handlerStacks finds where handlers are. A profile costs as much as there are goroutines, so
-// handlers that get stuck together share one.
-type handlerStacks struct {
-	mu      sync.Mutex // guards the rest
-	takenAt time.Time
-	byLabel map[string]string
-}
-
-var (
-	workerLabel = regexp.MustCompile(`"` + labelWorker + `":("\w+")`)
-	stackFrame  = regexp.MustCompile(`(?m)^#\t0x\w+\t+(.+)\+0x\w+\t+(.+)$`)
-)
-
-// of returns, on one line, the stack of the handler with this label, which began before since.
-func (h *handlerStacks) of(label string, since time.Time) string {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if !h.takenAt.After(since) || time.Since(h.takenAt) > time.Second {
-		h.byLabel = readHandlerStacks()
-		h.takenAt = time.Now()
-	}
-	return h.byLabel[strconv.Quote(label)]
-}
-
-func readHandlerStacks() map[string]string {
-	var profile strings.Builder
-	_ = pprof.Lookup("goroutine").WriteTo(&profile, 1) // a Builder cannot fail
-	stacks := map[string]string{}
-	for record := range strings.SplitSeq(profile.String(), "\n\n") {
-		// Goroutines that a handler starts have its label too, but not this frame.
-		inHandler, _, isHandler := strings.Cut(record, "/bus.(*run).handle+")
-		label := workerLabel.FindStringSubmatch(inHandler)
-		if !isHandler || label == nil {
+// stack says on one line where the worker's handler is, innermost call first.
+func (w *worker) stack() string {
+	label, _ := pprof.Label(w.labels, labelWorker)
+	for stack := range strings.SplitSeq(lifecycle.Stacks(labelWorker, label), "\n\n") {
+		// Goroutines that the handler has started have its label too, but not this frame.
+		inHandler, _, isHandler := strings.Cut(stack, "/bus.(*generation).handle\n")
+		if !isHandler {
 			continue
 		}
 		var frames []string
-		for _, frame := range stackFrame.FindAllStringSubmatch(inHandler, maxFrames) {
-			frames = append(frames, fmt.Sprintf("%s (%s)", path.Base(frame[1]), path.Base(frame[2])))
+		lines := strings.Split(strings.TrimSpace(inHandler), "\n") // a function, then its file and line
+		for i := 0; i+1 < len(lines) && len(frames) < maxFrames; i += 2 {
+			frames = append(frames, fmt.Sprintf("%s (%s)", path.Base(lines[i]), path.Base(lines[i+1])))
 		}
-		stacks[label[1]] = strings.Join(frames, ", called by ")
+		return strings.Join(frames, ", called by ")
 	}
-	return stacks
+	return "a call that has just returned"
 }

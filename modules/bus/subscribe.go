@@ -21,15 +21,17 @@ import (
 // A name in use is refused with lifecycle.ErrDuplicate, unless its owner has given up.
 func (b *Bus) Subscribe(ctx context.Context, name, subject string, h Handler, opts ...Option) error {
 	s, err := b.newSubscription("", name, subject, h, opts)
-	if err == nil {
-		_, err = b.attach(s)
+	if err != nil {
+		return withName(name, err)
 	}
-	if err == nil {
-		if err = b.awaitOpen(ctx, s); err != nil {
-			b.detach(s)
-		}
+	if _, err := b.attach(s); err != nil {
+		return withName(name, err)
 	}
-	return about(name, err)
+	if err := b.awaitOpen(ctx, s); err != nil {
+		b.detach(s)
+		return withName(name, err)
+	}
+	return nil
 }
 
 // Unsubscribe detaches a subscription, and returns once its handlers have finished. If
@@ -38,10 +40,10 @@ func (b *Bus) Subscribe(ctx context.Context, name, subject string, h Handler, op
 func (b *Bus) Unsubscribe(ctx context.Context, name string) error {
 	s := b.table.find(name)
 	if s == nil || !s.supervised {
-		return about(name, errNoSubscription)
+		return withName(name, errNoSubscription)
 	}
 	b.detach(s)
-	return about(name, s.awaitStop(ctx))
+	return withName(name, s.awaitDetached(ctx))
 }
 
 // Consume runs a subscription on the caller's goroutine, for one that supervises it by
@@ -52,21 +54,21 @@ func (b *Bus) Unsubscribe(ctx context.Context, name string) error {
 func (b *Bus) Consume(ctx context.Context, name, subject string, h Handler, opened func(), opts ...Option) error {
 	s, err := b.newSubscription("", name, subject, h, opts)
 	if err != nil {
-		return about(name, err)
+		return withName(name, err)
 	}
 	if s.needsSupervisor != "" {
-		return about(name, fmt.Errorf("%w option: %s does not apply to Consume", ErrInvalid, s.needsSupervisor))
+		return withName(name, fmt.Errorf("%w option: %s does not apply to Consume", ErrInvalid, s.needsSupervisor))
 	}
 	s.supervised = false
 	if _, err := b.attach(s); err != nil {
-		return about(name, err)
+		return withName(name, err)
 	}
 	defer b.detach(s)
 	if opened == nil {
 		opened = func() {}
 	}
 	if err := s.Run(ctx, opened); err != nil && (ctx.Err() == nil || !errors.Is(err, ctx.Err())) {
-		return about(name, err)
+		return withName(name, err)
 	}
 	return nil
 }
@@ -75,9 +77,9 @@ func (b *Bus) Consume(ctx context.Context, name, subject string, h Handler, open
 // that the name would start again from the first stored message. Its dead letters stay.
 func (b *Bus) Forget(ctx context.Context, name string) error {
 	if b.table.find(name) != nil {
-		return about(name, fmt.Errorf("unsubscribe before forgetting it: %w", lifecycle.ErrDuplicate))
+		return withName(name, fmt.Errorf("unsubscribe before forgetting it: %w", lifecycle.ErrDuplicate))
 	}
-	return about(name, b.withStore(ctx, func(store Store) error {
+	return withName(name, b.withStore(ctx, func(store Store) error {
 		for _, stream := range b.streams {
 			if err := store.Forget(ctx, stream.Name, name); err != nil {
 				return err
@@ -89,14 +91,15 @@ func (b *Bus) Forget(ctx context.Context, name string) error {
 
 var errNoSubscription = fmt.Errorf("it is not attached: %w", lifecycle.ErrNotFound)
 
-func about(name string, err error) error {
+// withName adds the subscription's name to an error, if there is one.
+func withName(name string, err error) error {
 	if err == nil {
 		return nil
 	}
 	return fmt.Errorf("bus: subscription %.80q: %w", name, err)
 }
 
-// checkName keeps "/" for the members of sets, and "*" for pooled metrics.
+// checkName reserves "/" for the members of sets, and "*" for the labels of pooled metrics.
 func checkName(name string) error {
 	bad := func(r rune) bool { return r == '/' || r == '*' || r == ' ' || !unicode.IsPrint(r) }
 	if name == "" || len(name) > 255 || !utf8.ValidString(name) || strings.ContainsFunc(name, bad) {
@@ -120,11 +123,8 @@ func (b *Bus) attach(s *subscription) (*subscription, error) {
 	if !s.supervised {
 		return s, nil
 	}
-	opts := []lifecycle.Option{lifecycle.Restart(s.restart), lifecycle.OnFailure(s.lost)}
-	if s.stopTimeout != 0 {
-		opts = append(opts, lifecycle.StopTimeout(s.stopTimeout))
-	}
-	if err := b.children.Attach(s.Name, s, opts...); err != nil {
+	err := b.children.Attach(s.Name, s, lifecycle.Restart(s.restart), lifecycle.OnFailure(s.reportLoss), lifecycle.StopTimeout(s.stopTimeout))
+	if err != nil {
 		t.remove(s)
 		return nil, err
 	}
@@ -144,9 +144,14 @@ func (b *Bus) detachLocked(s *subscription) {
 	}
 	b.table.remove(s)
 	if s.supervised {
-		now, cancel := context.WithCancel(context.Background())
-		cancel()
-		_ = b.children.Detach(now, s.Name) // awaitStop has the result, without the lock
+		s.awaitStop = b.children.BeginDetach(s.Name)
 	}
-	s.update(func() {})
+}
+
+// awaitDetached follows detach, and waits for the handlers unless the caller is one of them.
+func (s *subscription) awaitDetached(ctx context.Context) error {
+	if g := generationOf(ctx); g != nil && g.subscription == s {
+		return nil
+	}
+	return s.awaitStop(ctx)
 }

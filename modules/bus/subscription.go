@@ -15,25 +15,28 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 )
 
-// subscription is what lasts from an attach to its detach. Each call of Run opens it anew.
+// subscription is what lasts from an attach to its detach. It is a service, and each call of
+// its Run is a [generation]. Unless Consume runs it, it is a child of Bus.children, which is
+// the only record of its state.
 type subscription struct {
 	options
 	bus        *Bus
 	handler    Handler
-	set        string
+	set        string // the name of its set, if it is in one
 	supervised bool
-	place      *list.Element
+
+	// The table's lock guards these.
+	place     *list.Element
+	awaitStop func(context.Context) error // set once it is detached
+
+	current    atomic.Pointer[generation] // set while it is open
+	wasOpen    atomic.Bool
 	detached   atomic.Bool
 	counters   counters
 	pooled     *counters    // also counted, if it has no metric series of its own
 	quietUntil atomic.Int64 // no line is logged before then, in Unix nanoseconds
 
-	mu        sync.Mutex // guards the rest, and Reopened
-	changed   chan struct{}
-	running   bool
-	run       *run  // set while it is open
-	failure   error // what the latest Run returned
-	loss      error // why it gave up or was abandoned
+	mu        sync.Mutex // guards lastError
 	lastError string
 }
 
@@ -41,7 +44,8 @@ func (b *Bus) newSubscription(set, name, subject string, h Handler, opts []Optio
 	if err := checkName(name); err != nil {
 		return nil, err
 	}
-	if f, isFunc := h.(HandlerFunc); h == nil || isFunc && f == nil {
+	f, isFunc := h.(HandlerFunc)
+	if h == nil || isFunc && f == nil {
 		return nil, fmt.Errorf("%w handler: it is nil", ErrInvalid)
 	}
 	if set != "" {
@@ -51,13 +55,11 @@ func (b *Bus) newSubscription(set, name, subject string, h Handler, opts []Optio
 	return &subscription{options: o, bus: b, handler: h, set: set, supervised: true}, err
 }
 
-// family is the name of its set, or else its own.
-func (s *subscription) family() string { return cmp.Or(s.set, s.Name) }
+// setOrName is the name of its set, or else its own.
+func (s *subscription) setOrName() string { return cmp.Or(s.set, s.Name) }
 
 // Run opens the subscription and handles messages until ctx ends or it is lost.
 func (s *subscription) Run(ctx context.Context, ready func()) (err error) {
-	var spec Spec
-	s.update(func() { s.running, s.failure, s.loss, spec = true, nil, nil, s.Spec })
 	defer func() {
 		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 			err = nil
@@ -65,26 +67,22 @@ func (s *subscription) Run(ctx context.Context, ready func()) (err error) {
 		if err != nil {
 			s.noteError(errorText(err))
 		}
-		s.update(func() { s.running, s.run, s.failure = false, nil, err })
 	}()
-	if s.detached.Load() { // awaitStop may have returned already
-		<-ctx.Done()
-		return nil
-	}
-	r, err := s.open(ctx, spec)
+	g, err := s.open(ctx)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, r.close()) }()
+	s.wasOpen.Store(true)
+	s.current.Store(g)
+	defer s.current.CompareAndSwap(g, nil) // one that was abandoned may have a successor by now
+	defer func() { err = errors.Join(err, g.close()) }()
 	ready()
-	s.update(func() { s.run, s.Reopened = r, true })
-	return r.pump()
+	return g.readInbox()
 }
 
-// lost is told by the supervisor that it has given up on the subscription.
-func (s *subscription) lost(err error) {
+// reportLoss is called by the supervisor when it gives up on the subscription or abandons it.
+func (s *subscription) reportLoss(err error) {
 	s.noteError(errorText(err))
-	s.update(func() { s.loss = err })
 	if s.onFailure != nil {
 		s.onFailure(err)
 	}
@@ -92,59 +90,11 @@ func (s *subscription) lost(err error) {
 
 func (s *subscription) gaveUp() bool {
 	child, attached := s.bus.children.Child(s.Name)
-	return s.supervised && attached && (child.State == lifecycle.Failed || child.State == lifecycle.Abandoned)
+	return s.supervised && attached && isLost(child.State)
 }
 
-func (s *subscription) update(change func()) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	change()
-	if s.changed != nil {
-		close(s.changed)
-		s.changed = nil
-	}
-}
-
-// await reports whether done, which it calls under the lock, came to hold before ctx
-// ended or giveWay was closed.
-func (s *subscription) await(ctx context.Context, giveWay <-chan struct{}, done func() bool) bool {
-	for {
-		s.mu.Lock()
-		if done() {
-			s.mu.Unlock()
-			return true
-		}
-		if s.changed == nil {
-			s.changed = make(chan struct{})
-		}
-		changed := s.changed
-		s.mu.Unlock()
-		select {
-		case <-changed:
-		case <-giveWay:
-			return false
-		case <-ctx.Done():
-			return false
-		}
-	}
-}
-
-// awaitStop waits for a subscription that has been detached.
-func (s *subscription) awaitStop(ctx context.Context) error {
-	if r := runOf(ctx); r != nil && r.subscription == s {
-		return nil
-	}
-	var err error
-	wasRunning := false
-	if !s.await(ctx, nil, func() bool {
-		if wasRunning = wasRunning || s.running; wasRunning {
-			err = cmp.Or(s.loss, s.failure)
-		}
-		return !s.running || s.loss != nil
-	}) {
-		return fmt.Errorf("still stopping: %w", ctx.Err())
-	}
-	return err
+func isLost(state lifecycle.State) bool {
+	return state == lifecycle.Failed || state == lifecycle.Abandoned
 }
 
 func (s *subscription) count(what outcome, n int64) {
@@ -165,7 +115,7 @@ func (s *subscription) noteError(text string) {
 	}
 }
 
-// logEvery spaces a subscription's log lines; its counters miss nothing.
+// logEvery is the least time between a subscription's log lines. Its counters miss nothing.
 const logEvery = time.Second
 
 // logger returns nil if the subscription has logged too recently.
@@ -184,5 +134,3 @@ func (s *subscription) discard(n int64, why string) {
 		log.Warn("discarding messages: "+why, zap.Int64("discarded", s.counters.n[discarded].Load()))
 	}
 }
-
-func unavailable(err error) bool { return errors.Is(err, lifecycle.ErrUnavailable) }

@@ -56,19 +56,19 @@ func (e *earlyDeliveries) includes(d *delivery) bool {
 // beginSuspect is the rest of begin for a suspect. It hands the message back, and returns
 // false, if the subscription stops first.
 func (t *try) beginSuspect() bool {
-	r, before := t.run, t.tries
+	g, before := t.generation, t.tries
 	var wait time.Duration
 	if before.Unfinished > 0 {
 		wait = min(minSuspectWait+before.Lasted*3/2, maxSuspectWait)
 	}
-	endTurn, ok := r.bus.awaitSuspectTurn(r.ctx, wait+max(minSuspectTurn, 2*before.Lasted))
+	endTurn, ok := g.bus.awaitSuspectTurn(g.ctx, wait+max(minSuspectTurn, 2*before.Lasted))
 	if ok && wait > 0 && !t.holdBack(wait) {
 		endTurn()
-		t.record(r.work, before)
+		t.record(g.handlerCtx, before)
 		ok = false
 	}
 	if !ok {
-		t.checkSettled(r.work, t.delivery.claim.Retry(r.work, 0))
+		t.checkSettled(g.handlerCtx, t.delivery.claim.Retry(g.handlerCtx, 0))
 		return false
 	}
 	before.Unfinished++
@@ -88,7 +88,7 @@ func (t *try) holdBack(wait time.Duration) bool {
 	select {
 	case <-time.After(wait):
 		return true
-	case <-t.run.ctx.Done():
+	case <-t.generation.ctx.Done():
 		return false
 	}
 }
@@ -98,8 +98,8 @@ func (t *try) holdBack(wait time.Duration) bool {
 func (t *try) recordWhileAlive(tries Tries) (stop func()) {
 	began := time.Now()
 	tries.Lasted = max(tries.Lasted, lastedStep)
-	t.record(t.run.work, tries)
-	ctx, cancel := context.WithCancel(t.run.work)
+	t.record(t.generation.handlerCtx, tries)
+	ctx, cancel := context.WithCancel(t.generation.handlerCtx)
 	var recorder sync.WaitGroup
 	recorder.Go(func() {
 		for {
@@ -110,7 +110,7 @@ func (t *try) recordWhileAlive(tries Tries) (stop func()) {
 			}
 			elapsed := time.Since(began)
 			tries.Lasted = elapsed + max(lastedStep, elapsed/4)
-			t.record(t.run.work, tries)
+			t.record(t.generation.handlerCtx, tries)
 		}
 	})
 	return func() {

@@ -7,11 +7,11 @@ import (
 	"sync/atomic"
 )
 
-// mostSeries bounds the plain subscriptions, and again the members of sets, that have
+// maxSeries bounds the plain subscriptions, and again the members of sets, that have
 // metric series of their own.
-const mostSeries = 100
+const maxSeries = 100
 
-// table holds the subscriptions. Its methods need its lock.
+// table holds the subscriptions. Its methods need its lock, unless they say that they take it.
 type table struct {
 	mu     sync.Mutex // guards the rest, and orders calls to the supervisor
 	byName map[string]*subscription
@@ -43,7 +43,7 @@ func (t *table) insert(s *subscription) {
 		t.byName, t.ownSeries = map[string]*subscription{}, map[bool]int{}
 	}
 	t.byName[s.Name], s.place = s, t.order.PushBack(s)
-	if inSet := s.set != ""; t.ownSeries[inSet] < mostSeries {
+	if inSet := s.set != ""; t.ownSeries[inSet] < maxSeries {
 		t.ownSeries[inSet]++
 	} else {
 		s.pooled = t.pool(s.poolLabel())

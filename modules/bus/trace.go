@@ -25,7 +25,7 @@ func (b *Bus) traceSend(ctx context.Context, operation string, m Message) (conte
 }
 
 func (s *subscription) traceHandle(ctx context.Context, m *Message) (context.Context, spans.Span) {
-	ctx, span := s.bus.tracer.Start(s.bus.tracer.Extract(ctx, carrier(m.Header)), "process "+s.family(), spans.Consumer)
+	ctx, span := s.bus.tracer.Start(s.bus.tracer.Extract(ctx, carrier(m.Header)), "process "+s.setOrName(), spans.Consumer)
 	describe(span, "process", m)
 	span.SetString("messaging.destination.subscription.name", s.Name)
 	return ctx, span

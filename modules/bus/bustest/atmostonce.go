@@ -8,8 +8,8 @@ import (
 	"github.com/keelson/keelson/modules/bus"
 )
 
-func atMostOnceCases() map[string]func(*trial) {
-	return map[string]func(*trial){
+func atMostOnceCases() map[string]func(*testCase) {
+	return map[string]func(*testCase){
 		"AGroupSharesMessages":              groups,
 		"OverflowIsCountedAndHarmsNoOther":  overflow,
 		"AHandlerFillsItsOwnBuffer":         fillOwnBuffer,
@@ -20,7 +20,7 @@ func atMostOnceCases() map[string]func(*trial) {
 	}
 }
 
-func groups(t *trial) {
+func groups(t *testCase) {
 	p := t.start()
 	shared := make(chan bus.Message, 400)
 	for i := range 2 {
@@ -39,7 +39,7 @@ func groups(t *trial) {
 
 // blocked subscribes a handler, and returns once that is inside its first message,
 // where it stays until release is called.
-func (t *trial) blocked(p *program, name string, opts ...bus.Option) (release func()) {
+func (t *testCase) blocked(p *program, name string, opts ...bus.Option) (release func()) {
 	began, finish := make(chan bool, 1), make(chan bool)
 	t.subscribe(p, name, "t.a", func(_ context.Context, m bus.Message) error {
 		if string(m.Data) == "block" {
@@ -53,7 +53,7 @@ func (t *trial) blocked(p *program, name string, opts ...bus.Option) (release fu
 	return func() { close(finish) }
 }
 
-func overflow(t *trial) {
+func overflow(t *testCase) {
 	for name, limit := range map[string]bus.Option{"messages": bus.Buffer(10, 1<<20), "bytes": bus.Buffer(1000, 10*int64(len("t.a0")))} {
 		p := t.start()
 		release := t.blocked(p, name, limit)
@@ -67,7 +67,7 @@ func overflow(t *trial) {
 	}
 }
 
-func fillOwnBuffer(t *trial) {
+func fillOwnBuffer(t *testCase) {
 	p := t.start()
 	t.subscribe(p, "echo", "t.a", func(ctx context.Context, m bus.Message) (err error) {
 		for i := 0; i < 100 && string(m.Data) == "go"; i++ {
@@ -79,7 +79,7 @@ func fillOwnBuffer(t *trial) {
 	t.awaitStatus(p, "echo", func(s bus.SubscriptionStatus) bool { return s.Handled+s.Discarded == 101 })
 }
 
-func stopDrains(t *trial) {
+func stopDrains(t *testCase) {
 	p := t.start()
 	release := t.blocked(p, "behind")
 	t.publish(p, "t.a", numbers(100)...)
@@ -91,7 +91,7 @@ func stopDrains(t *trial) {
 	}
 }
 
-func listenerOverflow(t *trial) {
+func listenerOverflow(t *testCase) {
 	p := t.start()
 	l, err := p.Listen(t.ctx, "t.a", bus.Buffer(2, 1<<20))
 	t.must(err)
@@ -107,7 +107,7 @@ func listenerOverflow(t *trial) {
 	}
 }
 
-func lackingGuarantee(t *trial) {
+func lackingGuarantee(t *testCase) {
 	p := t.start()
 	for _, opt := range []bus.Option{bus.Durable(), bus.InOrder(), bus.Retry(3, soon, soon)} {
 		if err := p.Subscribe(t.ctx, "s", "t.a", into(nil), opt); !errors.Is(err, errors.ErrUnsupported) {
@@ -116,7 +116,7 @@ func lackingGuarantee(t *trial) {
 	}
 }
 
-func unsubscribeEndsDelivery(t *trial) {
+func unsubscribeEndsDelivery(t *testCase) {
 	p := t.start()
 	old := t.collect(p, "s", "t.a")
 	t.must(p.Unsubscribe(t.ctx, "s"))

@@ -9,7 +9,7 @@ import (
 	"github.com/keelson/keelson/modules/bus"
 )
 
-func setFollowsKeys(t *trial) {
+func setFollowsKeys(t *testCase) {
 	p := t.start()
 	got := make(chan bus.Message, 8)
 	tenants := p.Set("tenant", func(key string) (string, bus.Handler) { return "t." + key, into(got) })
@@ -23,7 +23,8 @@ func setFollowsKeys(t *trial) {
 	for _, s := range p.Status().Listed {
 		names = append(names, s.Name)
 	}
-	if slices.Sort(names); !slices.Equal(names, []string{"bystander", "tenant/c", "tenant/d"}) {
+	slices.Sort(names)
+	if !slices.Equal(names, []string{"bystander", "tenant/c", "tenant/d"}) {
 		t.Errorf("attached: %v", names)
 	}
 	for _, key := range []string{"a", "b", "c"} {
@@ -32,7 +33,7 @@ func setFollowsKeys(t *trial) {
 	t.expect(got, "c")
 }
 
-func consume(t *trial) {
+func consume(t *testCase) {
 	p := t.start()
 	got, opened := make(chan bus.Message, 1), make(chan bool, 1)
 	run := func(ctx context.Context) <-chan error {
@@ -54,7 +55,7 @@ func consume(t *trial) {
 	}
 }
 
-func listen(t *trial) {
+func listen(t *testCase) {
 	p := t.start()
 	t.publish(p, "t.a", "before")
 	l, err := p.Listen(t.ctx, "t.*")

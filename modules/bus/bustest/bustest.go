@@ -44,7 +44,7 @@ func Run(t *testing.T, target Target) {
 			t.Parallel()
 			ctx, cancel := context.WithTimeout(context.Background(), patience)
 			t.Cleanup(cancel)
-			cases[name](&trial{T: t, ctx: ctx, durable: target.Durable, options: target.Start(t)})
+			cases[name](&testCase{T: t, ctx: ctx, durable: target.Durable, options: target.Start(t)})
 		})
 	}
 }
@@ -52,8 +52,8 @@ func Run(t *testing.T, target Target) {
 // patience bounds a test that is failing. No passing test waits for it.
 const patience = 2 * time.Minute
 
-// trial is one test's broker. Under a durable target, the subjects "t.>" are stored.
-type trial struct {
+// testCase is one test's broker. Under a durable target, the subjects "t.>" are stored.
+type testCase struct {
 	*testing.T
 	ctx     context.Context
 	durable bool
@@ -66,7 +66,7 @@ type program struct {
 	controller *lifecycle.Controller
 }
 
-func (t *trial) build(opts ...fx.Option) *program {
+func (t *testCase) build(opts ...fx.Option) *program {
 	t.Helper()
 	p := &program{}
 	if t.durable {
@@ -77,7 +77,7 @@ func (t *trial) build(opts ...fx.Option) *program {
 	return p
 }
 
-func (t *trial) start(opts ...fx.Option) *program {
+func (t *testCase) start(opts ...fx.Option) *program {
 	t.Helper()
 	p := t.build(opts...)
 	p.app.RequireStart()
@@ -85,20 +85,20 @@ func (t *trial) start(opts ...fx.Option) *program {
 	return p
 }
 
-func (t *trial) must(err error) {
+func (t *testCase) must(err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func (t *trial) subscribe(p *program, name, subject string, h bus.HandlerFunc, opts ...bus.Option) {
+func (t *testCase) subscribe(p *program, name, subject string, h bus.HandlerFunc, opts ...bus.Option) {
 	t.Helper()
 	t.must(p.Subscribe(t.ctx, name, subject, h, opts...))
 }
 
 // collect subscribes a handler that passes its messages on.
-func (t *trial) collect(p *program, name, subject string, opts ...bus.Option) chan bus.Message {
+func (t *testCase) collect(p *program, name, subject string, opts ...bus.Option) chan bus.Message {
 	t.Helper()
 	got := make(chan bus.Message, 4096)
 	t.subscribe(p, name, subject, into(got), opts...)
@@ -112,14 +112,14 @@ func into(got chan bus.Message) bus.HandlerFunc {
 	}
 }
 
-func (t *trial) publish(p *program, subject string, data ...string) {
+func (t *testCase) publish(p *program, subject string, data ...string) {
 	t.Helper()
 	for _, d := range data {
 		t.must(p.Publish(t.ctx, subject, []byte(d)))
 	}
 }
 
-func receive[T any](t *trial, from <-chan T) (v T) {
+func receive[T any](t *testCase, from <-chan T) (v T) {
 	t.Helper()
 	select {
 	case v = <-from:
@@ -130,7 +130,7 @@ func receive[T any](t *trial, from <-chan T) (v T) {
 }
 
 // expect fails unless the next messages have this data.
-func (t *trial) expect(from <-chan bus.Message, data ...string) {
+func (t *testCase) expect(from <-chan bus.Message, data ...string) {
 	t.Helper()
 	for _, want := range data {
 		if m := receive(t, from); string(m.Data) != want {
@@ -140,7 +140,7 @@ func (t *trial) expect(from <-chan bus.Message, data ...string) {
 }
 
 // awaitStatus returns the subscription's status once it satisfies done.
-func (t *trial) awaitStatus(p *program, name string, done func(bus.SubscriptionStatus) bool) bus.SubscriptionStatus {
+func (t *testCase) awaitStatus(p *program, name string, done func(bus.SubscriptionStatus) bool) bus.SubscriptionStatus {
 	t.Helper()
 	for {
 		status, _ := p.StatusOf(name)

@@ -16,8 +16,8 @@ import (
 
 const soon = 20 * time.Millisecond
 
-func durableCases() map[string]func(*trial) {
-	return map[string]func(*trial){
+func durableCases() map[string]func(*testCase) {
+	return map[string]func(*testCase){
 		"DetachingIsNotDeleting":               detachingIsNotDeleting,
 		"IDsAreScopedToTheirSubject":           duplicates,
 		"EachConcurrentPublisherGetsItsResult": concurrentResults,
@@ -34,7 +34,7 @@ func durableCases() map[string]func(*trial) {
 	}
 }
 
-func detachingIsNotDeleting(t *trial) {
+func detachingIsNotDeleting(t *testCase) {
 	const name = "odd.name>\\é" // any name must do, whatever the broker allows
 	p := t.start()
 	t.publish(p, "t.a", "1")
@@ -46,7 +46,7 @@ func detachingIsNotDeleting(t *trial) {
 	t.expect(t.collect(p, name, "t.a"), "1", "2")
 }
 
-func duplicates(t *trial) {
+func duplicates(t *testCase) {
 	p := t.start()
 	got := t.collect(p, "all", "t.>")
 	for _, c := range []struct {
@@ -79,7 +79,7 @@ func together(n int, call func(i int)) {
 	wg.Wait()
 }
 
-func concurrentResults(t *trial) {
+func concurrentResults(t *testCase) {
 	const callers, rounds = 200, 3
 	p := t.start()
 	stored, seen := t.collect(p, "stored", "t.a"), t.collect(p, "seen", "t.a", bus.AtMostOnce())
@@ -100,7 +100,8 @@ func concurrentResults(t *trial) {
 			if before, known := places[id]; err != nil || known && before != r.Sequence {
 				t.Errorf("%s: got %+v, %v; it was at %d", id, r, err, before)
 			}
-			if places[id] = r.Sequence; !r.Duplicate {
+			places[id] = r.Sequence
+			if !r.Duplicate {
 				fresh++
 			}
 		})
@@ -128,7 +129,7 @@ func limited(most int64, workQueue bool, subjects ...string) bus.StreamConfig {
 	return bus.StreamConfig{Name: "L", Subjects: subjects, MaxMessages: most, WorkQueue: workQueue}
 }
 
-func fullStream(t *trial) {
+func fullStream(t *testCase) {
 	p := t.start(bus.Stream(limited(100, false, "l.a")))
 	var accepted sync.Map
 	var count atomic.Int32
@@ -152,7 +153,7 @@ func fullStream(t *trial) {
 	}
 }
 
-func workQueue(t *trial) {
+func workQueue(t *testCase) {
 	p := t.start(bus.Stream(limited(2, true, "l.a")))
 	t.publish(p, "l.a", "1", "2")
 	t.expect(t.collect(p, "worker", "l.a"), "1", "2")
@@ -164,7 +165,7 @@ func workQueue(t *trial) {
 	t.must(err)
 }
 
-func redeclare(t *trial) {
+func redeclare(t *testCase) {
 	p := t.start(bus.Stream(limited(5, false, "l.a", "l.b.x")))
 	t.publish(p, "l.a", numbers(3)...)
 	next := t.start(bus.Stream(limited(1, false, "l.b.*")))
@@ -177,7 +178,7 @@ func redeclare(t *trial) {
 	}
 }
 
-func (t *trial) deadLetters(p *program, name string) (all []bus.DeadLetter) {
+func (t *testCase) deadLetters(p *program, name string) (all []bus.DeadLetter) {
 	t.Helper()
 	for letter, err := range p.DeadLetters(t.ctx, name) {
 		t.must(err)
@@ -186,7 +187,7 @@ func (t *trial) deadLetters(p *program, name string) (all []bus.DeadLetter) {
 	return all
 }
 
-func deadLetters(t *trial) {
+func deadLetters(t *testCase) {
 	p := t.start()
 	other := t.collect(p, "other", "t.a")
 	var cured atomic.Bool
@@ -197,14 +198,14 @@ func deadLetters(t *trial) {
 		case data == "poison":
 			tries <- time.Now()
 			panic("poisoned")
-		case data == "hopeless":
-			return bus.Permanent(errors.New("hopeless"))
+		case data == "permanent":
+			return bus.Permanent(errors.New("permanent"))
 		case data == "outage" && m.Attempt <= 3:
 			return lifecycle.ErrUnavailable
 		}
 		return nil
 	}, bus.Retry(3, soon, time.Minute))
-	t.publish(p, "t.a", "hopeless")
+	t.publish(p, "t.a", "permanent")
 	t.must(p.Publish(t.ctx, "t.a", []byte("poison"), bus.WithID("p1"), bus.WithHeader("Tenant", "acme")))
 	t.publish(p, "t.a", "good", "outage")
 	t.awaitStatus(p, "picky", func(s bus.SubscriptionStatus) bool { return s.DeadLettered == 2 && s.Handled == 2 && s.Failed == 7 })
@@ -230,11 +231,11 @@ func deadLetters(t *trial) {
 		t.Errorf("left: %+v", left)
 	}
 	t.publish(p, "t.a", "end")
-	t.expect(other, "hopeless", "poison", "good", "outage", "end")
+	t.expect(other, "permanent", "poison", "good", "outage", "end")
 }
 
-// ownFailures has a message sit through stops and an outage, and fail in two programs.
-func ownFailures(t *trial) {
+// ownFailures has a message wait through stops and an outage, and fail in two programs.
+func ownFailures(t *testCase) {
 	p := t.start()
 	t.publish(p, "t.a", "blocker", "patient")
 	sameKey := bus.OrderBy(func(bus.Message) string { return "" })
@@ -269,7 +270,7 @@ func ownFailures(t *trial) {
 	}
 }
 
-func retryLag(t *trial) {
+func retryLag(t *testCase) {
 	p := t.start()
 	failing := func(context.Context, bus.Message) error { return (*bus.ReplyError)(nil) } // whose Error panics
 	t.publish(p, "t.a", numbers(3)...)
@@ -283,7 +284,7 @@ func retryLag(t *trial) {
 	t.awaitStatus(p, "s", func(s bus.SubscriptionStatus) bool { return s.Failed == 0 && s.Lag == 3 })
 }
 
-func largeDeadLetter(t *trial) {
+func largeDeadLetter(t *testCase) {
 	p := t.start()
 	t.subscribe(p, "picky", "t.a", func(_ context.Context, m bus.Message) error {
 		clear(m.Data) // the letter must hold what was published
@@ -299,7 +300,7 @@ func largeDeadLetter(t *trial) {
 	t.must(p.DropDeadLetter(t.ctx, letters[0]))
 }
 
-func inOrder(t *trial) {
+func inOrder(t *testCase) {
 	p := t.start()
 	t.publish(p, "t.a", numbers(5)...)
 	got := make(chan bus.Message, 8)
@@ -312,7 +313,7 @@ func inOrder(t *trial) {
 	t.expect(got, numbers(5)...)
 }
 
-func stopHandsBack(t *trial) {
+func stopHandsBack(t *testCase) {
 	const quick, rest = 50, 20
 	p := t.start()
 	t.publish(p, "t.a", numbers(quick+rest)...)
@@ -343,7 +344,7 @@ func stopHandsBack(t *trial) {
 	t.expect(t.collect(next, "worker", "t.a", bus.InOrder()), "end") // which waits for any that is not acknowledged
 }
 
-func replicas(t *trial) {
+func replicas(t *testCase) {
 	programs := []*program{t.start(), t.start()}
 	got := make(chan bus.Message, 64)
 	for _, p := range programs {

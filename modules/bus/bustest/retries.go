@@ -14,8 +14,8 @@ import (
 	"github.com/keelson/keelson/probes"
 )
 
-func retryCases() map[string]func(*trial) {
-	return map[string]func(*trial){
+func retryCases() map[string]func(*testCase) {
+	return map[string]func(*testCase){
 		"AnOutageOfADependencySpendsNoAttempts": dependencyOutage,
 		"AHandlerChoosesItsWait":                retryAfter,
 		"AHandlersTimeLimitIsAFailure":          handlerTimeout,
@@ -25,7 +25,7 @@ func retryCases() map[string]func(*trial) {
 }
 
 // dependencyOutage has a check that is polled too rarely ever to notice by itself.
-func dependencyOutage(t *trial) {
+func dependencyOutage(t *testCase) {
 	var down atomic.Bool
 	query := func(context.Context) error {
 		if down.Load() {
@@ -55,7 +55,7 @@ func dependencyOutage(t *trial) {
 	}
 }
 
-func retryAfter(t *trial) {
+func retryAfter(t *testCase) {
 	const wait = 300 * time.Millisecond
 	p := t.start()
 	calls := make(chan time.Time, 2)
@@ -71,7 +71,7 @@ func retryAfter(t *trial) {
 	t.awaitStatus(p, "s", func(s bus.SubscriptionStatus) bool { return s.DeadLettered == 1 })
 }
 
-func handlerTimeout(t *trial) {
+func handlerTimeout(t *testCase) {
 	p := t.start()
 	t.subscribe(p, "s", "t.a", func(ctx context.Context, _ bus.Message) error {
 		<-ctx.Done()
@@ -86,7 +86,7 @@ func handlerTimeout(t *trial) {
 
 func hangUntil(finish <-chan bool) { <-finish }
 
-func stuckHandler(t *trial) {
+func stuckHandler(t *testCase) {
 	p := t.start()
 	health := func() probes.Report { return p.controller.Probes().Report(probes.Readiness) }
 	for _, concurrency := range []int{1, 3} {
@@ -106,7 +106,7 @@ func stuckHandler(t *trial) {
 	}
 }
 
-func replayGone(t *trial) {
+func replayGone(t *testCase) {
 	p := t.start()
 	began, finish := make(chan bool, 4), make(chan bool)
 	t.subscribe(p, "s", "t.a", func(_ context.Context, m bus.Message) error {

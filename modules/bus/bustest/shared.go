@@ -18,8 +18,8 @@ import (
 	"github.com/keelson/keelson/modules/bus"
 )
 
-func sharedCases() map[string]func(*trial) {
-	return map[string]func(*trial){
+func sharedCases() map[string]func(*testCase) {
+	return map[string]func(*testCase){
 		"MessagesArriveAsSent":             messagesArriveAsSent,
 		"Wildcards":                        wildcards,
 		"BadMessagesAreRefused":            badMessagesAreRefused,
@@ -39,7 +39,7 @@ func sharedCases() map[string]func(*trial) {
 	}
 }
 
-func messagesArriveAsSent(t *trial) {
+func messagesArriveAsSent(t *testCase) {
 	p := t.start()
 	first, second := t.collect(p, "first", "t.a"), t.collect(p, "second", "t.a")
 	want := bus.Message{
@@ -66,7 +66,7 @@ func messagesArriveAsSent(t *trial) {
 	}
 }
 
-func wildcards(t *trial) {
+func wildcards(t *testCase) {
 	p := t.start()
 	all := []string{"t.a", "t.b", "t.a.b", "t.b.b", "t.a.b.c"}
 	matches := map[string][]string{
@@ -86,7 +86,7 @@ func wildcards(t *trial) {
 	}
 }
 
-func badMessagesAreRefused(t *trial) {
+func badMessagesAreRefused(t *testCase) {
 	p := t.start()
 	got := t.collect(p, "all", "t.>")
 	var bad []bus.Message
@@ -108,7 +108,7 @@ func badMessagesAreRefused(t *trial) {
 	t.expect(got, "good")
 }
 
-func largeMessages(t *trial) {
+func largeMessages(t *testCase) {
 	p := t.start()
 	got := t.collect(p, "all", "t.>")
 	if err := p.Publish(t.ctx, "t.a", make([]byte, 65<<20)); !errors.Is(err, bus.ErrTooLarge) {
@@ -126,7 +126,7 @@ func largeMessages(t *trial) {
 }
 
 // publishNumbered has each publisher send its own subject's numbers in order.
-func (t *trial) publishNumbered(p *program, publishers, each int) {
+func (t *testCase) publishNumbered(p *program, publishers, each int) {
 	var wg sync.WaitGroup
 	for publisher := range publishers {
 		wg.Go(func() {
@@ -143,7 +143,7 @@ func (t *trial) publishNumbered(p *program, publishers, each int) {
 
 // inSequence returns a handler that fails the test unless each subject's numbers come
 // one after another.
-func (t *trial) inSequence() bus.HandlerFunc {
+func (t *testCase) inSequence() bus.HandlerFunc {
 	var mu sync.Mutex
 	next := map[string]int{}
 	return func(_ context.Context, m bus.Message) error {
@@ -158,12 +158,12 @@ func (t *trial) inSequence() bus.HandlerFunc {
 	}
 }
 
-func (t *trial) awaitHandled(p *program, name string, n int) {
+func (t *testCase) awaitHandled(p *program, name string, n int) {
 	t.Helper()
 	t.awaitStatus(p, name, func(s bus.SubscriptionStatus) bool { return s.Handled == int64(n) && s.Lag == 0 })
 }
 
-func orderIsKept(t *trial) {
+func orderIsKept(t *testCase) {
 	p := t.start()
 	publishers, each := 1, 10_000
 	if t.durable { // one publisher would wait for 10,000 syncs
@@ -187,7 +187,7 @@ func orderIsKept(t *trial) {
 	t.awaitStatus(p, "slow", func(s bus.SubscriptionStatus) bool { return s.Lag == 9_999 })
 }
 
-func orderIsKeptPerKey(t *trial) {
+func orderIsKeptPerKey(t *testCase) {
 	const lanes = 4
 	p := t.start()
 	check, full := t.inSequence(), make(chan struct{})
@@ -215,14 +215,14 @@ func orderIsKeptPerKey(t *trial) {
 	t.awaitHandled(p, "keyed", keys*each)
 }
 
-func concurrentPublishers(t *trial) {
+func concurrentPublishers(t *testCase) {
 	p := t.start()
 	t.subscribe(p, "all", "t.>", t.inSequence())
 	t.publishNumbered(p, 100, 10)
 	t.awaitHandled(p, "all", 1000)
 }
 
-func requestAndReply(t *trial) {
+func requestAndReply(t *testCase) {
 	p := t.start()
 	t.must(p.Subscribe(t.ctx, "double", "ask.double", bus.ReplyJSON(func(_ context.Context, n int) (int, error) {
 		if n == 0 {
@@ -252,7 +252,7 @@ func requestAndReply(t *trial) {
 	}
 }
 
-func failingHandler(t *trial) {
+func failingHandler(t *testCase) {
 	p := t.start()
 	t.subscribe(p, "picky", "t.a", func(_ context.Context, m bus.Message) error {
 		switch data := string(m.Data); {
@@ -273,7 +273,7 @@ func failingHandler(t *trial) {
 	}
 }
 
-func unsubscribeItself(t *trial) {
+func unsubscribeItself(t *testCase) {
 	p := t.start()
 	results := make(chan error, 3)
 	t.subscribe(p, "once", "t.a", func(ctx context.Context, _ bus.Message) error {
@@ -288,7 +288,7 @@ func unsubscribeItself(t *trial) {
 	}
 }
 
-func restart(t *trial) {
+func restart(t *testCase) {
 	declared := make(chan bus.Message, 8)
 	p := t.start(bus.Subscription("declared", "t.a", func() bus.Handler { return into(declared) }))
 	attached := t.collect(p, "attached", "t.a")
@@ -306,13 +306,13 @@ func restart(t *trial) {
 }
 
 // stopping stops p in the background, and returns once the subscription has been asked to.
-func (t *trial) stopping(p *program, name string) <-chan error {
+func (t *testCase) stopping(p *program, name string) <-chan error {
 	stopped := lifecycle.Go(func() error { return p.app.Stop(t.ctx) })
 	t.awaitStatus(p, name, func(s bus.SubscriptionStatus) bool { return s.State == lifecycle.Stopping })
 	return stopped
 }
 
-func stopLetsHandlerPublish(t *trial) {
+func stopLetsHandlerPublish(t *testCase) {
 	p := t.start(fx.Invoke(func(lc fx.Lifecycle, b *bus.Bus) {
 		publish := func(ctx context.Context) error { return b.Publish(ctx, "t.hook", nil) }
 		lc.Append(fx.Hook{OnStart: publish, OnStop: publish})
@@ -335,7 +335,7 @@ func stopLetsHandlerPublish(t *trial) {
 	}
 }
 
-func abandonedHandler(t *trial) {
+func abandonedHandler(t *testCase) {
 	p := t.start()
 	began, finish, result, told := make(chan bool, 1), make(chan bool), make(chan error, 1), make(chan error, 1)
 	opts := []bus.Option{bus.StopTimeout(soon), bus.OnFailure(func(err error) { told <- err })}

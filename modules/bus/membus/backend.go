@@ -8,29 +8,35 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 )
 
 // Backend is a [bus.Backend] in memory.
-type Backend struct{ maxSize int }
+type Backend struct{ config *config.Live[Config] }
 
 // New returns a backend for [bus.New]. A zero field of c means its default.
-func New(c Config) *Backend { return &Backend{int(cmp.Or(c.MaxMessageSize, defaultMaxMessageSize))} }
+func New(c Config) *Backend {
+	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, defaultMaxMessageSize)
+	return newLive(config.Fixed(c))
+}
+
+func newLive(live *config.Live[Config]) *Backend { return &Backend{live} }
 
 // Durable reports false.
 func (*Backend) Durable() bool { return false }
 
 // Open returns an empty broker.
 func (b *Backend) Open(context.Context, bus.Setup) (bus.Conn, error) {
-	return &broker{maxSize: b.maxSize, feeds: map[*feed]bool{}, requests: map[string]chan bus.Message{}}, nil
+	return &broker{config: b.config, feeds: map[*feed]bool{}, requests: map[string]chan bus.Message{}}, nil
 }
 
 // sharedBlock bounds the memory that one small message can keep alive.
 const sharedBlock = 2048
 
 type broker struct {
-	maxSize int
+	config *config.Live[Config]
 
 	mu       sync.RWMutex // guards the rest
 	root     node
@@ -45,8 +51,8 @@ func (b *broker) Publish(_ context.Context, m bus.Message) error {
 
 // send reports whether anyone was there to receive m.
 func (b *broker) send(m bus.Message) (bool, error) {
-	if size := m.Size(); size > b.maxSize {
-		return false, fmt.Errorf("%w: %d bytes, and membus.max-message-size is %d", bus.ErrTooLarge, size, b.maxSize)
+	if size, limit := m.Size(), int(b.config.Current().MaxMessageSize); size > limit {
+		return false, fmt.Errorf("%w: %d bytes, and membus.max-message-size is %d", bus.ErrTooLarge, size, limit)
 	}
 	var room [16]*feed
 	b.mu.RLock()
@@ -55,7 +61,7 @@ func (b *broker) send(m bus.Message) (bool, error) {
 	var copies []byte
 	own, size := m, len(m.Data)
 	for i, f := range receivers {
-		// Small copies share an allocation, though not a byte.
+		// Small copies are separate parts of one allocation.
 		if len(copies) == 0 {
 			copies = bytes.Repeat(m.Data, min(len(receivers)-i, 1+sharedBlock/(len(m.Data)+1)))
 		}

@@ -14,5 +14,5 @@ import (
 var Module = fx.Module("membus",
 	kernel.Once("membus.Module"),
 	kernel.Config("membus", Config{MaxMessageSize: defaultMaxMessageSize}),
-	bus.On(New),
+	bus.On(newLive),
 )

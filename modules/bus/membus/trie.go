@@ -51,7 +51,8 @@ func (n *node) remove(pattern string, f *feed) {
 	}
 	token, rest, _ := strings.Cut(pattern, ".")
 	child := n.next[token]
-	if child.remove(rest, f); len(child.feeds) == 0 && len(child.next) == 0 {
+	child.remove(rest, f)
+	if len(child.feeds) == 0 && len(child.next) == 0 {
 		n.link(token, nil)
 	}
 }
@@ -67,7 +68,8 @@ func (n *node) match(subject string, found []*feed) []*feed {
 		if n.one != nil {
 			found = n.one.match(subject, found)
 		}
-		if n = n.next[token]; n == nil {
+		n = n.next[token]
+		if n == nil {
 			return found
 		}
 	}
@@ -85,7 +87,8 @@ func oneOfEachGroup(feeds []*feed) []*feed {
 			continue
 		}
 		c := chosen[f.group]
-		if c.among++; c.among == 1 {
+		c.among++
+		if c.among == 1 {
 			c.at, kept = len(kept), append(kept, f)
 		} else if rand.IntN(c.among) == 0 {
 			kept[c.at] = f

@@ -50,7 +50,8 @@ func TestEveryResultIsTrueAsAStreamFillsUp(t *testing.T) {
 					}
 					wg.Go(func() {
 						r, err := p.PublishMessage(t.Context(), m)
-						if stored[i] = r.Sequence; r.Duplicate && m.ID == "" || err != nil && (round > 0 || !errors.Is(err, bus.ErrFull) || strings.Contains(err.Error(), "nats: nats:")) {
+						stored[i] = r.Sequence
+						if r.Duplicate && m.ID == "" || err != nil && (round > 0 || !errors.Is(err, bus.ErrFull) || strings.Contains(err.Error(), "nats: nats:")) {
 							t.Errorf("round %d, message %d: got %+v, %v", round, i, r, err)
 						}
 					})
@@ -80,7 +81,8 @@ func checkStored(t *testing.T, stream jetstream.Stream, sequences []uint64) {
 		}
 	}
 	info, err := stream.Info(t.Context())
-	if must(t, err); info.State.Msgs != count {
+	must(t, err)
+	if info.State.Msgs != count {
 		t.Fatalf("%d are stored, and %d callers were told so", info.State.Msgs, count)
 	}
 }

@@ -136,7 +136,8 @@ func TestUsersOfTheBusRunInsideItWhateverTheOrderOfOptions(t *testing.T) {
 			bus.Subscription("s", "orders.a", func() bus.HandlerFunc { return func(context.Context, bus.Message) error { return nil } }, bus.Durable()),
 		}
 		random.Shuffle(len(opts), func(i, j int) { opts[i], opts[j] = opts[j], opts[i] })
-		if start(t, opts...).app.RequireStop(); stored.Load() != 4 {
+		start(t, opts...).app.RequireStop()
+		if stored.Load() != 4 {
 			t.Fatalf("%d of 4 publishes were stored", stored.Load())
 		}
 	}
@@ -201,7 +202,8 @@ func TestALongOutageIsRiddenOut(t *testing.T) {
 	waiting := lifecycle.Go(func() error { return p.Publish(t.Context(), "orders.a", []byte("waited")) })
 	broker.Start()
 	way.server.Store(broker.NATS)
-	if must(t, receive(t, waiting)); string(receive(t, durable).Data) != "waited" {
+	must(t, receive(t, waiting))
+	if string(receive(t, durable).Data) != "waited" {
 		t.Error("the publish that waited was not delivered")
 	}
 	p.roundTrip("news", "after", core)
@@ -296,7 +298,8 @@ func TestARestartInAClusterStrandsNoMessage(t *testing.T) {
 	const callers, each = 4, 250
 	flooded := lifecycle.Go(func() error { p.flood("orders.a", callers, each); return nil })
 	for seen := map[string]bool{}; len(seen) < callers*each; {
-		if seen[receive(t, got).ID] = true; len(seen)%200 == 100 {
+		seen[receive(t, got).ID] = true
+		if len(seen)%200 == 100 {
 			must(t, p.controller.Restart(t.Context(), "bus.subscriptions"))
 		}
 	}
@@ -380,7 +383,8 @@ func TestPlainClientsAndTheStoredFormat(t *testing.T) {
 		stream, err := js.Stream(t.Context(), name)
 		must(t, err)
 		m, err := stream.GetMsg(t.Context(), 2)
-		if must(t, err); name == "KEELSON_DEAD" {
+		must(t, err)
+		if name == "KEELSON_DEAD" {
 			m.Header.Del("Nats-Msg-Id")
 		}
 		if stored := fmt.Sprint(m.Subject, " ", string(m.Data), " ", m.Header); stored != want {
@@ -472,7 +476,8 @@ func TestManyTenantsAttachRestartAndStop(t *testing.T) {
 		for range tenants {
 			delete(want, receive(t, got))
 		}
-		if p.app.RequireStop(); len(want) > 0 {
+		p.app.RequireStop()
+		if len(want) > 0 {
 			t.Errorf("%s: %d tenants missed their message", prefix, len(want))
 		}
 	}

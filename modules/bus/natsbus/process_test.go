@@ -145,7 +145,8 @@ func TestEveryAcknowledgedMessageIsHandledAfterAKill(t *testing.T) {
 	seen := map[string]map[string]bool{"stored": {}, "handled": {}}
 	for lines.Scan() {
 		what, data, _ := strings.Cut(lines.Text(), " ")
-		if seen[what][data] = true; what == "stored" && len(seen[what]) == 1500 {
+		seen[what][data] = true
+		if what == "stored" && len(seen[what]) == 1500 {
 			must(t, cmd.Process.Kill())
 		}
 	}

@@ -113,7 +113,8 @@ func (p *puller) open(ctx context.Context, l *link) (err error) {
 	// Newer servers may put the domain and the account in the subject of an acknowledgement.
 	publishes := []string{p.pullSubject, "$JS.ACK." + consumer + ".>", "$JS.ACK.*.*." + consumer + ".>"}
 	p.refusals = watchRefusals(l, l.NATS, p.replyPrefix+"*", publishes, p.inbox.Fail)
-	if p.sub, err = subscribe(l.NATS, p.replyPrefix+"*", "", p.receive); err != nil {
+	p.sub, err = subscribe(l.NATS, p.replyPrefix+"*", "", p.receive)
+	if err != nil {
 		p.refusals.stop()
 		return err
 	}

@@ -35,11 +35,11 @@ type router struct {
 	unread   atomic.Int64  // the bytes that publishes may have caused since the last flush
 	flushing chan struct{} // is held by the one publish that flushes
 
-	mu     sync.Mutex // guards the rest
-	topics map[topicKey]*topic
-	ranks  map[rankKey]bool
-	slots  map[slot]*slotUse
-	lines  []*line // the first is the program's own connection
+	mu          sync.Mutex // guards the rest
+	topics      map[topicKey]*topic
+	ranks       map[rankKey]bool
+	slots       map[slot]*slotUse
+	connections []*connection // the first is the program's own connection
 }
 
 // slot stands for a set of topics of which at most one matches any message. They have
@@ -56,12 +56,12 @@ type rankKey struct {
 }
 
 type slotUse struct {
-	line   *line
-	topics map[*topic]bool
+	connection *connection
+	topics     map[*topic]bool
 }
 
-// line is a connection with the number of slots that it carries.
-type line struct {
+// connection is a NATS connection with the number of slots that it carries.
+type connection struct {
 	nc    *nats.Conn
 	slots int
 }
@@ -74,7 +74,7 @@ func (c *conn) routerOf(l *link) *router {
 			return old
 		}
 		fresh := &router{
-			conn: c, link: l, flushing: make(chan struct{}, 1), lines: []*line{{nc: l.NATS}},
+			conn: c, link: l, flushing: make(chan struct{}, 1), connections: []*connection{{nc: l.NATS}},
 			topics: map[topicKey]*topic{}, ranks: map[rankKey]bool{}, slots: map[slot]*slotUse{},
 		}
 		if c.router.CompareAndSwap(old, fresh) {
@@ -109,7 +109,8 @@ func (r *router) acquire(key topicKey) (t *topic, created bool, err error) {
 	t = &topic{topicKey: key, users: 1}
 	r.takeSlot(t)
 	t.refusals = watchRefusals(r.link, t.nc, key.subject, nil, t.fail)
-	if t.sub, err = subscribe(t.nc, key.subject, key.group, t.receive); err != nil {
+	t.sub, err = subscribe(t.nc, key.subject, key.group, t.receive)
+	if err != nil {
 		t.refusals.stop()
 		r.freeSlot(t)
 		return nil, false, err
@@ -145,13 +146,13 @@ func (r *router) takeSlot(t *topic) {
 	r.ranks[rankKey{t.subject, t.slot.rank}] = true
 	use := r.slots[t.slot]
 	if use == nil {
-		use = &slotUse{line: r.lineWithRoom(), topics: map[*topic]bool{}}
-		use.line.slots++
+		use = &slotUse{connection: r.connectionWithRoom(), topics: map[*topic]bool{}}
+		use.connection.slots++
 		r.slots[t.slot] = use
 		r.countCopies()
 	}
 	use.topics[t] = true
-	t.nc = use.line.nc
+	t.nc = use.connection.nc
 }
 
 // freeSlot undoes takeSlot, and closes an extra connection that has no topic left.
@@ -166,56 +167,57 @@ func (r *router) freeSlot(t *topic) {
 		return
 	}
 	delete(r.slots, t.slot)
-	use.line.slots--
-	if use.line.slots == 0 && use.line != r.lines[0] {
-		r.dropLine(use.line)
-		use.line.nc.Close()
+	use.connection.slots--
+	if use.connection.slots == 0 && use.connection != r.connections[0] {
+		r.dropConnection(use.connection)
+		use.connection.nc.Close()
 	}
 	r.countCopies()
 }
 
 func (r *router) countCopies() {
 	most := 0
-	for _, l := range r.lines {
+	for _, l := range r.connections {
 		most = max(most, l.slots)
 	}
 	r.copies.Store(int64(most))
 }
 
-// lineWithRoom needs the lock.
-func (r *router) lineWithRoom() *line {
+// connectionWithRoom needs the lock.
+func (r *router) connectionWithRoom() *connection {
 	own := r.link.NATS
 	room := int(min(max(maxCopyBytes/max(own.MaxPayload(), 1), 1), maxCopies))
-	for _, l := range r.lines {
+	for _, l := range r.connections {
 		if l.slots < room {
 			return l
 		}
 	}
 	// An extra connection does not reconnect. Its subscriptions restart instead.
-	extra, options := &line{}, own.Opts
+	extra, options := &connection{}, own.Opts
 	options.AllowReconnect = false
 	options.DisconnectedErrCB, options.ReconnectedCB, options.ReconnectErrCB = nil, nil, nil
-	options.ClosedCB = func(*nats.Conn) { r.lineClosed(extra) }
+	options.ClosedCB = func(*nats.Conn) { r.connectionClosed(extra) }
 	var err error
-	if extra.nc, err = options.Connect(); err != nil {
+	extra.nc, err = options.Connect()
+	if err != nil {
 		r.conn.Log.Warn("many at-most-once subscriptions overlap, and an extra connection for them failed, so a large message could cut the shared one", zap.Error(err))
-		return r.lines[0]
+		return r.connections[0]
 	}
-	r.lines = append(r.lines, extra)
+	r.connections = append(r.connections, extra)
 	return extra
 }
 
-func (r *router) dropLine(dropped *line) {
-	r.lines = slices.DeleteFunc(slices.Clone(r.lines), func(l *line) bool { return l == dropped })
+func (r *router) dropConnection(dropped *connection) {
+	r.connections = slices.DeleteFunc(slices.Clone(r.connections), func(l *connection) bool { return l == dropped })
 }
 
-// lineClosed fails the topics of an extra connection, if it still had any.
-func (r *router) lineClosed(closed *line) {
+// connectionClosed fails the topics of an extra connection, if it still had any.
+func (r *router) connectionClosed(closed *connection) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.dropLine(closed)
+	r.dropConnection(closed)
 	for s, use := range r.slots {
-		if use.line != closed {
+		if use.connection != closed {
 			continue
 		}
 		delete(r.slots, s)
@@ -252,11 +254,11 @@ func (r *router) flush(ctx context.Context) {
 		return
 	}
 	r.mu.Lock()
-	lines := r.lines
+	connections := r.connections
 	r.mu.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
 	defer cancel()
-	for _, l := range lines {
+	for _, l := range connections {
 		if l.nc.IsConnected() {
 			_ = l.nc.FlushWithContext(ctx) // the publish itself reports a connection that is lost
 		}

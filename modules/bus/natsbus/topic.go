@@ -121,7 +121,8 @@ func (c *conn) joinTopic(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (
 
 func (m *member) join(ctx context.Context, key topicKey) (err error) {
 	var created bool
-	if m.topic, created, err = m.router.acquire(key); err != nil {
+	m.topic, created, err = m.router.acquire(key)
+	if err != nil {
 		return err
 	}
 	// Messages from before this call may still be on their way to a topic that was open
