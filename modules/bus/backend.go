@@ -21,8 +21,8 @@ type Backend interface {
 // Setup is what a bus gives its backend.
 type Setup struct {
 	Streams []StreamConfig
-	// Timeout bounds any wait whose context has no deadline.
-	Timeout time.Duration
+	// Timeout returns the bound on any wait whose context has no deadline. A reload may change it.
+	Timeout func() time.Duration
 	Log     *zap.Logger
 	// Warn logs that something, by name, was lost and has been made again, and keeps
 	// the bus degraded for a while so that it is seen.

@@ -122,7 +122,7 @@ func (b *Bus) Run(ctx context.Context, ready func()) error {
 		return errors.New("a bus is two services: add it to a controller with Bus.Register")
 	}
 	conn, err := b.backend.Open(ctx, Setup{
-		Streams: b.streams, Timeout: b.timeout(), Log: b.log,
+		Streams: b.streams, Timeout: b.timeout, Log: b.log,
 		Warn: b.warn, Problem: b.setProblem, Missed: b.noteMissed, Disagree: b.disagree,
 	})
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/bus/internal/subjects"
 )
 
 // DeadLetter is a durable message on which a subscription gave up.
@@ -25,7 +26,7 @@ type DeadLetter struct {
 // ends the list.
 func (b *Bus) DeadLetters(ctx context.Context, subscription string) iter.Seq2[DeadLetter, error] {
 	return func(yield func(DeadLetter, error) bool) {
-		// The caller's loop may be slow, so it runs under no lease.
+		// The caller's loop may be slow, so it must not hold a lease, which would delay the bus's stop.
 		var store Store
 		if err := b.withStore(ctx, func(s Store) error { store = s; return nil }); err != nil {
 			yield(DeadLetter{}, fmt.Errorf("bus: listing dead letters: %w", err))
@@ -88,6 +89,10 @@ func (b *Bus) handleAgain(ctx context.Context, letter DeadLetter) error {
 	s := b.table.find(letter.Subscription)
 	if s == nil {
 		return errNoSubscription
+	}
+	// During a rollout, another version may have made the letter under a wider subject.
+	if !subjects.Covers(s.Subject, letter.Subject) {
+		return invalid("subject", letter.Subject, fmt.Errorf("this process subscribes only to %q", s.Subject))
 	}
 	g := s.current.Load()
 	if g == nil {

@@ -17,6 +17,8 @@
 // The first three are children of the service bus.subscriptions, which restarts them
 // and reports them by name.
 //
+// docs/architecture.md follows a message through the files of this package.
+//
 // [Backend] and the types that it names are for those who write a backend, and
 // package bustest tests one.
 package bus

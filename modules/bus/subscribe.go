@@ -13,7 +13,7 @@ import (
 
 // Subscribe attaches a subscription, and returns once it is open: whatever is published
 // next reaches it. If it cannot open within ctx, or else bus.timeout, it is not attached.
-// From then on it rides out outages and restarts, until [Bus.Unsubscribe].
+// From then on it resumes after outages and restarts, until [Bus.Unsubscribe].
 //
 // Before the Workers phase, as in a constructor or a start hook, Subscribe returns at
 // once and the subscription opens with that phase.

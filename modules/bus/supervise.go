@@ -144,7 +144,7 @@ func (b *Bus) supervising() bool {
 // awaitOpen waits for s to open, through an outage but not through any other failure. It
 // returns nil at once if s is not due to open now.
 func (b *Bus) awaitOpen(ctx context.Context, s *subscription) error {
-	if !b.supervising() {
+	if s.current.Load() != nil || !b.supervising() {
 		return nil
 	}
 	ctx, cancel := b.bounded(ctx)

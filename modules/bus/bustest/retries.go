@@ -121,6 +121,11 @@ func replayGone(t *testCase) {
 	t.awaitStatus(p, "s", func(s bus.SubscriptionStatus) bool { return s.DeadLettered == 2 })
 	letters := t.deadLetters(p, "s")
 
+	foreign := letters[0]
+	foreign.Subject = "t.b"
+	if err := p.Replay(t.ctx, foreign); !errors.Is(err, bus.ErrInvalid) {
+		t.Errorf("a letter with another subject got %v", err)
+	}
 	replayed := lifecycle.Go(func() error { return p.Replay(t.ctx, letters[0]) })
 	receive(t, began)
 	if err := p.Replay(t.ctx, letters[0]); !errors.Is(err, lifecycle.ErrDuplicate) {

@@ -25,7 +25,7 @@ func (c *conn) Append(ctx context.Context, stream string, m bus.Message) (bus.Re
 	if r := c.router.Load(); r != nil {
 		r.pace(ctx, len(m.Subject)+int(size))
 	}
-	if size >= s.commits.sizeLimit.Load() {
+	if size >= s.commits.sizeLimit.Load() || !c.config.Current().GroupCommit {
 		return s.appendAlone(ctx, msg)
 	}
 	return s.commits.append(ctx, msg)

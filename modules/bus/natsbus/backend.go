@@ -10,6 +10,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/natsclient"
@@ -18,11 +19,15 @@ import (
 // Backend is a [bus.Backend] on NATS.
 type Backend struct {
 	client *natsclient.Client
-	config Config
+	config *config.Live[Config]
 }
 
 // New returns a backend for [bus.New]. The client is registered before the bus.
-func New(client *natsclient.Client, config Config) *Backend { return &Backend{client, config} }
+func New(client *natsclient.Client, c Config) *Backend { return newLive(client, config.Fixed(c)) }
+
+func newLive(client *natsclient.Client, live *config.Live[Config]) *Backend {
+	return &Backend{client, live}
+}
 
 // Durable reports true. The server needs JetStream only if streams are declared.
 func (*Backend) Durable() bool { return true }
@@ -30,7 +35,7 @@ func (*Backend) Durable() bool { return true }
 // Open declares the streams, for which it waits for the broker and for its cluster.
 func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 	c := &conn{
-		Setup: setup, client: b.client, groupCommit: b.config.GroupCommit, budget: newBudget(),
+		Setup: setup, client: b.client, config: b.config, budget: newBudget(),
 		streams: map[string]*stream{}, intakes: map[*intake]bool{}, consumers: map[*consumer]bool{}, turns: make(chan struct{}, maxDeclaring),
 	}
 	c.roster = newRoster(c)

@@ -42,7 +42,7 @@ func (c *committer) noteSettings(info *jetstream.StreamInfo) {
 	var limit int64
 	conn := c.stream.conn
 	l := conn.client.State().Conn
-	if l != nil && conn.groupCommit && allowsBatches(info) && (info.Config.Replicas > 1 || conn.storedHere(l, info)) {
+	if l != nil && allowsBatches(info) && (info.Config.Replicas > 1 || conn.storedHere(l, info)) {
 		limit = min(maxBatchedSize, l.NATS.MaxPayload()-batchHeaderRoom)
 	}
 	c.sizeLimit.Store(limit)
@@ -99,7 +99,7 @@ func (c *committer) commit(batch []*waiter, began time.Time) {
 	if slices.ContainsFunc(batch, func(w *waiter) bool { return idOf(w.msg) == "" }) {
 		limit = 0 // such a message cannot be sent again, so its answer is worth the longest wait
 	}
-	ctx, cancel := context.WithTimeout(conn.ctx, cmp.Or(limit, conn.Timeout))
+	ctx, cancel := context.WithTimeout(conn.ctx, cmp.Or(limit, conn.Timeout()))
 	defer cancel()
 	ack, sent, err := c.sendBatch(ctx, batch)
 	c.score(len(batch), time.Since(began), err)

@@ -2,7 +2,7 @@ package natsbus
 
 // Config is the section "natsbus".
 type Config struct {
-	GroupCommit bool `help:"store durable publishes that queue behind a sync as one atomic batch"`
+	GroupCommit bool `help:"store durable publishes that queue behind a sync as one atomic batch, where that is known to give the same results"`
 }
 
 // DefaultConfig returns the defaults.

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/natsclient"
@@ -26,15 +27,15 @@ type link = natsclient.Conn
 // conn is one generation of the backend, which outlasts any one connection.
 type conn struct {
 	bus.Setup
-	client      *natsclient.Client
-	groupCommit bool
-	streams     map[string]*stream // fixed once open
-	turns       chan struct{}
-	feedCount   atomic.Int64
-	budget      *budget
-	router      atomic.Pointer[router]
-	roster      *roster
-	lock        *changeLock
+	client    *natsclient.Client
+	config    *config.Live[Config]
+	streams   map[string]*stream // fixed once open
+	turns     chan struct{}
+	feedCount atomic.Int64
+	budget    *budget
+	router    atomic.Pointer[router]
+	roster    *roster
+	lock      *changeLock
 
 	consumersMu sync.Mutex         // guards consumers
 	consumers   map[*consumer]bool // those that are open or opening
@@ -67,7 +68,7 @@ func (c *conn) bounded(ctx context.Context) (context.Context, context.CancelFunc
 	if _, limited := ctx.Deadline(); limited {
 		return ctx, func() {}
 	}
-	return context.WithTimeout(ctx, c.Timeout)
+	return context.WithTimeout(ctx, c.Timeout())
 }
 
 // use calls f, which must not wait, with a connection that is up.

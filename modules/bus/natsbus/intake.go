@@ -79,7 +79,7 @@ func (c *conn) drain(ctx context.Context, nc *nats.Conn, sub *nats.Subscription)
 	if err := sub.Drain(); err != nil {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout())
 	defer cancel()
 	select {
 	case <-drained:

@@ -15,5 +15,5 @@ var Module = fx.Module("natsbus",
 	kernel.Once("natsbus.Module"),
 	kernel.Needs("natsbus", "natsclient.Module"),
 	kernel.Config("natsbus", DefaultConfig()),
-	bus.On(New),
+	bus.On(newLive),
 )

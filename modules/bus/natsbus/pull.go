@@ -95,7 +95,7 @@ func (c *conn) pull(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.F
 		limits: limitsOf(info.Config), held: map[place]*claim{}, pending: info.NumPending, away: info.NumAckPending,
 	}
 	p.window, p.resumed = p.minWindow(), p.startOver
-	if err := c.try(ctx, c.Timeout, p.open); err != nil {
+	if err := c.try(ctx, c.Timeout(), p.open); err != nil {
 		consumer.close(ctx, false)
 		return nil, classify(err)
 	}

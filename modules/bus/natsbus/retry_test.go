@@ -75,7 +75,7 @@ func TestHealthSaysWhenTheBrokersLimitHoldsBackNewMessages(t *testing.T) {
 	}
 }
 
-var workQueue = bus.Stream(bus.StreamConfig{Name: "JOBS", Subjects: []string{"jobs"}, WorkQueue: true})
+var jobs = bus.Stream(bus.StreamConfig{Name: "JOBS", Subjects: []string{"jobs"}, WorkQueue: true})
 
 func TestAllOfAWorkQueueAtItsQuotaCanBecomeDeadLetters(t *testing.T) {
 	t.Parallel()
@@ -83,7 +83,7 @@ func TestAllOfAWorkQueueAtItsQuotaCanBecomeDeadLetters(t *testing.T) {
 		for _, size := range []int{4000, 200_000} {
 			t.Run(fmt.Sprint(name, "/", size), func(t *testing.T) {
 				t.Parallel()
-				p := start(t, broker(t), workQueue)
+				p := start(t, broker(t), jobs)
 				accepted := p.fillQuota("jobs", size)
 				if accepted*int64(size) < 1<<19 {
 					t.Errorf("only %d were accepted", accepted)

@@ -59,7 +59,7 @@ func (s *stream) wanted() jetstream.StreamConfig {
 		Name: s.Name, Subjects: s.Subjects, Storage: jetstream.FileStorage, Replicas: s.conn.client.Replicas(),
 		Discard: jetstream.DiscardNew, MaxBytes: s.MaxBytes, MaxMsgs: s.MaxMessages, MaxAge: s.MaxAge,
 		MaxConsumers: maxConsumers, Duplicates: s.DuplicateWindow,
-		AllowAtomicPublish: s.conn.groupCommit && !s.isOwn() && !s.noAtomicPublish.Load(),
+		AllowAtomicPublish: s.conn.config.Current().GroupCommit && !s.isOwn() && !s.noAtomicPublish.Load(),
 	}
 	if s.fewerConsumers.Load() {
 		config.MaxConsumers = -1

@@ -107,7 +107,7 @@ type member struct {
 
 func (c *conn) joinTopic(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.Feed, error) {
 	m := &member{intake: &intake{conn: c, inbox: inbox}}
-	err := c.try(ctx, c.Timeout, func(ctx context.Context, l *link) error {
+	err := c.try(ctx, c.Timeout(), func(ctx context.Context, l *link) error {
 		m.attach(l)
 		m.router = c.routerOf(l)
 		return m.join(ctx, topicKey{spec.Subject, spec.Group})
@@ -144,7 +144,7 @@ func (m *member) join(ctx context.Context, key topicKey) (err error) {
 
 // Stop takes in what the server has already sent.
 func (m *member) Stop(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, m.conn.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, m.conn.Timeout())
 	defer cancel()
 	m.leave(ctx)
 	m.conn.untrack(m.intake)
