@@ -160,7 +160,7 @@ func TestMistakesAreRefused(t *testing.T) {
 		}
 	}
 	err := fx.New(quiet, membus.Module, bus.Subscription("s", "a", func() int { return 1 })).Err()
-	if err == nil || !strings.Contains(err.Error(), "int is not a func") {
+	if err == nil || !strings.Contains(err.Error(), "must return a bus.Handler") {
 		t.Errorf("a constructor of no handler: %v", err)
 	}
 }

@@ -168,7 +168,7 @@ func (s *stream) put(ctx context.Context, l *link, put func(context.Context, *li
 // reconcile brings the stream as near to its declaration as the other replicas and its
 // messages allow, and shows what difference remains.
 func (s *stream) reconcile(ctx context.Context, view *rosterView) error {
-	others := asJSON(s.otherLimits(view)) + view.steadySince.String()
+	others := fmt.Sprint(asJSON(s.otherLimits(view)), view.steadySince, s.wanted().AllowAtomicPublish) // a reload can change the last
 	if s.External || s.agreedWith == others {
 		return nil // so an operator's change lasts until a replica starts
 	}
