@@ -86,7 +86,7 @@ func (c *child) changed(from state, _ time.Duration) {
 	if c.state.running() {
 		return
 	}
-	if from.stopping() && s.stopping && c.stopErr != nil {
+	if from.stopping() && s.ctx != nil && s.stopping && c.stopErr != nil {
 		s.stopErrs = append(s.stopErrs, c.stopErr)
 	}
 	c.removeIfOver()
