@@ -14,7 +14,7 @@ func TestKeptWorkOutlivesARestartAndKnowsTheLastGeneration(t *testing.T) {
 	for _, asChild := range []bool{false, true} {
 		withController(t, func(w *fixture) {
 			db, calls := &counter{}, make(chan context.Context, 2)
-			var server lifecycle.Service = lifecycle.Worker(func(ctx context.Context) error {
+			server := lifecycle.Worker(func(ctx context.Context) error {
 				kept, release := lifecycle.Keep(ctx)
 				calls <- kept
 				context.AfterFunc(kept, func() {

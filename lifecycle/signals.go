@@ -93,7 +93,7 @@ func (h *signalHandler) stop(sig os.Signal) {
 	if h.first != nil {
 		if sig != h.first || time.Since(h.firstAt) > repeatWindow {
 			number, _ := sig.(syscall.Signal)
-			os.Exit(128 + int(number))
+			os.Exit(128 + int(number)) //nolint:gocritic // the lock no longer matters
 		}
 		return
 	}

@@ -121,17 +121,24 @@ func (c *Controller) beginStop(cause error, drainDelay time.Duration, onStop fun
 	failure := cy.outcome.Failure
 	go func() {
 		if onStop != nil {
-			select {
-			case <-Go(func() error { onStop(failure); return nil }):
-			case <-time.After(onStopWait):
-			}
+			callOnStop(onStop, failure)
 		}
 		c.runStop(cy, drainDelay)
 	}()
 }
 
-// onStopWait bounds the wait for the function given to [WithOnStop].
-const onStopWait = time.Second
+// callOnStop waits at most a second for the function given to [WithOnStop].
+func callOnStop(onStop func(error), failure error) {
+	returned := make(chan struct{})
+	go func() {
+		defer close(returned)
+		onStop(failure)
+	}()
+	select {
+	case <-returned:
+	case <-time.After(time.Second):
+	}
+}
 
 // runStop is the stop, from the drain delay to the last line of the log.
 func (c *Controller) runStop(cy *cycle, drainDelay time.Duration) {

@@ -185,7 +185,7 @@ func (p *Poller) call(ctx context.Context) error {
 	defer cancel()
 	if p.outstanding != nil {
 		select {
-		case <-p.outstanding: // the answer of an earlier run is out of date
+		case <-p.outstanding: //nolint:errcheck // the answer of an earlier run is out of date
 		case <-ctx.Done():
 			return p.timedOut()
 		}
