@@ -35,10 +35,11 @@ func TestHeadIsAnsweredByTheGetRouteAndEndsAStream(t *testing.T) {
 	eachWay(t, func(t *testing.T, start starter) {
 		ended := make(chan struct{})
 		r := start(t, backOptions(&echotest.Echo{OnWatch: func(_ *message, stream echopb.Echo_WatchServer) error {
+			_ = stream.SendHeader(nil)
 			<-stream.Context().Done()
 			close(ended)
 			return nil
-		}}), kernel.Set("gateway.stream-header-wait", "10ms"))
+		}}), patientStreams)
 		r.client.Transport = nil // with keep-alive, so that the client's leaving ends nothing
 		defer r.client.CloseIdleConnections()
 		for path, kind := range map[string]string{"/v1/say/hi": "application/json", "/v1/watch/hi": "application/x-ndjson", "/v1/download/a?count=2000000000": "text/csv"} {

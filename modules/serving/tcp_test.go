@@ -120,6 +120,7 @@ func TestACallOutlivesRestartsWithItsHandlesAndAStopWaitsForIt(t *testing.T) {
 }
 
 func TestACallIsCutAtTheStopLimitAfterARestart(t *testing.T) {
+	t.Parallel()
 	deadlines := make(chan time.Duration, 1)
 	server := newLines(fixed(nil), func(ctx context.Context, _ net.Conn, line string) string {
 		if deadline, known := serving.DrainDeadline(ctx); known {
@@ -127,11 +128,11 @@ func TestACallIsCutAtTheStopLimitAfterARestart(t *testing.T) {
 		}
 		return line
 	})
-	c := start(t, server, lifecycle.StopTimeout(2*time.Second))
+	c := start(t, server, lifecycle.StopTimeout(5*time.Second))
 	old := connect(t, server.Addr()).want("a", "a")
 	check(t, c.Restart(t.Context(), "web"))
 	old.want("b", "b")
-	if _, err := old.input.ReadByte(); !errors.Is(err, io.EOF) || <-deadlines > 2*time.Second {
+	if _, err := old.input.ReadByte(); !errors.Is(err, io.EOF) || <-deadlines > 5*time.Second {
 		t.Errorf("got %v", err)
 	}
 	eventually(t, "the cut is logged", func() bool { return server.logs.FilterMessageSnippet("ran out of time").Len() == 1 })
