@@ -39,6 +39,13 @@ func FallbackCommand(usage, help string, run func(ctx context.Context, store *co
 	return plainCommand("kernel.FallbackCommand", command{usage: usage, help: help, run: run, fallback: true})
 }
 
+// InspectCommand is [Command] for one that only looks at a running instance, such as a health
+// check. That instance keeps its last good values when a file becomes invalid, so the command
+// runs then too: it prints a warning, and gets the values that could still be read.
+func InspectCommand(usage, help string, run func(ctx context.Context, store *config.Store, args []string) error) fx.Option {
+	return plainCommand("kernel.InspectCommand", command{usage: usage, help: help, run: run, inspects: true})
+}
+
 func plainCommand(option string, c command) fx.Option {
 	if c.run == nil {
 		return fx.Error(fmt.Errorf("%s(%q): needs a function", option, c.usage))
@@ -49,6 +56,7 @@ func plainCommand(option string, c command) fx.Option {
 type command struct {
 	usage, help string
 	fallback    bool
+	inspects    bool
 
 	// A [Command] has run, and a [ProgramCommand] may have the other two.
 	run     func(context.Context, *config.Store, []string) error

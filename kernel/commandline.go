@@ -66,6 +66,10 @@ func (p *program) configure(args []string) (*commandLine, error) {
 			known.synopsis(p.name), usage, p.store.reader.Help(p.name))
 	default:
 		err = p.load(line.files, found.Core)
+		if err != nil && line.command != nil && line.command.inspects && !line.printConfig && p.store.salvage() == nil {
+			fmt.Fprintf(os.Stderr, "%s: warning: the configuration is invalid, so some keys may have their defaults: %v\n", p.name, err)
+			err = nil
+		}
 		if err == nil && line.printConfig {
 			line.answer = p.store.initial.YAML()
 		}

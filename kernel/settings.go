@@ -166,6 +166,16 @@ func (c *configuration) load() error {
 	return nil
 }
 
+// salvage is load for an [InspectCommand], after load has failed.
+func (c *configuration) salvage() error {
+	values, err := c.reader.Salvage()
+	if err == nil {
+		c.initial = values
+		c.inForce.Init(values)
+	}
+	return err
+}
+
 func (c *configuration) public() *config.Store { return (*config.Store)(&c.inForce) }
 
 // IsSet reports whether a source gave the key a value at the start of the program.

@@ -1,12 +1,15 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -54,6 +57,26 @@ func startStrictLoad(t *testing.T, c *client) (placed *atomic.Int64, stop func()
 	}
 	t.Cleanup(stop)
 	return placed, stop
+}
+
+func TestAnInvalidFileDoesNotFailTheHealthCheck(t *testing.T) {
+	t.Parallel()
+	p := newProcess(t, "orders", "--config", "orders.yaml")
+	path := filepath.Join(p.dir, "orders.yaml")
+	must(t, os.WriteFile(path, []byte("log.level: info\n"), 0o600))
+	p.start()
+	p.awaitReady()
+	must(t, os.WriteFile(path, []byte("log.level: [info\n"), 0o600))
+	eventually(t, "the file is refused", func() bool { return bytes.Contains(p.output("stderr"), []byte("was refused")) })
+
+	for args, want := range map[string]int{"probe ready": 0, "status": 0, "--check": 2, "--log.level=loud probe ready": 2} {
+		cmd := exec.Command(p.cmd.Path, append(strings.Fields(args), p.args...)...)
+		cmd.Dir, cmd.Env = p.dir, p.cmd.Env
+		out, _ := cmd.CombinedOutput()
+		if code := cmd.ProcessState.ExitCode(); code != want || !bytes.Contains(out, []byte("orders.yaml")) {
+			t.Errorf("%s: exit code %d, want %d and the file's mistake:\n%s", args, code, want, out)
+		}
+	}
 }
 
 func TestAHundredReloadsOfTheServersLimitsFailNoRequest(t *testing.T) {
