@@ -118,13 +118,12 @@ func (m *consumer) answer(ctx context.Context) (*rosterView, error) {
 
 func (m *consumer) findOrCreate(ctx context.Context, l *link, view *rosterView) error {
 	info, err := consumerInfo(ctx, l, m.spec.Stream, m.name)
-	created := false
 	if errors.Is(err, jetstream.ErrConsumerNotFound) {
 		if m.spec.Reopened {
 			m.conn.Warn(m.spec.Name, "its consumer was deleted on the server; it is being recreated, and may replay messages that were handled")
 		}
-		info, err = m.put(ctx, l, createConsumer, jetstream.ConsumerConfig{}, m.needed(view, m.ownTerms()))
-		created = err == nil
+		blank := jetstream.ConsumerConfig{Metadata: map[string]string{metadataFormat: "2"}}
+		info, err = m.put(ctx, l, createConsumer, blank, m.needed(view, m.ownTerms()))
 		if errors.Is(err, jetstream.ErrConsumerExists) { // another replica was first
 			return errBeingCreated
 		}
@@ -133,7 +132,7 @@ func (m *consumer) findOrCreate(ctx context.Context, l *link, view *rosterView) 
 		return err
 	}
 	if m.latest.Swap(info) == nil {
-		m.expiry.begin(info, m.stream.latest.Load(), created)
+		m.expiry.begin(info, m.stream.latest.Load())
 	}
 	return nil
 }

@@ -42,10 +42,9 @@ type expiry struct {
 	last    position
 	stored  position // as it was last read from or written to the server
 	resumed bool     // the stored position has been read, or cannot matter
-	// lastDelivered is the sequence of the last message that the consumer had delivered
-	// when this process opened it.
-	lastDelivered uint64
-	unreported    int64 // expired before they were handled, and not yet reported
+	// opened is the consumer as it was before this process fetched anything.
+	opened     *jetstream.ConsumerInfo
+	unreported int64 // expired before they were handled, and not yet reported
 
 	reported atomic.Int64 // in all, since it was opened
 	// clockSkew is the server's time less this process's.
@@ -53,17 +52,14 @@ type expiry struct {
 }
 
 // begin notes the consumer as it was before this process fetched anything.
-func (e *expiry) begin(info *jetstream.ConsumerInfo, stream *jetstream.StreamInfo, created bool) {
+func (e *expiry) begin(info *jetstream.ConsumerInfo, stream *jetstream.StreamInfo) {
 	e.last = position{
 		Created: info.Created, Sequence: info.Delivered.Stream, Deliveries: info.Delivered.Consumer, Unacknowledged: info.NumAckPending,
 	}
-	e.lastDelivered, e.resumed = info.Delivered.Stream, created
+	e.opened = info
 	e.clockSkew.Store(int64(time.Until(info.TimeStamp)))
-	if stream.Config.MaxAge > 0 && stream.State.FirstSeq > e.lastDelivered && stream.Config.Retention == jetstream.LimitsPolicy {
+	if stream.Config.MaxAge > 0 && stream.State.FirstSeq > info.Delivered.Stream && stream.Config.Retention == jetstream.LimitsPolicy {
 		e.unreported = int64(info.NumAckPending) // they expired while the server was down
-	}
-	if created && stream.State.FirstSeq > 0 { // what had gone before was never its to handle
-		e.last.Sequence = max(e.last.Sequence, stream.State.FirstSeq-1)
 	}
 }
 
@@ -167,7 +163,8 @@ func (m *consumer) resume(ctx context.Context, l *link, maxAge time.Duration) er
 	var stored position
 	if err != nil || json.Unmarshal(msg.Data, &stored) != nil || stored.Created.Sub(e.last.Created).Abs() > time.Second {
 		e.resumed = true
-		return nil // there is none for this consumer, so only the server's record is known
+		m.startCounting(maxAge)
+		return nil
 	}
 	// A message that awaited a retry leaves no trace when it expires. It has, if nothing was
 	// delivered or stored here since, and the stream now begins after all that was delivered.
@@ -176,7 +173,7 @@ func (m *consumer) resume(ctx context.Context, l *link, maxAge time.Duration) er
 		if err != nil {
 			return err
 		}
-		if stream.State.FirstSeq > e.lastDelivered && stream.TimeStamp.Sub(stored.At) > maxAge/2 {
+		if stream.State.FirstSeq > e.opened.Delivered.Stream && stream.TimeStamp.Sub(stored.At) > maxAge/2 {
 			e.unreported += int64(vanished)
 		}
 	}
@@ -184,6 +181,18 @@ func (m *consumer) resume(ctx context.Context, l *link, maxAge time.Duration) er
 	e.stored = stored
 	e.last.Sequence, e.last.Oldest = max(e.last.Sequence, stored.Sequence), stored.Oldest
 	return nil
+}
+
+// startCounting is for a consumer with no stored position. The server's own record then has to
+// do, but in a stream that has other subjects too it would make most of what has gone look
+// lost. So that is counted only if the bus has had reason to store a position, and has not.
+func (m *consumer) startCounting(maxAge time.Duration) {
+	e := &m.expiry
+	isNew := e.opened.TimeStamp.Sub(e.opened.Created) < maxAge
+	isFormat1 := e.opened.Config.Metadata[metadataFormat] == ""
+	if !m.getsWholeStream() && (isNew || isFormat1 || m.stream.isWorkQueue()) {
+		e.last.At, e.last.sampled = e.opened.TimeStamp, true // as if nothing had been waiting
+	}
 }
 
 func (m *consumer) positionSubject() string {

@@ -42,6 +42,9 @@ const (
 	metadataDeclares = "keelson.declares"
 	metadataHolder   = "keelson.holder"
 
+	// metadataFormat is in the metadata of a subscription's consumer, unless format 1 created it.
+	metadataFormat = "keelson.format"
+
 	// These are in a declared stream's metadata.
 	metadataLiftedAges      = "keelson.lifted-max-ages"
 	metadataDuplicateWindow = "keelson.duplicate-window"

@@ -144,6 +144,20 @@ func TestMessagesThatMaxAgeRemovesUnhandledAreCounted(t *testing.T) {
 			t.Errorf("health says %s", problems)
 		}
 	})
+	t.Run("none for a new subscription among subjects that keep expiring", func(t *testing.T) {
+		t.Parallel()
+		p, _, _ := setUp(t)
+		var got <-chan bus.Message
+		for began := time.Now(); time.Since(began) < 2*age; time.Sleep(20 * time.Millisecond) {
+			p.publishNumbers("orders.other", 1)
+			if got == nil && time.Since(began) > age {
+				got = p.collect("w", "orders.a")
+			}
+		}
+		if problems := p.problems(); problems != "" {
+			t.Errorf("health says %s", problems)
+		}
+	})
 	t.Run("while nobody was subscribed", func(t *testing.T) {
 		t.Parallel()
 		p, awaitExpiry, expect := setUp(t)
