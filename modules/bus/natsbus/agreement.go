@@ -76,8 +76,9 @@ type agreement struct {
 	// askUntil keeps a question up after this replica has changed the consumer, so that
 	// those who had it the old way hear of that.
 	askUntil time.Time
-	lockErr  error  // why the last update had to do without the lock, if it had to
-	text     string // as the status shows it
+	reviewed *rosterView // the view that review last used
+	lockErr  error       // why the last update had to do without the lock, if it had to
+	text     string      // as the status shows it
 }
 
 func (m *consumer) ownTerms() terms {
@@ -152,6 +153,7 @@ func (m *consumer) target(view *rosterView) terms {
 // review compares the consumer, as it was last read, with the roster. It only reads memory.
 func (m *consumer) review(view *rosterView) {
 	a, current, others := &m.agreement, m.currentTerms(), m.otherDeclarations(view)
+	a.reviewed = view
 	hasMore := !current.equal(m.ownTerms())
 	question, _ := view.own.find(m.declared.declarationKey)
 	needed := m.needed(view, current)

@@ -53,8 +53,12 @@ type declarationKey struct {
 func declarationOf(spec bus.Spec) declaration {
 	d := declaration{declarationKey: declarationKey{spec.Stream, spec.Name}, Subject: spec.Subject, InOrder: spec.InOrder, AckWait: spec.AckWait}
 	if set, key, inSet := strings.Cut(spec.Name, "/"); inSet {
-		// Only the last token that has the key is replaced, since a key may equal a fixed part of the subject.
-		if at := strings.LastIndex(spec.Subject, key); at >= 0 {
+		// A key may also occur in the fixed part of the subject. A whole token is the likelier one.
+		at := strings.LastIndex("."+spec.Subject+".", "."+key+".")
+		if at < 0 {
+			at = strings.LastIndex(spec.Subject, key)
+		}
+		if at >= 0 {
 			d.Subject = spec.Subject[:at] + "{key}" + spec.Subject[at+len(key):]
 		}
 		d.Name = set + "/*"

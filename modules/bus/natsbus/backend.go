@@ -75,7 +75,8 @@ func (c *conn) declareStreams(ctx context.Context) error {
 			return err
 		}
 	}
-	c.background.Go(c.roster.keep)
+	c.background.Go(c.roster.follow)
+	c.background.Go(c.roster.keepEntry)
 	for _, s := range all {
 		err := c.awaitJetStream(ctx, s, func(ctx context.Context) error {
 			view, err := c.roster.recent(ctx)

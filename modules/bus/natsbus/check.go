@@ -60,7 +60,7 @@ func (m *consumer) isDue(every time.Duration) bool {
 	}
 	m.reportPassedOver()
 	view, before := m.conn.roster.view.Load(), m.agreement.text
-	if m.asks.Load() || view.asksAbout(m.declared.declarationKey) {
+	if view != m.agreement.reviewed && (m.asks.Load() || view.asksAbout(m.declared.declarationKey)) {
 		m.review(view)
 		if m.agreement.text != before || !m.agreement.unclaimedSince.IsZero() && !m.target(view).equal(m.currentTerms()) {
 			return true

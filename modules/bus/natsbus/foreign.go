@@ -31,12 +31,13 @@ func (m *consumer) accepts(msg *nats.Msg, meta *nats.MsgMetadata) bool {
 	if subjects.Overlap(m.spec.Subject, msg.Subject) {
 		return true
 	}
-	var delay time.Duration
-	if n := int(meta.NumDelivered) - immediateHandBacks; n > 0 {
-		delay = lifecycle.Policy{Initial: 5 * time.Millisecond, Max: time.Second}.Delay(n)
-	}
-	verdict := fmt.Appendf(nil, `-NAK {"delay":%d}`, delay)
 	info := m.latest.Load()
+	answer := []byte("-NAK")
+	if n := int(meta.NumDelivered) - immediateHandBacks; n > 0 {
+		// The server sends what is due again before anything new, so the more there are, the longer they wait.
+		longest := max(time.Second, time.Duration(info.NumAckPending)*time.Millisecond)
+		answer = fmt.Appendf(answer, ` {"delay":%d}`, lifecycle.Policy{Initial: 5 * time.Millisecond, Max: longest}.Delay(n))
+	}
 	switch {
 	case matches(filterOf(info.Config), msg.Subject): // another version's
 	case meta.Sequence.Stream > info.Delivered.Stream: // the subject may have been added since info was read
@@ -45,10 +46,10 @@ func (m *consumer) accepts(msg *nats.Msg, meta *nats.MsgMetadata) bool {
 		m.leftover.Store(true)
 		m.checkSoon.Store(true)
 	default: // it was delivered before its subject was dropped, and the server would go on delivering it
-		verdict = nil
+		answer = nil
 		m.passedOver.Add(1)
 	}
-	_ = msg.Respond(verdict) // if this is lost, the message comes again after AckWait
+	_ = msg.Respond(answer) // if this is lost, the message comes again after AckWait
 	return false
 }
 

@@ -17,7 +17,7 @@ const (
 	// lockSharedFor is how long further changes may begin under a lock that this process holds.
 	lockSharedFor = 1500 * time.Millisecond
 	// lockPoll is the longest wait between two tries to take the lock.
-	lockPoll = 50 * time.Millisecond
+	lockPoll = 100 * time.Millisecond
 )
 
 // changeLock lets one replica at a time change streams and consumers. JetStream has no
@@ -87,7 +87,7 @@ func (k *changeLock) join(ctx context.Context) (*lockHold, error) {
 		}
 	}
 	// A process with thousands of changes to make lets the others have a turn.
-	if inUse && !sleep(ctx, 2*lockPoll) {
+	if inUse && !sleep(ctx, lockPoll) {
 		return nil, ctx.Err()
 	}
 	return k.take(ctx)

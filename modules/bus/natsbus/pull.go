@@ -158,6 +158,10 @@ func (p *puller) receive(msg *nats.Msg) {
 	p.wanted = max(p.wanted-1, 0)
 	p.pending, p.pendingKnownAt = meta.NumPending, now
 	p.lastSize, p.lastArrival = size, now
+	// Handing back takes no time, so this process would fetch all that waits for a slower version.
+	if !own && c.attempt > immediateHandBacks {
+		p.window = p.minWindow()
+	}
 	// After an outage, the server may send again what is still held here.
 	if own && p.held[c.place] == nil && !p.closed {
 		p.held[c.place] = c

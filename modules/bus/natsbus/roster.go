@@ -230,23 +230,28 @@ func forbidden(err error) bool {
 	return is
 }
 
-// keep renews this replica's entry and follows the others, until the bus stops.
-func (r *roster) keep() {
-	ctx := r.conn.ctx
-	var renewFrom time.Time
+// follow keeps the view, and this replica's announcement, current until the bus stops.
+func (r *roster) follow() {
 	for {
 		select {
 		case <-time.After(rosterEvery):
 		case <-r.wake:
-		case <-ctx.Done():
+		case <-r.conn.ctx.Done():
 			return
 		}
-		if time.Now().After(renewFrom) && forbidden(r.renew(ctx)) {
-			renewFrom = time.Now().Add(forbiddenRetry)
-		}
-		limited, cancel := context.WithTimeout(ctx, entryLasts/2)
-		_, _ = r.readSince(limited, time.Now()) // the view has the error, and the next round tries again
+		ctx, cancel := context.WithTimeout(r.conn.ctx, entryLasts)
+		_, _ = r.readSince(ctx, time.Now()) // the view has the error, and the next round tries again
 		cancel()
+	}
+}
+
+// keepEntry renews this replica's entry until the bus stops. It is apart from follow, so that a
+// slow read cannot make the entry expire.
+func (r *roster) keepEntry() {
+	for sleep(r.conn.ctx, rosterEvery) {
+		if err := r.renew(r.conn.ctx); forbidden(err) {
+			sleep(r.conn.ctx, forbiddenRetry)
+		}
 	}
 }
 

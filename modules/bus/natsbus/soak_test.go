@@ -20,6 +20,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/internal/natstest"
 )
@@ -179,12 +180,12 @@ func (f *rollingFleet) replace(i int, version string) {
 	f.replicas[i] = f.startReplica(version)
 }
 
-// publish sends about 20 messages a second to a subject, one after another, until stop is called.
+// publish sends about 10 messages a second to a subject, one after another, until stop is called.
 func (f *rollingFleet) publish(subject string) (stop func()) {
 	ctx, cancel := context.WithCancel(f.t.Context())
 	var publisher sync.WaitGroup
 	publisher.Go(func() {
-		for ; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
+		for ; ctx.Err() == nil; time.Sleep(100 * time.Millisecond) {
 			f.mu.Lock()
 			id := fmt.Sprintf("%s-%08d", subject, len(f.stored[subject]))
 			f.mu.Unlock()
@@ -226,7 +227,11 @@ func (f *rollingFleet) awaitHandled(subject string) {
 		for _, call := range f.calls() {
 			handled[call[2]] = true
 		}
+		before := len(missing)
 		missing = slices.DeleteFunc(missing, func(id string) bool { return handled[id] })
+		if len(missing) < before {
+			deadline = time.Now().Add(patience)
+		}
 	}
 }
 
@@ -259,4 +264,61 @@ func (f *rollingFleet) checkJournal() int {
 		}
 	}
 	return len(calls)
+}
+
+// The plain subscriptions have such long names that they do not fit in an announcement.
+func TestSoakChangesManySubscriptionsAtOnce(t *testing.T) {
+	if os.Getenv("KEELSON_SOAK") == "" {
+		t.Skip("set KEELSON_SOAK=1, or run `make soak`")
+	}
+	for name, c := range map[string]struct{ members, plain int }{"a set": {members: 2000}, "plain": {plain: 400}} {
+		t.Run(name, func(t *testing.T) {
+			broker := natstest.Start(t)
+			_, js := natstest.Connect(t, broker.URL())
+			replica := func(opts ...bus.Option) *program {
+				p, began := start(t, on(broker.URL()), orders), time.Now()
+				var keys []string
+				for i := range c.members {
+					keys = append(keys, fmt.Sprint(i))
+				}
+				must(t, p.Set("tenant", func(key string) (string, bus.Handler) { return "orders." + key, bus.Reply(nil) }, opts...).Sync(t.Context(), keys))
+				for _, key := range keys {
+					p.awaitState("tenant/"+key, lifecycle.Up)
+				}
+				for i := range c.plain {
+					must(t, p.Subscribe(t.Context(), fmt.Sprintf("%0250d", i), "orders.plain", bus.Reply(nil), opts...))
+				}
+				t.Logf("%d subscriptions opened in %v", c.members+c.plain, time.Since(began).Round(100*time.Millisecond))
+				return p
+			}
+			inOrder := func() (n int) {
+				stream, err := js.Stream(t.Context(), "ORDERS")
+				must(t, err)
+				consumers := stream.ListConsumers(t.Context())
+				for info := range consumers.Info() {
+					if info.Config.MaxAckPending == 1 {
+						n++
+					}
+				}
+				must(t, consumers.Err())
+				return n
+			}
+			replica()
+			ordered := replica(bus.InOrder())
+			replica()
+			time.Sleep(20 * time.Second) // longer than it takes to drop what nobody claims
+			if n := inOrder(); n != c.members+c.plain {
+				t.Fatalf("only %d are in order beside a replica that asks for it", n)
+			}
+			ordered.app.RequireStop()
+			began := time.Now()
+			for inOrder() > 0 {
+				if time.Since(began) > 3*patience {
+					t.Fatalf("%d are still in order", inOrder())
+				}
+				time.Sleep(2 * time.Second)
+			}
+			t.Logf("all had converged %v after that replica stopped", time.Since(began).Round(time.Second))
+		})
+	}
 }

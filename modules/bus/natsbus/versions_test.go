@@ -272,6 +272,23 @@ func TestAWorkQueueIsMendedAfterSomeoneElseChangedItsConsumer(t *testing.T) {
 	expectNumbers(t, p.collect("w", "orders.wanted"), "orders.wanted", 2)
 }
 
+func TestAChangeWaitsForTheLockOfAReplicaThatDied(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	_, js := natstest.Connect(t, broker.URL())
+	p := start(t, on(broker.URL()), orders)
+	p.collect("w", "orders.a")
+	must(t, p.Unsubscribe(t.Context(), "w"))
+	began := time.Now()
+	_, err := js.CreateConsumer(t.Context(), "KEELSON_TRIES", jetstream.ConsumerConfig{Durable: "lock", InactiveThreshold: time.Second})
+	must(t, err)
+	got := p.collect("w", "orders.*")
+	if waited := time.Since(began); waited < time.Second {
+		t.Errorf("the consumer was changed after %v, while the lock was held", waited)
+	}
+	p.roundTrip("orders.b", "after", got)
+}
+
 func TestALoneReplicaAppliesItsOptionsAsItOpens(t *testing.T) {
 	t.Parallel()
 	broker := natstest.Start(t)
