@@ -130,7 +130,8 @@ func TestTailPrintsTheDirectoryAndLinksNoServer(t *testing.T) {
 	expect := func(want ...string) {
 		t.Helper()
 		for _, line := range want {
-			if lines.Scan(); lines.Text() != line {
+			lines.Scan()
+			if lines.Text() != line {
 				t.Fatalf("it printed %q, want %q", lines.Text(), line)
 			}
 		}

@@ -14,8 +14,8 @@ import (
 	"github.com/keelson/keelson/modules/natsclient"
 )
 
-// patience bounds each question to the broker.
-const patience = 5 * time.Second
+// requestTimeout bounds each request to the broker.
+const requestTimeout = 5 * time.Second
 
 // journal reads back the streams that the bus writes.
 type journal struct{ client *natsclient.Client }
@@ -42,7 +42,7 @@ func (j *journal) last(ctx context.Context, stream, subject string) (*entry, err
 // get asks the stream's leader, so it sees whatever any replica of the program has been
 // told is stored. The getters of nats.go may ask a follower that lags.
 func (j *journal) get(ctx context.Context, stream, position, subject string) (*entry, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	e, err := j.read(ctx, stream, position, subject)
 	if e != nil || err != nil {
@@ -120,7 +120,7 @@ func readCursor(ctx context.Context, cursor jetstream.Consumer, current func() e
 	const prefetch = 64
 	info := cursor.CachedInfo()
 	batch := min(cmp.Or(info.Config.MaxRequestBatch, prefetch), prefetch)
-	messages, err := cursor.Messages(jetstream.PullMaxMessages(batch), jetstream.PullHeartbeat(patience/2))
+	messages, err := cursor.Messages(jetstream.PullMaxMessages(batch), jetstream.PullHeartbeat(requestTimeout/2))
 	if err != nil {
 		return brokerError(info.Stream, err)
 	}
@@ -152,7 +152,7 @@ func readCursor(ctx context.Context, cursor jetstream.Consumer, current func() e
 // silence only means that a pull was lost, as the first can be while a cluster is still
 // learning where a new consumer is.
 func hasSentOnly(ctx context.Context, cursor jetstream.Consumer, given uint64) bool {
-	ctx, cancel := context.WithTimeout(ctx, patience/2)
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout/2)
 	defer cancel()
 	info, err := cursor.Info(ctx)
 	return err == nil && info.Delivered.Consumer == given
@@ -162,7 +162,7 @@ func hasSentOnly(ctx context.Context, cursor jetstream.Consumer, given uint64) b
 // assign that to a member that has just died, which shows as silence.
 func openCursor(ctx context.Context, js jetstream.JetStream, stream, subject string, start jetstream.DeliverPolicy) (jetstream.Consumer, error) {
 	for {
-		attempt, cancel := context.WithTimeout(ctx, patience/2)
+		attempt, cancel := context.WithTimeout(ctx, requestTimeout/2)
 		consumer, err := js.CreateConsumer(attempt, stream, jetstream.ConsumerConfig{
 			FilterSubject: subject, DeliverPolicy: start, AckPolicy: jetstream.AckNonePolicy,
 			MemoryStorage: true, Replicas: 1, InactiveThreshold: 30 * time.Second,

@@ -122,7 +122,8 @@ func TestTheSameIDIsOneOrderHoweverMuchLater(t *testing.T) {
 	for i := range items {
 		racers.Go(func() {
 			o, err := r.grpc.PlaceOrder(t.Context(), &orderspb.PlaceOrderRequest{Tenant: "acme", Id: "1", Item: fmt.Sprint("item", i)})
-			if items[i] = o.GetItem(); err != nil {
+			items[i] = o.GetItem()
+			if err != nil {
 				t.Error(err)
 			}
 		})

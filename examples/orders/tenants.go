@@ -142,7 +142,7 @@ func (t *tenants) removal(ctx context.Context, tenant string) <-chan struct{} {
 // change stores that a tenant is added or removed, and returns once this replica has
 // attached or detached its subscription.
 func (t *tenants) change(ctx context.Context, tenant, what string) error {
-	ctx, cancel := context.WithTimeout(ctx, 2*patience)
+	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout)
 	defer cancel()
 	receipt, err := t.bus.PublishMessage(ctx, bus.Message{Subject: tenantSubject(tenant), Data: []byte(what)})
 	if err != nil {

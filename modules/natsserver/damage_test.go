@@ -296,7 +296,8 @@ func TestAnUpdateOfSettingsThatAKillInterruptedIsFinished(t *testing.T) {
 	must(t, r.Stop(t.Context()))
 	must(t, os.Rename(s.path("meta.sum"), s.path("meta.sum.tmp")))
 	must(t, os.WriteFile(s.path("meta.sum"), earlier, 0o600))
-	if r = start(t, s.config()); r.loss() != "" || r.state(t).Msgs != stored {
+	r = start(t, s.config())
+	if r.loss() != "" || r.state(t).Msgs != stored {
 		t.Errorf("%d messages, and the check says %q", r.state(t).Msgs, r.loss())
 	}
 }

@@ -61,7 +61,8 @@ func TestEndingTheFlushersLosesNoAcknowledgement(t *testing.T) {
 	_, js = natstest.Connect(t, "", nats.InProcessServer(s))
 	for i := range fetched {
 		consumer, err := js.Consumer(ctx, "S", fmt.Sprint(i))
-		if must(err); consumer.CachedInfo().AckFloor.Stream != 1 {
+		must(err)
+		if consumer.CachedInfo().AckFloor.Stream != 1 {
 			t.Errorf("consumer %d forgot its acknowledgement", i)
 		}
 	}

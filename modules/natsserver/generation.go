@@ -38,13 +38,15 @@ func (s *Server) run(ctx context.Context, ready func()) error {
 	}
 	g := &generation{options: opts}
 	if opts.JetStream {
-		if g.store, err = store.Open(opts.StoreDir, versionIsTested()); err != nil {
+		g.store, err = store.Open(opts.StoreDir, versionIsTested())
+		if err != nil {
 			return err
 		}
 		defer g.store.Close()
 		g.freeDisk, _ = freeDisk(opts.StoreDir)
 	}
-	if g.nats, err = server.NewServer(opts); err != nil {
+	g.nats, err = server.NewServer(opts)
+	if err != nil {
 		return err
 	}
 	g.log = newLogger(s.log, g.store, opts.Cluster.Port != 0)

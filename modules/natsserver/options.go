@@ -29,7 +29,8 @@ func (c Config) readOptions() (*server.Options, error) {
 	o := &server.Options{}
 	if c.ServerConfig != "" {
 		var err error
-		if o, err = server.ProcessConfigFile(c.ServerConfig); err != nil {
+		o, err = server.ProcessConfigFile(c.ServerConfig)
+		if err != nil {
 			return nil, fmt.Errorf("nats.server-config: %s", urlCredentials.ReplaceAllString(strings.TrimSpace(err.Error()), "$1****@"))
 		}
 	}

@@ -212,7 +212,8 @@ func TestASlowChainMakesTheClientDropNothing(t *testing.T) {
 	r.watch(kvsource.Config{Bucket: "b"})
 	r.expect("connected")
 	for i := range keys {
-		if r.expect(fmt.Sprint(i, "=")); i%64 == 0 {
+		r.expect(fmt.Sprint(i, "="))
+		if i%64 == 0 {
 			time.Sleep(10 * time.Millisecond) // lets the broker fill whatever it was asked to
 		}
 	}

@@ -51,7 +51,8 @@ func (s *Source) watch(ctx context.Context, conn *natsclient.Conn, feed *chain.F
 	// The filter leaves the bucket's name open, because a mirror has its origin's subjects.
 	known := &keys{stream: stream, filter: "$KV.*." + s.config.Keys, all: s.config.Keys == ">", seen: map[string]bool{}}
 	expiry := cmp.Or(stream.CachedInfo().Config.ConsumerLimits.InactiveThreshold, time.Minute)
-	if known.awaited, err = known.list(ctx); err != nil {
+	known.awaited, err = known.list(ctx)
+	if err != nil {
 		return err
 	}
 	consumer, err := stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
@@ -68,12 +69,12 @@ func (s *Source) watch(ctx context.Context, conn *natsclient.Conn, feed *chain.F
 	w := &watch{consumer: consumer, keys: known, feed: feed}
 	err = w.follow(ctx, max(prefetchBytes, 2*int(conn.NATS.MaxPayload())))
 
-	// A consumer that is left behind expires. That of a lost watch is, since to wait for
-	// a broker that may be gone would delay the news.
+	// The consumer of a watch that failed is left to expire, because waiting for a broker
+	// that may be gone would delay the report of the failure.
 	if err == nil || errors.Is(err, context.Canceled) && !errors.Is(context.Cause(ctx), natsclient.ErrDisconnected) {
-		tidy, cancel := context.WithTimeout(lifecycle.StopContext(ctx), checkEvery)
+		cleanUp, cancel := context.WithTimeout(lifecycle.StopContext(ctx), checkEvery)
 		defer cancel()
-		_ = stream.DeleteConsumer(tidy, consumer.CachedInfo().Name)
+		_ = stream.DeleteConsumer(cleanUp, consumer.CachedInfo().Name)
 	}
 	return err
 }

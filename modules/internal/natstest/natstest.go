@@ -19,8 +19,8 @@ import (
 
 const (
 	host = "127.0.0.1"
-	// patience bounds each wait. It is generous, for busy machines.
-	patience = 60 * time.Second
+	// waitTimeout bounds each wait. It is generous, for busy machines.
+	waitTimeout = 60 * time.Second
 )
 
 // Option edits a server's options before each start.
@@ -73,7 +73,8 @@ func (s *Server) Start() {
 		s.t.Fatal(err)
 	}
 	s.NATS = ns
-	if ns.Start(); !ns.ReadyForConnections(patience) {
+	ns.Start()
+	if !ns.ReadyForConnections(waitTimeout) {
 		s.t.Fatalf("the server at %s did not start", s.URL())
 	}
 }
@@ -153,7 +154,8 @@ func (c Cluster) WaitReady() {
 			if s.NATS == nil {
 				continue
 			}
-			if running++; s.NATS.Healthz(nil).Error != "" {
+			running++
+			if s.NATS.Healthz(nil).Error != "" {
 				return false
 			}
 			peers = max(peers, len(s.NATS.JetStreamClusterPeers())) // only the leader lists any
@@ -165,7 +167,7 @@ func (c Cluster) WaitReady() {
 // Eventually polls until done, for what gives no event to wait on.
 func Eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	for !done() {
 		select {

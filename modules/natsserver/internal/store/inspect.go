@@ -89,7 +89,8 @@ func (in *inspection) run(known bool, allowance *int64) error {
 	case in.old != nil && !in.old.Created.Equal(m.Created), in.old == nil && known && !in.before.Exact:
 		in.old = &stream{streamName: name} // it was created after the inventory was taken
 	}
-	if in.now.Blocks, err = s.listBlocks(name); err != nil {
+	in.now.Blocks, err = s.listBlocks(name)
+	if err != nil {
 		return err
 	}
 	if m.encrypted {
@@ -159,7 +160,8 @@ func (in *inspection) readBlocks(allowance *int64) error {
 
 func (in *inspection) readAllBlocksAgain() (err error) {
 	in.loss, in.repairs = loss{}, nil
-	if in.now.Blocks, err = in.store.listBlocks(in.now.streamName); err != nil {
+	in.now.Blocks, err = in.store.listBlocks(in.now.streamName)
+	if err != nil {
 		return err
 	}
 	unlimited := int64(1 << 62)

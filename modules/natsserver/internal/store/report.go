@@ -37,7 +37,7 @@ func (l *loss) addRange(first, last uint64) {
 	if first == 0 || first > last {
 		return
 	}
-	all := append(l.ranges, sequences{first, last})
+	all := slices.Concat(l.ranges, []sequences{{first, last}})
 	slices.SortFunc(all, func(a, b sequences) int { return cmp.Compare(a.first, b.first) })
 	l.ranges = all[:1]
 	for _, next := range all[1:] {
