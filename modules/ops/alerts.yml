@@ -55,3 +55,37 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.server }} on {{ $labels.instance }} has been shedding load for 5 minutes; /status says why"
+
+      - alert: KeelsonReloadRefused
+        expr: keelson_config_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs on its last good configuration; its /status says why the new one was refused"
+
+      - alert: KeelsonSingletonHasNoLeader
+        expr: max by (job, singleton) (keelson_fleet_singleton_has_leader) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No replica of {{ $labels.job }} runs the singleton {{ $labels.singleton }}"
+
+      - alert: KeelsonKeysHaveNoOwner
+        expr: min by (job, set) (keelson_fleet_spread_unowned_shards) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Some keys of {{ $labels.set }} run on no replica of {{ $labels.job }}"
+
+      - alert: KeelsonJobMissed
+        expr: max by (job, cron_job) (increase(keelson_cron_missed_total[1h])) > 0 or max by (job, cron_job) (time() - (keelson_cron_next_run_timestamp_seconds > 0)) > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "The scheduled job {{ $labels.cron_job }} of {{ $labels.job }} has missed a slot"
+
+      - alert: KeelsonJobFailing
+        expr: max by (job, cron_job) (keelson_cron_failing) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The scheduled job {{ $labels.cron_job }} of {{ $labels.job }} keeps failing"

@@ -40,3 +40,35 @@ tests:
           - {labels: '{alertname="KeelsonPanic"}', value: 1}
           - {labels: '{alertname="KeelsonAbandonedStop"}', value: 1}
           - {labels: '{alertname="KeelsonShedding"}', value: 1}
+
+  - name: a failover, a mended file and jobs on time raise nothing
+    interval: 1m
+    input_series:
+      - {series: 'keelson_config_refused{instance="a"}', values: 0x5 1 1 0x13}
+      - {series: 'keelson_fleet_singleton_has_leader{job="shop",instance="a",singleton="poller"}', values: 1x18 0 1}
+      - {series: 'keelson_fleet_singleton_has_leader{job="shop",instance="cut-off",singleton="poller"}', values: 0x20}
+      - {series: 'keelson_fleet_spread_unowned_shards{job="shop",instance="a",set="tenants"}', values: 0x18 80 0}
+      - {series: 'keelson_cron_missed_total{job="shop",instance="a",cron_job="report"}', values: 3x20}
+      - {series: 'keelson_cron_next_run_timestamp_seconds{job="shop",instance="a",cron_job="report"}', values: 60+60x20}
+      - {series: 'keelson_cron_failing{job="shop",instance="a",cron_job="report"}', values: 0x15 1x5}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 20m, exp_samples: []}
+
+  - name: a refused reload, and work that no replica does
+    interval: 1m
+    input_series:
+      - {series: 'keelson_config_refused{instance="a"}', values: 1x20}
+      - {series: 'keelson_fleet_singleton_has_leader{job="shop",instance="a",singleton="poller"}', values: 0x20}
+      - {series: 'keelson_fleet_spread_unowned_shards{job="shop",instance="a",set="tenants"}', values: 80x20}
+      - {series: 'keelson_cron_missed_total{job="shop",instance="a",cron_job="report"}', values: 0x10 2x10}
+      - {series: 'keelson_cron_next_run_timestamp_seconds{job="shop",instance="a",cron_job="overdue"}', values: 60x20}
+      - {series: 'keelson_cron_failing{job="shop",instance="a",cron_job="report"}', values: 1x20}
+    promql_expr_test:
+      - expr: 'count by (alertname) (ALERTS{alertstate="firing"})'
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KeelsonReloadRefused"}', value: 1}
+          - {labels: '{alertname="KeelsonSingletonHasNoLeader"}', value: 1}
+          - {labels: '{alertname="KeelsonKeysHaveNoOwner"}', value: 1}
+          - {labels: '{alertname="KeelsonJobMissed"}', value: 2}
+          - {labels: '{alertname="KeelsonJobFailing"}', value: 1}
