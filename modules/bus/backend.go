@@ -57,13 +57,19 @@ type Store interface {
 	Conn
 	// Append returns once m is stored in the stream.
 	Append(ctx context.Context, stream string, m Message) (Receipt, error)
-	// DeadLetters lists a subscription's dead letters, oldest first, or those of all
-	// the stream's subscriptions if the name is empty.
-	DeadLetters(ctx context.Context, stream, subscription string) iter.Seq2[DeadLetter, error]
+	// DeadLetters lists a subscription's dead letters from a number on, oldest first. With an
+	// empty name it lists those of all subscriptions to the declared streams.
+	DeadLetters(ctx context.Context, subscription string, from uint64) iter.Seq2[DeadLetter, error]
+	// CountDeadLetters counts them by subscription. It is called every few seconds, and may
+	// be that far behind the work of other processes. The map becomes the caller's.
+	CountDeadLetters(ctx context.Context) (map[string]int64, error)
 	// DeadLetter reads one by its number.
 	DeadLetter(ctx context.Context, number uint64) (letter DeadLetter, found bool, err error)
 	// DropDeadLetter deletes one.
 	DropDeadLetter(ctx context.Context, number uint64) error
+	// SetPaused stops or resumes a subscription's deliveries to every process, and reports
+	// whether the stream has that subscription.
+	SetPaused(ctx context.Context, stream, subscription string, paused bool) (found bool, err error)
 	// Forget deletes a subscription's position, if it has one.
 	Forget(ctx context.Context, stream, subscription string) error
 }
@@ -91,6 +97,8 @@ type Feed interface {
 	// Lag is the number of a durable subscription's messages that are yet to be
 	// handled, as last known. It only reads memory.
 	Lag() int64
+	// Paused reports whether the broker has paused it, as last known. It only reads memory.
+	Paused() bool
 	// Stop returns when nothing more will be put in the inbox, and every [Claim] that
 	// has not begun is handed back. Handlers may still be running.
 	Stop(ctx context.Context)

@@ -34,6 +34,7 @@ type Bus struct {
 	conn     lifecycle.Handle[Conn]
 	spares   sync.Pool // of *batch, for the inboxes
 	warnings warnings
+	letters  letterCounts
 	suspect  chan struct{} // is held by the one suspect that may run; see suspect.go
 
 	stuckHandlers atomic.Int64 // subscriptions that are degraded by a handler that runs too long
@@ -102,6 +103,11 @@ func (b *Bus) Register(c *lifecycle.Controller, opts ...lifecycle.Option) error 
 // join does all that Register does, except add the service "bus".
 func (b *Bus) join(c *lifecycle.Controller) error {
 	b.controller = c
+	if len(b.streams) > 0 {
+		if err := errors.Join(b.addLetterCheck(c.Probes()), b.addControls(c.Probes())); err != nil {
+			return err
+		}
+	}
 	return errors.Join(
 		c.Register(subscriptionsService, lifecycle.Func(b.supervise), lifecycle.InPhase(lifecycle.Workers), lifecycle.PartOf(service)),
 		c.Probes().Section("subscriptions", func() any { return b.Status() }),
@@ -128,10 +134,16 @@ func (b *Bus) Run(ctx context.Context, ready func()) error {
 	if err != nil {
 		return err
 	}
+	var counting sync.WaitGroup
+	if store, ok := conn.(Store); ok && len(b.streams) > 0 {
+		b.recountLetters(ctx, store)
+		counting.Go(func() { b.keepLetterCounts(ctx, store) })
+	}
 	b.expectSubscriptions(ctx)
 	b.conn.Publish(ctx, conn)
 	ready()
 	<-ctx.Done()
+	counting.Wait()
 	stop := lifecycle.StopContext(ctx)
 	return errors.Join(b.conn.Withdraw(stop), conn.Close(stop))
 }

@@ -22,9 +22,12 @@ type DeadLetter struct {
 }
 
 // DeadLetters lists the dead letters of a subscription, attached or not, oldest first.
-// With an empty name it lists those of every subscription, stream by stream. An error
-// ends the list.
+// With an empty name it lists those of every subscription. An error ends the list.
 func (b *Bus) DeadLetters(ctx context.Context, subscription string) iter.Seq2[DeadLetter, error] {
+	return b.deadLettersFrom(ctx, subscription, 1)
+}
+
+func (b *Bus) deadLettersFrom(ctx context.Context, subscription string, from uint64) iter.Seq2[DeadLetter, error] {
 	return func(yield func(DeadLetter, error) bool) {
 		// The caller's loop may be slow, so it must not hold a lease, which would delay the bus's stop.
 		var store Store
@@ -32,16 +35,17 @@ func (b *Bus) DeadLetters(ctx context.Context, subscription string) iter.Seq2[De
 			yield(DeadLetter{}, fmt.Errorf("bus: listing dead letters: %w", err))
 			return
 		}
-		for _, stream := range b.streams {
-			for letter, err := range store.DeadLetters(ctx, stream.Name, subscription) {
-				if err != nil {
-					yield(DeadLetter{}, fmt.Errorf("bus: listing dead letters: %w", err))
-					return
-				}
-				letter.hideReserved()
-				if !yield(letter, nil) {
-					return
-				}
+		if len(b.streams) == 0 {
+			return
+		}
+		for letter, err := range store.DeadLetters(ctx, subscription, from) {
+			if err != nil {
+				yield(DeadLetter{}, fmt.Errorf("bus: listing dead letters: %w", err))
+				return
+			}
+			letter.hideReserved()
+			if !yield(letter, nil) {
+				return
 			}
 		}
 	}
@@ -62,7 +66,7 @@ func (b *Bus) Replay(ctx context.Context, letter DeadLetter) error {
 		return failure(fmt.Errorf("it is being replayed already: %w", lifecycle.ErrDuplicate))
 	}
 	defer b.replaying.Delete(letter.Number)
-	if err := b.checkStored(ctx, letter); err != nil {
+	if _, err := b.stillStored(ctx, letter); err != nil {
 		return failure(err)
 	}
 	if err := b.handleAgain(ctx, letter); err != nil {
@@ -73,16 +77,30 @@ func (b *Bus) Replay(ctx context.Context, letter DeadLetter) error {
 
 var errLetterGone = fmt.Errorf("it was replayed or dropped already: %w", lifecycle.ErrNotFound)
 
-// checkStored fails with errLetterGone unless the broker still has this very letter. Numbers
-// begin again if the stream of dead letters is deleted, so it compares the time too.
-func (b *Bus) checkStored(ctx context.Context, letter DeadLetter) error {
-	return b.withStore(ctx, func(s Store) error {
-		stored, found, err := s.DeadLetter(ctx, letter.Number)
-		if err == nil && (!found || !letter.Time.IsZero() && !letter.Time.Equal(stored.Time)) {
+// storedLetter reads the letter with this number, or fails with errLetterGone.
+func (b *Bus) storedLetter(ctx context.Context, number uint64) (letter DeadLetter, err error) {
+	err = b.withStore(ctx, func(s Store) (err error) {
+		found := false
+		if len(b.streams) > 0 {
+			letter, found, err = s.DeadLetter(ctx, number)
+		}
+		if err == nil && !found {
 			return errLetterGone
 		}
 		return err
 	})
+	letter.hideReserved()
+	return letter, err
+}
+
+// stillStored is storedLetter for a letter that was read earlier. Numbers begin again if the
+// stream of dead letters is deleted, so it compares the time too.
+func (b *Bus) stillStored(ctx context.Context, letter DeadLetter) (DeadLetter, error) {
+	stored, err := b.storedLetter(ctx, letter.Number)
+	if err == nil && !letter.Time.IsZero() && !letter.Time.Equal(stored.Time) {
+		return stored, errLetterGone
+	}
+	return stored, err
 }
 
 func (b *Bus) handleAgain(ctx context.Context, letter DeadLetter) error {
@@ -118,11 +136,19 @@ func (b *Bus) handleAgain(ctx context.Context, letter DeadLetter) error {
 	}
 }
 
-// DropDeadLetter deletes a dead letter without handling it.
+// DropDeadLetter deletes a dead letter without handling it. One that is gone already is no error.
 func (b *Bus) DropDeadLetter(ctx context.Context, letter DeadLetter) error {
-	if err := b.withStore(ctx, func(s Store) error { return s.DropDeadLetter(ctx, letter.Number) }); err != nil {
+	stored, err := b.stillStored(ctx, letter)
+	if errors.Is(err, errLetterGone) {
+		return nil
+	}
+	if err == nil {
+		err = b.withStore(ctx, func(s Store) error { return s.DropDeadLetter(ctx, letter.Number) })
+	}
+	if err != nil {
 		return fmt.Errorf("bus: deleting dead letter %d: %w", letter.Number, err)
 	}
+	b.countLetter(stored.Subscription, -1)
 	return nil
 }
 

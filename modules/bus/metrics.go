@@ -12,6 +12,7 @@ import (
 type collector struct {
 	bus                                     *Bus
 	outcomes                                [outcomes]*prometheus.Desc
+	deadLetters, stuck, paused              *prometheus.Desc
 	lag, lastError                          *prometheus.Desc
 	subscriptions, published, publishFailed *prometheus.Desc
 }
@@ -31,6 +32,9 @@ func newCollector(b *Bus) *collector {
 			expiredUnhandled: desc("expired_total", "Durable messages that MaxAge removed before they were handled.", label),
 		},
 		lag:           desc("lag_messages", "Messages that wait for the handler, or for a retry.", label),
+		deadLetters:   desc("dead_letters", "Dead letters that are stored now, by any process.", label),
+		stuck:         desc("stuck_subscriptions", "Subscriptions with a handler that has run for longer than AckWait.", label),
+		paused:        desc("paused_subscriptions", "Subscriptions that are paused.", label),
 		lastError:     desc("last_error_timestamp_seconds", "When the subscription last had an error, or 0.", label),
 		subscriptions: desc("subscriptions", "Subscriptions that are attached."),
 		published:     desc("published_total", "Publishes, requests and replies that succeeded."),
@@ -39,33 +43,66 @@ func newCollector(b *Bus) *collector {
 }
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
-	for _, d := range append(c.outcomes[:], c.lag, c.lastError, c.subscriptions, c.published, c.publishFailed) {
+	for _, d := range append(c.outcomes[:], c.lag, c.deadLetters, c.stuck, c.paused, c.lastError, c.subscriptions, c.published, c.publishFailed) {
 		out <- d
 	}
 }
 
+// detachedLabel stands for the subscriptions that have dead letters and are not attached.
+const detachedLabel = "*detached"
+
+// gauges is the present state of a subscription, or the sum of several.
+type gauges struct{ lag, deadLetters, stuck, paused int64 }
+
+func (g gauges) plus(s *subscription, deadLetters int64) gauges {
+	lag, _ := s.progress()
+	g.lag += lag
+	g.deadLetters += deadLetters
+	if s.stuckHandler() != nil {
+		g.stuck++
+	}
+	if s.paused() {
+		g.paused++
+	}
+	return g
+}
+
 func (c *collector) Collect(out chan<- prometheus.Metric) {
-	series := func(label string, n *counters, lag int64) {
+	gauge := func(d *prometheus.Desc, value float64, label string) {
+		out <- prometheus.MustNewConstMetric(d, prometheus.GaugeValue, value, label)
+	}
+	series := func(label string, n *counters, now gauges) {
 		for what, d := range c.outcomes {
 			out <- prometheus.MustNewConstMetric(d, prometheus.CounterValue, float64(n.n[what].Load()), label)
 		}
-		out <- prometheus.MustNewConstMetric(c.lag, prometheus.GaugeValue, float64(lag), label)
-		out <- prometheus.MustNewConstMetric(c.lastError, prometheus.GaugeValue, time.Duration(n.lastError.Load()).Seconds(), label)
+		gauge(c.lag, float64(now.lag), label)
+		gauge(c.deadLetters, float64(now.deadLetters), label)
+		gauge(c.stuck, float64(now.stuck), label)
+		gauge(c.paused, float64(now.paused), label)
+		gauge(c.lastError, time.Duration(n.lastError.Load()).Seconds(), label)
 	}
 	t := &c.bus.table
-	all, pooledLag := t.all(), map[*counters]int64{}
+	all, letters, pooledGauges := t.all(), c.bus.letters.snapshot(), map[*counters]gauges{}
 	for _, s := range all {
-		if lag, _ := s.progress(); s.pooled != nil {
-			pooledLag[s.pooled] += lag
+		if s.pooled != nil {
+			pooledGauges[s.pooled] = pooledGauges[s.pooled].plus(s, letters[s.Name])
 		} else {
-			series(s.Name, &s.counters, lag)
+			series(s.Name, &s.counters, gauges{}.plus(s, letters[s.Name]))
 		}
+		delete(letters, s.Name)
 	}
 	t.mu.Lock()
 	pooled := maps.Clone(t.pooled)
 	t.mu.Unlock()
 	for label, n := range pooled {
-		series(label, n, pooledLag[n])
+		series(label, n, pooledGauges[n])
+	}
+	if len(letters) > 0 {
+		var detached int64
+		for _, n := range letters {
+			detached += n
+		}
+		gauge(c.deadLetters, float64(detached), detachedLabel)
 	}
 	out <- prometheus.MustNewConstMetric(c.subscriptions, prometheus.GaugeValue, float64(len(all)))
 	out <- prometheus.MustNewConstMetric(c.published, prometheus.CounterValue, float64(c.bus.published.Load()))

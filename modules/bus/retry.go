@@ -157,6 +157,7 @@ func (t *try) giveUp(ctx context.Context, cause error) error {
 		return errors.Join(err, t.retry(ctx, Tries{Failed: t.tries.Failed}, delay))
 	}
 	g.bus.setProblem(g.Name, problemDeadLetter, "")
+	g.bus.countLetter(g.Name, 1)
 	defer g.count(deadLettered, 1)
 	return d.claim.Ack(ctx)
 }

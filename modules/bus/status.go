@@ -17,7 +17,7 @@ const (
 type Status struct {
 	Total int `json:"total"`
 	// Listed holds at most 100: those that are not open, then those with a recent
-	// error or a disagreement, then the rest, each in attach order.
+	// error, a disagreement, dead letters or a pause, then the rest, each in attach order.
 	Listed []SubscriptionStatus `json:"listed"`
 	// StreamDisagreements says, for each stream whose limits on the broker are not those
 	// that this process declares, how they differ and why.
@@ -38,6 +38,11 @@ type SubscriptionStatus struct {
 	Lag          int64           `json:"lag"`              // messages that wait for the handler, or for a retry
 	LastError    string          `json:"lastError"`
 	LastErrorAt  time.Time       `json:"lastErrorAt,omitzero"`
+	// DeadLetters is how many are stored now, by any process. It may be a few seconds old.
+	DeadLetters int64 `json:"deadLetters,omitzero"`
+	Paused      bool  `json:"paused,omitzero"`
+	// StuckSince is when a handler began that has run for longer than AckWait.
+	StuckSince time.Time `json:"stuckSince,omitzero"`
 	// Disagreement says how another version of the program, or what it left on the
 	// broker, differs from this subscription.
 	Disagreement string `json:"disagreement,omitzero"`
@@ -52,7 +57,7 @@ func (b *Bus) Status() Status {
 		rank := 2
 		if _, open := s.progress(); !open {
 			rank = 0
-		} else if s.counters.lastError.Load() > recent || b.disagreement(s.Stream, s.Name) != "" {
+		} else if s.counters.lastError.Load() > recent || b.disagreement(s.Stream, s.Name) != "" || b.letters.of(s.Name) > 0 || s.paused() {
 			rank = 1
 		}
 		if len(ranks[rank]) < mostListed {
@@ -109,12 +114,28 @@ func (s *subscription) progress() (lag int64, open bool) {
 	return g.inbox.waiting() + g.feed.Lag(), !lifecycle.Ended(g.ctx) && !g.inbox.interrupted.Load()
 }
 
+func (s *subscription) paused() bool {
+	g := s.current.Load()
+	return g != nil && g.feed.Paused()
+}
+
+func (s *subscription) stuckHandler() *stuckHandler {
+	if g := s.current.Load(); g != nil {
+		return g.stuck.found.Load()
+	}
+	return nil
+}
+
 func (s *subscription) status() SubscriptionStatus {
 	n := &s.counters.n
 	status := SubscriptionStatus{
 		Name: s.Name, Subject: s.Subject, State: lifecycle.Up,
 		Handled: n[handled].Load(), Failed: n[failed].Load(), Discarded: n[discarded].Load(), DeadLettered: n[deadLettered].Load(),
 		Expired: n[expiredUnhandled].Load(), Disagreement: s.bus.disagreement(s.Stream, s.Name),
+	}
+	status.DeadLetters, status.Paused = s.bus.letters.of(s.Name), s.paused()
+	if stuck := s.stuckHandler(); stuck != nil {
+		status.StuckSince = stuck.since
 	}
 	if child, attached := s.bus.children.Child(s.Name); s.supervised && attached {
 		status.State = child.State

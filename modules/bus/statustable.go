@@ -1,6 +1,8 @@
 package bus
 
 import (
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -20,13 +22,52 @@ func (b *Bus) addStatusTable(health *probes.Registry) error {
 		}
 	}
 	columns := []string{"Lag", "Handled", "Failed", "Dead letters", "Discarded", "Subject"}
-	return health.Table("subscriptions", columns, func(yield func(probes.Row) bool) {
-		for _, s := range b.table.all() {
-			if !yield(s.status().row()) {
-				return
-			}
+	return health.Table("subscriptions", columns, b.subscriptionRows)
+}
+
+func (b *Bus) subscriptionRows(yield func(probes.Row) bool) {
+	detached := b.letters.snapshot()
+	for _, s := range b.table.all() {
+		delete(detached, s.Name)
+		if !yield(s.row()) {
+			return
 		}
-	})
+	}
+	// Dead letters outlast their subscription, and must stay within an operator's reach.
+	for _, name := range slices.Sorted(maps.Keys(detached)) {
+		row := probes.Row{
+			Name: name, State: "not attached", Severity: probes.SeverityNote, Controls: []string{controlList},
+			Cells: []probes.Cell{{}, {}, {}, probes.Count(detached[name])},
+		}
+		if !yield(row) {
+			return
+		}
+	}
+}
+
+// row adds to the row of its status what an operator must see or can do.
+func (s *subscription) row() probes.Row {
+	status := s.status()
+	row := status.row()
+	if stuck := s.stuckHandler(); stuck != nil {
+		row.Severity = max(row.Severity, probes.SeverityWarn)
+		row.Findings = append(row.Findings, probes.Finding{
+			Severity: probes.SeverityWarn, What: "has a stuck handler, with " + humanize.Comma(status.Lag) + " waiting",
+			Stack: stuck.stack, Since: stuck.since,
+		})
+	}
+	if status.DeadLetters > 0 {
+		row.Severity = max(row.Severity, probes.SeverityWarn) // the check bus/dead-letters is the finding
+		row.Controls = append(row.Controls, controlList)
+	}
+	switch {
+	case status.Paused:
+		row.State, row.Severity = "paused", max(row.Severity, probes.SeverityWarn)
+		row.Controls = append(row.Controls, controlResume)
+	case s.Stream != "":
+		row.Controls = append(row.Controls, controlPause)
+	}
+	return row
 }
 
 func (b *Bus) streamRows(yield func(probes.Row) bool) {
@@ -49,7 +90,7 @@ func (s SubscriptionStatus) row() probes.Row {
 		Name: s.Name, State: s.State.String(), Severity: s.State.Severity(), Problem: s.LastError, Rank: s.Lag,
 		Cells: []probes.Cell{
 			probes.Count(s.Lag), probes.Count(s.Handled), probes.Count(s.Failed),
-			probes.Count(s.DeadLettered), probes.Count(s.Discarded), probes.Text(s.Subject),
+			probes.Count(s.DeadLetters), probes.Count(s.Discarded), probes.Text(s.Subject),
 		},
 	}
 	// A subscription can fail every message while the service that runs it stays up.

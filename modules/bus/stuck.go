@@ -24,11 +24,17 @@ type stuckWatch struct {
 	generation *generation
 	limit      time.Duration
 	armed      atomic.Bool
+	found      atomic.Pointer[stuckHandler] // what the status shows, if a handler is stuck
 
 	mu       sync.Mutex // guards the rest
 	timer    *time.Timer
 	reported *worker // the one that health names, if any
 	closed   bool
+}
+
+type stuckHandler struct {
+	since time.Time
+	stack string // as in a panic; it is empty if too many subscriptions are stuck
 }
 
 // begin comes before each call of a handler, and end after it.
@@ -91,14 +97,20 @@ func (s *stuckWatch) report(stuck *worker) {
 	}
 	s.reported = stuck
 	if stuck == nil {
+		s.found.Store(nil)
 		g.bus.setProblem(g.Name, problemStuck, "")
 		return
 	}
 	text := fmt.Sprintf("a handler has been running for more than %v", s.limit)
+	found := &stuckHandler{since: stuck.seenAt}
 	// Finding a stack takes a profile of every goroutine, and health shows only so many.
 	if g.bus.stuckHandlers.Add(1) <= maxReasons {
-		text += ", in " + stuck.stack()
+		found.stack = stuck.stack()
 	}
+	if found.stack != "" {
+		text += ", in " + onOneLine(found.stack)
+	}
+	s.found.Store(found)
 	g.noteError(text)
 	g.bus.setProblem(g.Name, problemStuck, text)
 }
@@ -113,21 +125,24 @@ func (s *stuckWatch) close() {
 	s.report(nil)
 }
 
-// stack says on one line where the worker's handler is, innermost call first.
+// stack returns the calls that the worker's handler is in, or "" if it has just returned.
 func (w *worker) stack() string {
 	label, _ := pprof.Label(w.labels, labelWorker)
 	for stack := range strings.SplitSeq(lifecycle.Stacks(labelWorker, label), "\n\n") {
 		// Goroutines that the handler has started have its label too, but not this frame.
-		inHandler, _, isHandler := strings.Cut(stack, "/bus.(*generation).handle\n")
-		if !isHandler {
-			continue
+		if inHandler, _, found := strings.Cut(stack, "/bus.(*generation).handle\n"); found {
+			return inHandler[:strings.LastIndex(inHandler, "\n")+1]
 		}
-		var frames []string
-		lines := strings.Split(strings.TrimSpace(inHandler), "\n") // a function, then its file and line
-		for i := 0; i+1 < len(lines) && len(frames) < maxFrames; i += 2 {
-			frames = append(frames, fmt.Sprintf("%s (%s)", path.Base(lines[i]), path.Base(lines[i+1])))
-		}
-		return strings.Join(frames, ", called by ")
 	}
-	return "a call that has just returned"
+	return ""
+}
+
+// onOneLine shortens a stack for health, innermost call first.
+func onOneLine(stack string) string {
+	var frames []string
+	lines := strings.Split(strings.TrimSpace(stack), "\n") // a function, then its file and line
+	for i := 0; i+1 < len(lines) && len(frames) < maxFrames; i += 2 {
+		frames = append(frames, fmt.Sprintf("%s (%s)", path.Base(lines[i]), path.Base(strings.TrimSpace(lines[i+1]))))
+	}
+	return strings.Join(frames, ", called by ")
 }

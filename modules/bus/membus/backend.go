@@ -132,5 +132,6 @@ func (f *feed) Stop(context.Context) {
 	delete(f.broker.feeds, f)
 }
 
+func (*feed) Paused() bool                { return false }
 func (*feed) Lag() int64                  { return 0 }
 func (*feed) Close(context.Context) error { return nil }

@@ -27,15 +27,16 @@ type link = natsclient.Conn
 // conn is one generation of the backend, which outlasts any one connection.
 type conn struct {
 	bus.Setup
-	client    *natsclient.Client
-	config    *config.Live[Config]
-	streams   map[string]*stream // fixed once open
-	turns     chan struct{}
-	feedCount atomic.Int64
-	budget    *budget
-	router    atomic.Pointer[router]
-	roster    *roster
-	lock      *changeLock
+	client       *natsclient.Client
+	config       *config.Live[Config]
+	streams      map[string]*stream // fixed once open
+	turns        chan struct{}
+	feedCount    atomic.Int64
+	budget       *budget
+	router       atomic.Pointer[router]
+	letterCounts letterCounts
+	roster       *roster
+	lock         *changeLock
 
 	consumersMu sync.Mutex         // guards consumers
 	consumers   map[*consumer]bool // those that are open or opening

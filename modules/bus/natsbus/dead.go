@@ -18,27 +18,50 @@ func (c *conn) DeadLetter(ctx context.Context, number uint64) (letter bus.DeadLe
 	stored, err := c.read(ctx, deadStream, number)
 	if errors.Is(err, jetstream.ErrMsgNotFound) {
 		return letter, false, nil
-	} else if err != nil || !strings.HasPrefix(stored.Subject, deadPrefix) {
+	} else if err != nil {
 		return letter, false, err
+	}
+	if _, ours := c.consumerOfLetter(stored.Subject); !ours {
+		return letter, false, nil
 	}
 	letter, err = c.letterOf(ctx, stored)
 	return letter, true, err
 }
 
-func (c *conn) DeadLetters(ctx context.Context, stream, subscription string) iter.Seq2[bus.DeadLetter, error] {
-	filter := deadPrefix + stream + ".*"
-	if subscription != "" {
-		filter = deadPrefix + stream + "." + consumerName(subscription)
+// letterFilter matches the dead letters of a subscription, or of all if the name is empty. With
+// several streams declared, it also matches those of streams that are not.
+func (c *conn) letterFilter(subscription string) string {
+	stream, consumer := "*", "*"
+	if len(c.Streams) == 1 {
+		stream = c.Streams[0].Name
 	}
+	if subscription != "" {
+		consumer = consumerName(subscription)
+	}
+	return deadPrefix + stream + "." + consumer
+}
+
+// consumerOfLetter reads a subject of the dead letters' stream. ours is false unless it is that
+// of a letter from a declared stream.
+func (c *conn) consumerOfLetter(subject string) (consumer string, ours bool) {
+	rest, isLetter := strings.CutPrefix(subject, deadPrefix)
+	stream, consumer, _ := strings.Cut(rest, ".")
+	return consumer, isLetter && c.streams[stream] != nil
+}
+
+func (c *conn) DeadLetters(ctx context.Context, subscription string, from uint64) iter.Seq2[bus.DeadLetter, error] {
 	return func(yield func(bus.DeadLetter, error) bool) {
-		for from := uint64(1); ; {
-			stored, err := c.readNext(ctx, deadStream, filter, from)
+		for from := max(from, 1); ; {
+			stored, err := c.readNext(ctx, deadStream, c.letterFilter(subscription), from)
 			if errors.Is(err, jetstream.ErrMsgNotFound) {
 				return
 			}
 			var letter bus.DeadLetter
 			if err == nil {
 				from = stored.Sequence + 1
+				if _, ours := c.consumerOfLetter(stored.Subject); !ours {
+					continue
+				}
 				letter, err = c.letterOf(ctx, stored)
 			}
 			if !yield(letter, err) || err != nil {
@@ -80,6 +103,7 @@ func (c *conn) DropDeadLetter(ctx context.Context, number uint64) error {
 	} else if err != nil {
 		return err
 	}
+	defer c.letterCounts.changed.Store(true)
 	if err := c.delete(ctx, deadStream, number); err != nil || numberIn(stored, headerData) == 0 {
 		return err
 	}

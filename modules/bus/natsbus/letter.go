@@ -26,6 +26,7 @@ const (
 func (c *claim) StoreDeadLetter(ctx context.Context, cause string) error {
 	ctx, cancel := c.conn.bounded(ctx)
 	defer cancel()
+	defer c.conn.letterCounts.changed.Store(true)
 	// The handler may have changed what it was given, so the letter is made from the stream.
 	original := &nats.Msg{Subject: c.msg.Subject, Data: c.msg.Data}
 	stored, err := c.conn.read(ctx, c.spec.Stream, c.sequence)

@@ -135,8 +135,6 @@ func (p *puller) open(ctx context.Context, l *link) (err error) {
 	return nil
 }
 
-func (p *puller) Lag() int64 { return p.lag.Load() }
-
 func (p *puller) receive(msg *nats.Msg) {
 	if msg.Reply == "" {
 		p.receiveStatus(msg)

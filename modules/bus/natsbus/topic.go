@@ -163,5 +163,6 @@ func (m *member) leave(ctx context.Context) {
 	}
 }
 
+func (*member) Paused() bool                { return false }
 func (*member) Lag() int64                  { return 0 }
 func (*member) Close(context.Context) error { return nil }
