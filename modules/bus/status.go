@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	mostListed = 100
-	// troubleLasts is how long an error keeps a subscription near the top of the list.
-	troubleLasts = 5 * time.Minute
+	maxListed = 100
+	// errorListedFor is how long an error keeps a subscription near the top of the list.
+	errorListedFor = 5 * time.Minute
 )
 
 // Status is the section "subscriptions" of the status document.
@@ -51,7 +51,7 @@ type SubscriptionStatus struct {
 // Status describes the subscriptions. It only reads memory.
 func (b *Bus) Status() Status {
 	all := b.table.all()
-	recent := time.Now().Add(-troubleLasts).UnixNano()
+	recent := time.Now().Add(-errorListedFor).UnixNano()
 	var ranks [3][]*subscription
 	for _, s := range all {
 		rank := 2
@@ -60,12 +60,12 @@ func (b *Bus) Status() Status {
 		} else if s.counters.lastError.Load() > recent || b.disagreement(s.Stream, s.Name) != "" || b.letters.of(s.Name) > 0 || s.paused() {
 			rank = 1
 		}
-		if len(ranks[rank]) < mostListed {
+		if len(ranks[rank]) < maxListed {
 			ranks[rank] = append(ranks[rank], s)
 		}
 	}
 	listed := slices.Concat(ranks[:]...)
-	status := Status{Total: len(all), Listed: make([]SubscriptionStatus, min(len(listed), mostListed))}
+	status := Status{Total: len(all), Listed: make([]SubscriptionStatus, min(len(listed), maxListed))}
 	for i := range status.Listed {
 		status.Listed[i] = listed[i].status()
 	}

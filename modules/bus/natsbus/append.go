@@ -58,12 +58,12 @@ func (s *stream) appendMaybeSeen(ctx context.Context, msg *nats.Msg, seen bool) 
 		case !sent:
 		case unanswered(err) && idOf(msg) == "":
 			return bus.Receipt{}, inDoubt(err)
-		case unheard(err):
+		case noResponders(err):
 			s.repair(ctx)
 		default:
 			seen = true
 		}
-		if !pause(ctx, n) {
+		if !backOff(ctx, n) {
 			return bus.Receipt{}, gaveUp(ctx, err)
 		}
 	}

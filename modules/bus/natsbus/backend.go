@@ -36,7 +36,8 @@ func (*Backend) Durable() bool { return true }
 func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 	c := &conn{
 		Setup: setup, client: b.client, config: b.config, budget: newBudget(),
-		streams: map[string]*stream{}, intakes: map[*intake]bool{}, consumers: map[*consumer]bool{}, turns: make(chan struct{}, maxDeclaring),
+		streams: map[string]*stream{}, intakes: map[*intake]bool{}, consumers: map[*consumer]bool{},
+		consumerRequests: make(chan struct{}, maxConsumerRequests),
 	}
 	c.roster = newRoster(c)
 	c.lock = &changeLock{conn: c, turn: make(chan struct{}, 1)}
@@ -59,7 +60,7 @@ func (c *conn) declareStreams(ctx context.Context) error {
 	var all []*stream
 	for _, config := range append(slices.Clone(c.Streams),
 		bus.StreamConfig{Name: deadStream, Subjects: []string{deadPrefix + ">", dataPrefix + ">"}},
-		bus.StreamConfig{Name: triesStream, Subjects: []string{triesPrefix + ">"}, MaxAge: triesLast},
+		bus.StreamConfig{Name: triesStream, Subjects: []string{triesPrefix + ">"}, MaxAge: triesMaxAge},
 	) {
 		if c.streams[config.Name] != nil {
 			return fmt.Errorf("stream %s: the name is reserved for the bus", config.Name)
@@ -117,7 +118,7 @@ func (s *stream) establishOrExplain(ctx context.Context, l *link) error {
 	if s.isOwn() && hasCode(err, codeStreamLimit) {
 		return fmt.Errorf("%w (the bus needs two streams besides the program's: %s and %s)", err, deadStream, triesStream)
 	}
-	if !unheard(err) {
+	if !noResponders(err) {
 		return err
 	}
 	// Behind a leaf node, silence may only mean that the link to the hub is down.

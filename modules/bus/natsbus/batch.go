@@ -122,7 +122,7 @@ func (c *committer) commit(batch []*waiter, began time.Time) {
 // notCommitted reports whether err shows that none of a batch was stored.
 func notCommitted(err error) bool {
 	forbidden, _ := errors.AsType[*natsclient.Refusal](err)
-	return refusal(err) != nil || unheard(err) || errors.Is(err, nats.ErrMaxPayload) || forbidden != nil && !forbidden.Subscription
+	return apiError(err) != nil || noResponders(err) || errors.Is(err, nats.ErrMaxPayload) || forbidden != nil && !forbidden.Subscription
 }
 
 // sendBatch stores all the messages or none, and returns the acknowledgement of the last.

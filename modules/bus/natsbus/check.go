@@ -37,9 +37,9 @@ func (c *conn) keepConsumers() {
 				continue
 			}
 			select {
-			case c.turns <- struct{}{}:
+			case c.consumerRequests <- struct{}{}:
 				checks.Go(func() {
-					defer func() { <-c.turns }()
+					defer func() { <-c.consumerRequests }()
 					m.check()
 				})
 			case <-c.ctx.Done():

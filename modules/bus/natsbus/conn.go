@@ -17,26 +17,27 @@ const (
 	// tryLimit bounds one try of a request that is safe to repeat. A cluster that is
 	// electing a leader does not answer at all.
 	tryLimit = 3 * time.Second
-	// maxDeclaring bounds the consumers being declared at once: a server drops
-	// requests when thousands queue.
-	maxDeclaring = 16
+	// maxConsumerRequests bounds the consumers that are opened or checked at once, since a
+	// server drops requests when thousands queue.
+	maxConsumerRequests = 16
 )
 
+// link is the client's current connection to the broker. In this package, conn is the backend.
 type link = natsclient.Conn
 
 // conn is one generation of the backend, which outlasts any one connection.
 type conn struct {
 	bus.Setup
-	client       *natsclient.Client
-	config       *config.Live[Config]
-	streams      map[string]*stream // fixed once open
-	turns        chan struct{}
-	feedCount    atomic.Int64
-	budget       *budget
-	router       atomic.Pointer[router]
-	letterCounts letterCounts
-	roster       *roster
-	lock         *changeLock
+	client           *natsclient.Client
+	config           *config.Live[Config]
+	streams          map[string]*stream // fixed once open
+	consumerRequests chan struct{}      // holds one value for each consumer that is being opened or checked
+	feedCount        atomic.Int64
+	budget           *budget
+	router           atomic.Pointer[router]
+	letterCounts     letterCounts
+	roster           *roster
+	lock             *changeLock
 
 	consumersMu sync.Mutex         // guards consumers
 	consumers   map[*consumer]bool // those that are open or opening
@@ -106,7 +107,7 @@ func (c *conn) repeat(ctx context.Context, f func(context.Context) error) error 
 		if !temporary(err) {
 			return err
 		}
-		if !pause(ctx, n) {
+		if !backOff(ctx, n) {
 			return gaveUp(ctx, err)
 		}
 	}

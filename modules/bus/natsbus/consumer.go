@@ -62,8 +62,8 @@ func (c *conn) openConsumer(ctx context.Context, spec bus.Spec) (*consumer, erro
 	defer m.mu.Unlock()
 	c.setOpen(m, true) // before it waits, so that one announcement answers for all that open together
 	select {
-	case c.turns <- struct{}{}:
-		defer func() { <-c.turns }()
+	case c.consumerRequests <- struct{}{}:
+		defer func() { <-c.consumerRequests }()
 	case <-ctx.Done():
 		m.release()
 		return nil, ctx.Err()
@@ -174,7 +174,7 @@ func (m *consumer) put(ctx context.Context, l *link, put func(context.Context, *
 		if !hasCode(err, codeAckPendingLimit) {
 			return info, err
 		}
-		description := refusal(err).Description
+		description := apiError(err).Description
 		limit, parseErr := strconv.Atoi(description[strings.LastIndex(description, " ")+1:])
 		if parseErr != nil || limit < 1 || limit >= config.MaxAckPending {
 			return nil, err

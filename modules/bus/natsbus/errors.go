@@ -43,19 +43,19 @@ const (
 // replica just has, and does not find it yet.
 var errBeingCreated = errors.New("it is still being created")
 
-// refusal returns the server's own answer, if err is one.
-func refusal(err error) *jetstream.APIError {
+// apiError returns JetStream's own answer, or nil if err is not one.
+func apiError(err error) *jetstream.APIError {
 	answer, _ := errors.AsType[*jetstream.APIError](err)
 	return answer
 }
 
 func hasCode(err error, codes ...jetstream.ErrorCode) bool {
-	answer := refusal(err)
+	answer := apiError(err)
 	return answer != nil && slices.Contains(codes, answer.ErrorCode)
 }
 
-// unheard reports whether a request reached nobody.
-func unheard(err error) bool {
+// noResponders reports whether a request reached nobody.
+func noResponders(err error) bool {
 	return errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrNoStreamResponse)
 }
 
@@ -75,9 +75,9 @@ func isAny(err error, causes ...error) bool {
 
 // temporary reports whether err may pass by itself, as in an election.
 func temporary(err error) bool {
-	answer := refusal(err)
+	answer := apiError(err)
 	if answer == nil {
-		return unheard(err) || unanswered(err) || errors.Is(err, errBeingCreated)
+		return noResponders(err) || unanswered(err) || errors.Is(err, errBeingCreated)
 	}
 	switch answer.ErrorCode {
 	case codeNoPeers, codeClusterNotReady, codeNotLeader, codeStreamOffline, codeConsumerOffline, codeDuplicateUnsure, codeTooManyRequests:
@@ -88,7 +88,8 @@ func temporary(err error) bool {
 
 // classify adds the bus's own name for err.
 func classify(err error) error {
-	switch answer := refusal(err); {
+	answer := apiError(err)
+	switch {
 	case err == nil, errors.Is(err, lifecycle.ErrUnavailable), errors.Is(err, context.Canceled):
 	case temporary(err):
 		return fmt.Errorf("the broker is %w: %w", lifecycle.ErrUnavailable, err)
@@ -102,8 +103,8 @@ func classify(err error) error {
 	return err
 }
 
-// pause waits after the nth failure, and reports whether ctx is still live.
-func pause(ctx context.Context, n int) bool {
+// backOff waits after the nth failure, and reports whether ctx is still live.
+func backOff(ctx context.Context, n int) bool {
 	return sleep(ctx, lifecycle.Policy{Initial: 20 * time.Millisecond, Max: 500 * time.Millisecond}.Delay(n))
 }
 

@@ -101,7 +101,7 @@ func (m *consumer) checkExpiry(ctx context.Context, l *link, info *jetstream.Con
 // storeEvery keeps the stored position too young for anything after it to have expired, and
 // young enough for triesStream to keep it.
 func storeEvery(maxAge time.Duration) time.Duration {
-	return min(max(maxAge/3, time.Second), triesLast/7)
+	return min(max(maxAge/3, time.Second), triesMaxAge/7)
 }
 
 // countExpired is for when an undelivered message may be near its MaxAge. It completes now.

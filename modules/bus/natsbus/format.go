@@ -24,7 +24,7 @@ const (
 	// The last message of a subject in triesStream is a bus.Tries.
 	triesStream      = "KEELSON_TRIES"
 	triesPrefix      = "keelson.tries."
-	triesLast        = 7 * 24 * time.Hour
+	triesMaxAge      = 7 * 24 * time.Hour
 	headerFailed     = "Keelson-Failed"
 	headerUnfinished = "Keelson-Unfinished"
 	headerLasted     = "Keelson-Lasted" // in milliseconds

@@ -56,7 +56,7 @@ func (h *headroom) takeTurn(ctx context.Context) error {
 
 // atQuota reports whether err says that the server's or the account's quota is used up.
 func atQuota(err error) bool {
-	answer := refusal(err)
+	answer := apiError(err)
 	return answer != nil && (answer.ErrorCode == codeAccountFull || answer.ErrorCode == codeServerFull)
 }
 

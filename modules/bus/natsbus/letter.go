@@ -86,7 +86,7 @@ func (c *claim) appendDead(ctx context.Context, prefix string, msg *nats.Msg) (b
 	msg = &nats.Msg{Subject: prefix + c.spec.Stream + "." + consumerName(c.spec.Name), Data: msg.Data, Header: msg.Header}
 	for n := 1; ; n++ {
 		receipt, err := source.appendInHeadroom(ctx, deadStream, msg)
-		if !atQuota(err) || !source.WorkQueue || n == triesAtQuota || !pause(ctx, n) {
+		if !atQuota(err) || !source.WorkQueue || n == triesAtQuota || !backOff(ctx, n) {
 			return receipt, err
 		}
 	}

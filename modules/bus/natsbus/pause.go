@@ -28,7 +28,7 @@ func (c *conn) SetPaused(ctx context.Context, stream, subscription string, pause
 			}
 			return l.JetStream.PauseConsumer(ctx, stream, name, until)
 		}, "CONSUMER.PAUSE."+stream+"."+name)
-		if unheard(err) { // the same server has just answered about the consumer
+		if noResponders(err) { // the same server has just answered about the consumer
 			return fmt.Errorf("pausing needs nats-server 2.11: %w", errors.ErrUnsupported)
 		}
 		return err

@@ -50,8 +50,8 @@ func explain(l *link, msg *nats.Msg, err error) error {
 		return fmt.Errorf("%w: %d bytes with its headers, and the server's max_payload is %d", bus.ErrTooLarge, payloadSize(msg), l.NATS.MaxPayload())
 	case disconnected(err), writeFailed(err):
 		return fmt.Errorf("%w: %w", natsclient.ErrDisconnected, err)
-	case refusal(err) != nil:
-		return refusal(err) // without the second "nats:" that the client puts before it
+	case apiError(err) != nil:
+		return apiError(err) // without the second "nats:" that the client puts before it
 	}
 	return err
 }

@@ -125,7 +125,7 @@ func (r *roster) refresh(ctx context.Context, view *rosterView) (*rosterView, er
 		if r.entryName() == "" || steadySince.IsZero() {
 			steadySince = time.Now()
 		}
-		if round > 3 && !pause(ctx, round-3) {
+		if round > 3 && !backOff(ctx, round-3) {
 			return nil, ctx.Err()
 		}
 		next := &rosterView{steadySince: steadySince, own: own}

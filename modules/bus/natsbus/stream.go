@@ -134,7 +134,7 @@ func (s *stream) findOrCreate(ctx context.Context, l *link) (created bool, err e
 	if hasCode(err, codeMaxBytesRequired) {
 		err = s.createWithSize(ctx, l)
 	}
-	if refusal(err) != nil {
+	if apiError(err) != nil {
 		// Another replica may have been first. The account's limits then count its stream against this one.
 		if _, lookErr := s.lookUp(ctx, l); lookErr == nil {
 			return false, nil
