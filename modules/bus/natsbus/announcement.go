@@ -2,7 +2,9 @@ package natsbus
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"encoding/json"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -189,4 +191,9 @@ func (v *rosterView) limitsFor(stream string) []streamLimits {
 func asJSON(value any) string {
 	encoded, _ := json.Marshal(value) //nolint:errchkjson // see above
 	return string(encoded)
+}
+
+func digestOf(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return fmt.Sprintf("%x", sum[:12])
 }

@@ -31,10 +31,16 @@ type position struct {
 	Deliveries     uint64    `json:"deliveries"`
 	Unacknowledged int       `json:"unacknowledged"`
 
+	filter      []string
 	undelivered uint64
 	redelivered uint64 // this process's count of redeliveries
 	// sampled says that this process took the position while it was fetching messages.
 	sampled bool
+}
+
+// firstDeliveriesSince counts another replica's redeliveries too, so it may be too high.
+func (p position) firstDeliveriesSince(earlier position) int64 {
+	return max(int64(p.Deliveries)-int64(earlier.Deliveries)-int64(p.redelivered-earlier.redelivered), 0)
 }
 
 // expiry is what a consumer remembers in order to count expired messages.
@@ -70,10 +76,15 @@ func (m *consumer) checkExpiry(ctx context.Context, l *link, info *jetstream.Con
 	now := position{
 		At: info.TimeStamp, Created: info.Created, Sequence: max(e.last.Sequence, info.Delivered.Stream), Oldest: e.last.Oldest,
 		Deliveries: info.Delivered.Consumer, Unacknowledged: info.NumAckPending,
-		undelivered: info.NumPending, redelivered: m.redelivered.Load(), sampled: true,
+		filter: filterOf(info.Config), undelivered: info.NumPending, redelivered: m.redelivered.Load(), sampled: true,
 	}
 	if info.NumPending == 0 {
 		now.Sequence, now.Oldest = max(now.Sequence, streamBefore.State.LastSeq), streamBefore.TimeStamp
+	}
+	if maxAge == 0 || now.At.Sub(e.last.Oldest) < maxAge {
+		if err := m.checkRemoved(ctx, l, info, now); err != nil {
+			return err
+		}
 	}
 	if maxAge == 0 {
 		e.last, e.resumed = now, true
@@ -128,8 +139,7 @@ func (m *consumer) countExpired(ctx context.Context, l *link, info *jetstream.Co
 	if maxAge := stream.Config.MaxAge; removed > last.Sequence && maxAge > 0 && stream.TimeStamp.Sub(last.Oldest) >= maxAge {
 		// Each sequence that the consumer has passed was delivered, expired, or of another subject.
 		passed := int64(max(info.Delivered.Stream, removed) - last.Sequence)
-		firstDeliveries := max(int64(now.Deliveries)-int64(last.Deliveries)-int64(now.redelivered-last.redelivered), 0)
-		n := min(passed-firstDeliveries, int64(removed-last.Sequence))
+		n := min(passed-now.firstDeliveriesSince(last), int64(removed-last.Sequence))
 		// What was stored after the last check is too young to have expired, or was fetched at once.
 		sinceLast := now.At.Sub(last.At)
 		if last.sampled && (sinceLast < maxAge || sinceLast < checkEvery && !m.getsWholeStream()) {

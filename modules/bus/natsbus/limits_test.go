@@ -187,3 +187,25 @@ func TestMessagesThatMaxAgeRemovesUnhandledAreCounted(t *testing.T) {
 		expect(1)
 	})
 }
+
+func TestAPurgeOfWaitingMessagesDegrades(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	nc, js := natstest.Connect(t, broker.URL())
+	p := start(t, on(broker.URL()), orders)
+	p.publishNumbers("orders.a", 10)
+	must(t, p.Subscribe(t.Context(), "w", "orders.a", bus.HandlerFunc(func(context.Context, bus.Message) error {
+		return errors.New("not yet")
+	}), bus.InOrder(), bus.Retry(-1, time.Hour, time.Hour)))
+	// The bus has seen the backlog once its reads of the consumer have gone on for a while.
+	reads, err := nc.SubscribeSync("$JS.API.CONSUMER.INFO.ORDERS.w")
+	must(t, err)
+	for range 3 {
+		_, err := reads.NextMsg(patience)
+		must(t, err)
+	}
+	stream, err := js.Stream(t.Context(), "ORDERS")
+	must(t, err)
+	must(t, stream.Purge(t.Context()))
+	p.awaitProblem("w: ", "a purge or a limit of stream ORDERS")
+}

@@ -2,7 +2,6 @@ package natsbus
 
 import (
 	"context"
-	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,7 +12,6 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/nats-io/nuid"
-	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/modules/natsclient"
 )
@@ -289,29 +287,4 @@ func (r *roster) leave(ctx context.Context) {
 	if name := r.entryName(); name != "" {
 		r.conn.deleteMarker(ctx, name)
 	}
-}
-
-// markerConfig describes a consumer that only exists to be seen, and that the server
-// deletes when it has not been used for a time.
-func markerConfig(name string, lasts time.Duration, key, value string) jetstream.ConsumerConfig {
-	return jetstream.ConsumerConfig{
-		Durable: name, FilterSubject: markerSubject, InactiveThreshold: lasts, Metadata: map[string]string{key: value},
-		AckPolicy: jetstream.AckExplicitPolicy, MaxAckPending: 1,
-	}
-}
-
-// deleteMarker does not wait for a broker that is away, since a marker expires by itself.
-func (c *conn) deleteMarker(ctx context.Context, name string) {
-	if !c.client.Connected() {
-		return
-	}
-	err := c.try(ctx, tryLimit, func(ctx context.Context, l *link) error { return deleteConsumer(ctx, l, triesStream, name) })
-	if err != nil {
-		c.Log.Debug("a consumer is left to expire", zap.String("consumer", name), zap.Error(err))
-	}
-}
-
-func digestOf(text string) string {
-	sum := sha256.Sum256([]byte(text))
-	return fmt.Sprintf("%x", sum[:12])
 }

@@ -42,7 +42,7 @@ type stream struct {
 
 	// Open sets these, and then only keepStreams uses them.
 	seen         map[streamLimits]time.Time // when another replica was last seen to declare these
-	agreedWith   string                     // the roster, as it was when the stream was last found as every replica declares it
+	agreedWith   string                     // describes the roster and the stream when they were last found to agree
 	disagreement string
 }
 
@@ -168,7 +168,7 @@ func (s *stream) put(ctx context.Context, l *link, put func(context.Context, *li
 // reconcile brings the stream as near to its declaration as the other replicas and its
 // messages allow, and shows what difference remains.
 func (s *stream) reconcile(ctx context.Context, view *rosterView) error {
-	others := fmt.Sprint(asJSON(s.otherLimits(view)), view.steadySince, s.wanted().AllowAtomicPublish) // a reload can change the last
+	others := fmt.Sprint(asJSON(s.otherLimits(view)), view.steadySince, s.latest.Load().Created, s.wanted().AllowAtomicPublish) // a reload can change the last
 	if s.External || s.agreedWith == others {
 		return nil // so an operator's change lasts until a replica starts
 	}
