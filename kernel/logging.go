@@ -27,8 +27,6 @@ var eventLogging = fx.Options(Once("kernel.Logging"), fx.WithLogger(newEventLogg
 // newZapLogger asks for the level so that the configuration has been read.
 func newZapLogger(k *core, _ LogLevel) *zap.Logger { return k.logs.stderr }
 
-func newSlogLogger(log *zap.Logger) *slog.Logger { return slog.New(slogHandler(log)) }
-
 // Logger is where the kernel and its modules log: the program's *zap.Logger if it
 // provides one, and otherwise stderr.
 type Logger struct{ *zap.Logger }

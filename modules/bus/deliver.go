@@ -24,7 +24,7 @@ func (g *generation) deliver(d *delivery, h Handler, w *worker) {
 			return
 		}
 	}
-	ctx := g.handlerCtx
+	ctx := requestContext(g.handlerCtx, d.Header)
 	var span spans.Span
 	if g.bus.tracer != nil {
 		ctx, span = g.traceHandle(ctx, &d.Message)

@@ -128,6 +128,7 @@ func (b *Bus) send(ctx context.Context, operation string, m *Message, do func(co
 	m.ReplyTo, m.Attempt, m.Sequence, m.bus = "", 0, 0, nil
 	err = m.check()
 	if err == nil {
+		m.Header = withRequestID(ctx, m.Header)
 		if b.tracer != nil {
 			var span spans.Span
 			ctx, span, m.Header = b.traceSend(ctx, operation, *m)

@@ -16,8 +16,11 @@ func (b *Bus) traceSend(ctx context.Context, operation string, m Message) (conte
 	if operation == "request" {
 		kind = spans.Client
 	}
+	if b.tracer.LogFields(ctx) == nil { // a message that was kept for a while, as in an outbox, brings its own trace
+		ctx = b.tracer.Extract(ctx, carrier(m.Header))
+	}
 	ctx, span := b.tracer.Start(ctx, operation, kind)
-	describe(span, "send", &m)
+	describe(span, operation, "send", &m)
 	header := make(Header, len(m.Header)+1)
 	maps.Copy(header, m.Header)
 	b.tracer.Inject(ctx, carrier(header))
@@ -26,14 +29,15 @@ func (b *Bus) traceSend(ctx context.Context, operation string, m Message) (conte
 
 func (s *subscription) traceHandle(ctx context.Context, m *Message) (context.Context, spans.Span) {
 	ctx, span := s.bus.tracer.Start(s.bus.tracer.Extract(ctx, carrier(m.Header)), "process "+s.setOrName(), spans.Consumer)
-	describe(span, "process", m)
+	describe(span, "process", "process", m)
 	span.SetString("messaging.destination.subscription.name", s.Name)
 	return ctx, span
 }
 
-func describe(span spans.Span, operation string, m *Message) {
+func describe(span spans.Span, operation, operationType string, m *Message) {
 	span.SetString("messaging.system", "keelson")
-	span.SetString("messaging.operation.type", operation)
+	span.SetString("messaging.operation.name", operation)
+	span.SetString("messaging.operation.type", operationType)
 	span.SetString("messaging.destination.name", m.Subject)
 	span.SetInt("messaging.message.body.size", len(m.Data))
 	if m.ID != "" {

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -23,8 +24,11 @@ func (x *exchange) startSpan() spans.Span {
 	if r.TLS != nil {
 		scheme = "https"
 	}
-	ctx, span := x.Tracer.Start(x.Tracer.Extract(x, carrier(r.Header)), knownMethod(r.Method), spans.Server)
+	ctx, span := x.Tracer.Start(x.Tracer.Extract(x, carrier(r.Header)), spanName(r.Method), spans.Server)
 	span.SetString("http.request.method", knownMethod(r.Method))
+	if knownMethod(r.Method) == otherMethod {
+		span.SetString("http.request.method_original", r.Method)
+	}
 	span.SetString("url.scheme", scheme)
 	span.SetString("url.path", r.URL.EscapedPath())
 	x.request = *x.request.WithContext(ctx)
@@ -49,12 +53,13 @@ func (x *exchange) record(took time.Duration, span spans.Span, failure error) {
 	}
 	if span != nil {
 		if route != unmatched {
-			span.SetName(method + " " + route)
+			span.SetName(spanName(r.Method) + " " + route)
 			span.SetString("http.route", route)
 		}
 		span.SetInt("http.response.status_code", status)
 		if failure == nil && status >= http.StatusInternalServerError {
 			failure = errors.New(http.StatusText(status))
+			span.SetString(spans.ErrorType, strconv.Itoa(status))
 		}
 		span.End(failure)
 	}
@@ -65,6 +70,8 @@ func (x *exchange) record(took time.Duration, span spans.Span, failure error) {
 	}
 }
 
+const otherMethod = "_OTHER"
+
 // knownMethod keeps clients from making up labels.
 func knownMethod(method string) string {
 	switch method {
@@ -72,7 +79,14 @@ func knownMethod(method string) string {
 		http.MethodDelete, http.MethodConnect, http.MethodOptions, http.MethodTrace:
 		return method
 	}
-	return "_OTHER"
+	return otherMethod
+}
+
+func spanName(method string) string {
+	if knownMethod(method) == otherMethod {
+		return "HTTP"
+	}
+	return method
 }
 
 // carrier lets a trace travel in headers.

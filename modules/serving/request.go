@@ -2,14 +2,11 @@ package serving
 
 import (
 	"context"
-	"encoding/binary"
-	"encoding/hex"
-	"math/rand/v2"
-	"strings"
 	"time"
 
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/requestid"
 	"github.com/keelson/keelson/modules/spans"
 )
 
@@ -48,19 +45,17 @@ type Request struct {
 
 // Value lets [RequestID] and [Logger] find r.
 func (r *Request) Value(key any) any {
-	if key == (requestKey{}) {
+	switch key.(type) {
+	case requestKey:
 		return r
+	case requestid.Key:
+		return &r.ID
 	}
 	return r.Context.Value(key)
 }
 
 // RequestID returns the id of the request of ctx, or "" outside one.
-func RequestID(ctx context.Context) string {
-	if r, within := ctx.Value(requestKey{}).(*Request); within {
-		return r.ID
-	}
-	return ""
-}
+func RequestID(ctx context.Context) string { return requestid.From(ctx) }
 
 // Logger returns the server's logger with the request_id of ctx and, if it is traced,
 // its trace_id and span_id. Outside a request it is [zap.L].
@@ -76,22 +71,10 @@ func Logger(ctx context.Context) *zap.Logger {
 	return r.Log.WithLazy(fields...)
 }
 
-const maxRequestID = 128
-
-// ChooseRequestID returns the id that a client sent, if that is safe to log and to send
-// back: 1 to 128 ASCII letters, digits and "-_.:=+/@". Otherwise it returns a new one.
+// ChooseRequestID returns the id that a client sent if that is [requestid.Valid], and otherwise a new one.
 func ChooseRequestID(sent string) string {
-	if sent != "" && len(sent) <= maxRequestID && !strings.ContainsFunc(sent, unsafeInID) {
+	if requestid.Valid(sent) {
 		return sent
 	}
-	var random [16]byte
-	var text [32]byte
-	binary.LittleEndian.PutUint64(random[:], rand.Uint64())
-	binary.LittleEndian.PutUint64(random[8:], rand.Uint64())
-	hex.Encode(text[:], random[:])
-	return string(text[:])
-}
-
-func unsafeInID(r rune) bool {
-	return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune("-_.:=+/@", r)
+	return requestid.New()
 }

@@ -40,6 +40,10 @@ type Tracer interface {
 	LogFields(ctx context.Context) []zap.Field
 }
 
+// ErrorType is the attribute that names the kind of a span's failure, such as a status code.
+// Unless it is set, [Span.End] gives it the error's Go type.
+const ErrorType = "error.type"
+
 // Span is one traced operation. Attribute keys follow OpenTelemetry's semantic
 // conventions.
 type Span interface {

@@ -22,6 +22,7 @@ import (
 
 // TestMain keeps the tests from any collector that their environment names.
 func TestMain(m *testing.M) {
+	runProgramIfAsked()
 	for _, entry := range os.Environ() {
 		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "OTEL_") {
 			os.Unsetenv(name)

@@ -17,7 +17,7 @@ import (
 type Config struct {
 	Endpoint     config.URL    `help:"base URL of an OTLP collector, in place of OTEL_EXPORTER_OTLP_ENDPOINT"`
 	FlushTimeout time.Duration `help:"how long the last spans get to reach the collector when the program stops"`
-	Global       bool          `live:"false" help:"also make the provider and the propagator OpenTelemetry's globals, for libraries that use those"`
+	Global       bool          `live:"false" help:"make the provider and the propagator OpenTelemetry's globals; unless set, Main does so if the program has not"`
 }
 
 // DefaultConfig returns the defaults.
@@ -45,9 +45,11 @@ func checkEndpoint(source, endpoint string) error {
 
 // environment is the part of the OTEL_* variables that the SDK leaves to its caller.
 type environment struct {
-	enabled    bool
-	protocol   string // empty if nothing is exported
-	propagator propagation.TextMapPropagator
+	enabled            bool // spans are made
+	propagates         bool // traces are passed on, which they are even with the SDK disabled
+	unknownPropagators []string
+	protocol           string // empty if nothing is exported
+	propagator         propagation.TextMapPropagator
 }
 
 const protocolGRPC = "grpc"
@@ -58,13 +60,15 @@ func readEnvironment(c Config) (environment, error) {
 	const endpoint, tracesEndpoint = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
 
 	exporter := word("OTEL_TRACES_EXPORTER")
-	if word("OTEL_SDK_DISABLED") == "true" || cmp.Or(exporter, string(c.Endpoint), variable(endpoint), variable(tracesEndpoint)) == "" {
+	wanted := cmp.Or(exporter, string(c.Endpoint), variable(endpoint), variable(tracesEndpoint)) != ""
+	disabled := word("OTEL_SDK_DISABLED") == "true"
+	if !wanted && (!disabled || word("OTEL_PROPAGATORS") == "") {
 		return environment{propagator: propagation.NewCompositeTextMapPropagator()}, nil
 	}
-	propagator, err := newPropagator(cmp.Or(word("OTEL_PROPAGATORS"), "tracecontext,baggage"))
-	p := environment{enabled: true, propagator: propagator}
-	if err != nil || exporter == "none" {
-		return p, err
+	p := environment{enabled: !disabled, propagates: true}
+	p.propagator, p.unknownPropagators = newPropagator(cmp.Or(word("OTEL_PROPAGATORS"), "tracecontext,baggage"))
+	if disabled || exporter == "none" {
+		return p, nil
 	}
 	if exporter != "" && exporter != "otlp" {
 		return p, fmt.Errorf("OTEL_TRACES_EXPORTER must be otlp or none, and is %q", exporter)
@@ -76,7 +80,7 @@ func readEnvironment(c Config) (environment, error) {
 	return p, cmp.Or(checkEndpoint(endpoint, variable(endpoint)), checkEndpoint(tracesEndpoint, variable(tracesEndpoint)))
 }
 
-func newPropagator(names string) (propagation.TextMapPropagator, error) {
+func newPropagator(names string) (_ propagation.TextMapPropagator, unknown []string) {
 	var all []propagation.TextMapPropagator
 	for name := range strings.SplitSeq(names, ",") {
 		switch strings.TrimSpace(name) {
@@ -86,8 +90,8 @@ func newPropagator(names string) (propagation.TextMapPropagator, error) {
 			all = append(all, propagation.Baggage{})
 		case "none", "":
 		default:
-			return nil, fmt.Errorf("OTEL_PROPAGATORS may hold tracecontext, baggage and none, not %q (add another with fx.Decorate)", name)
+			unknown = append(unknown, strings.TrimSpace(name))
 		}
 	}
-	return propagation.NewCompositeTextMapPropagator(all...), nil
+	return propagation.NewCompositeTextMapPropagator(all...), unknown
 }

@@ -25,6 +25,8 @@ var Module = fx.Options(
 	fx.Module("tracing",
 		kernel.Service("tracing", newService),
 		fx.Provide((*Tracing).Provider, (*Tracing).Propagator, newTracer),
+		fx.Invoke(offerGlobals),
+		kernel.LogFromContext(logAttrs),
 	),
 )
 
@@ -46,7 +48,7 @@ func newService(p params) (*Tracing, error) {
 
 // newTracer returns nil when tracing is off, so that the other modules skip it altogether.
 func newTracer(t *Tracing, provider trace.TracerProvider, propagator propagation.TextMapPropagator) spans.Tracer {
-	if !t.Enabled() {
+	if !t.propagates {
 		return nil
 	}
 	return tracer{provider.Tracer(scope), propagator}

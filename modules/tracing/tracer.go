@@ -2,6 +2,8 @@ package tracing
 
 import (
 	"context"
+	"fmt"
+	"log/slog"
 	"strings"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -20,6 +22,13 @@ func LogFields(ctx context.Context) []zap.Field {
 		return nil
 	}
 	return []zap.Field{zap.String("trace_id", current.TraceID().String()), zap.String("span_id", current.SpanID().String())}
+}
+
+func logAttrs(ctx context.Context) (attrs []slog.Attr) {
+	for _, field := range LogFields(ctx) {
+		attrs = append(attrs, slog.String(field.Key, field.String))
+	}
+	return attrs
 }
 
 // tracer is OpenTelemetry as the other modules see it.
@@ -46,15 +55,28 @@ func (t tracer) Start(ctx context.Context, name string, kind spans.Kind) (contex
 	if !s.IsRecording() {
 		return ctx, unsampled{}
 	}
-	return ctx, span{s}
+	return ctx, &span{otel: s}
 }
 
-type span struct{ otel trace.Span }
+type span struct {
+	otel         trace.Span
+	hasErrorType bool
+}
 
-func (s span) SetName(name string)          { s.otel.SetName(text(name)) }
-func (s span) SetString(key, value string)  { s.otel.SetAttributes(attribute.String(key, text(value))) }
-func (s span) SetInt(key string, value int) { s.otel.SetAttributes(attribute.Int(key, value)) }
-func (s span) End(err error)                { finish(s.otel, err) }
+func (s *span) SetName(name string)          { s.otel.SetName(text(name)) }
+func (s *span) SetInt(key string, value int) { s.otel.SetAttributes(attribute.Int(key, value)) }
+
+func (s *span) SetString(key, value string) {
+	s.hasErrorType = s.hasErrorType || key == spans.ErrorType
+	s.otel.SetAttributes(attribute.String(key, text(value)))
+}
+
+func (s *span) End(err error) {
+	if err != nil && !s.hasErrorType {
+		s.SetString(spans.ErrorType, fmt.Sprintf("%T", err))
+	}
+	finish(s.otel, err)
+}
 
 // unsampled is a span that will not be exported, so it does not build its attributes.
 type unsampled struct{}

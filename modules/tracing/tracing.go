@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/sdk/resource"
@@ -39,6 +38,7 @@ type Tracing struct {
 	controller *lifecycle.Controller
 	log        *zap.Logger
 	provider   *sdktrace.TracerProvider // nil unless enabled
+	setGlobals func()                   // nil without the kernel
 
 	exportErr atomic.Pointer[error] // of the latest export
 	changed   chan struct{}         // wakes the check
@@ -53,6 +53,9 @@ func New(live *config.Live[Config], controller *lifecycle.Controller, opts Optio
 		return nil, err
 	}
 	t := &Tracing{environment: p, config: live, controller: controller, log: cmp.Or(opts.Logger, zap.NewNop()).Named("tracing"), changed: make(chan struct{}, 1)}
+	if len(p.unknownPropagators) > 0 {
+		t.log.Warn("OTEL_PROPAGATORS names propagators that are not built in; add them with fx.Decorate", zap.Strings("ignored", p.unknownPropagators))
+	}
 	if !t.enabled {
 		live.Freeze() // the other modules are built with no tracer at all
 		return t, nil
@@ -80,7 +83,7 @@ func (t *Tracing) Provider() trace.TracerProvider {
 	return t.provider
 }
 
-// Propagator returns what OTEL_PROPAGATORS names. Unless [Tracing.Enabled], it does nothing.
+// Propagator returns what OTEL_PROPAGATORS names. While nothing asks for traces, it does nothing.
 func (t *Tracing) Propagator() propagation.TextMapPropagator { return t.propagator }
 
 // LifecycleOptions puts the service in the Ops phase, so that it flushes after every
@@ -105,9 +108,8 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 	if err != nil {
 		return err
 	}
-	if t.enabled && cfg.Global {
-		otel.SetTracerProvider(t.provider)
-		otel.SetTextMapPropagator(t.propagator)
+	if t.setGlobals != nil {
+		t.setGlobals()
 	}
 	if !t.enabled || env.protocol == "" {
 		t.exportErr.Store(nil) // it was about an endpoint that has been removed
@@ -134,7 +136,7 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 
 	defer time.AfterFunc(cfg.FlushTimeout, giveUp).Stop()
 	// Unregistering flushes too, but takes no more spans meanwhile, which a restart would lose.
-	_ = out.ForceFlush(exporting) // the exportQueue counts what is lost
+	_ = out.ForceFlush(exporting) // the queue counts what is lost
 	t.provider.UnregisterSpanProcessor(out)
 	if lost := out.lost(); lost > 0 {
 		t.log.Warn("some spans were not exported", zap.Int64("lost", lost))

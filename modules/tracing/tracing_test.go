@@ -43,7 +43,6 @@ func TestNothingHappensUnlessAsked(t *testing.T) {
 	for name, env := range map[string][]string{
 		"no variable":           nil,
 		"only a name":           {"OTEL_SERVICE_NAME=shop", "OTEL_PROPAGATORS=b3", "OTEL_EXPORTER_OTLP_ENDPOINT= "},
-		"an endpoint, disabled": {"OTEL_EXPORTER_OTLP_ENDPOINT=" + httpCollector(t).url, "OTEL_SDK_DISABLED=TRUE"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			setenv(t, env...)
@@ -79,7 +78,7 @@ func TestTheVariablesChooseTheCollector(t *testing.T) {
 			to := c.open(t)
 			setenv(t, strings.Fields(strings.ReplaceAll(c.env, "URL", to.url))...)
 			before := otel.GetTracerProvider()
-			kerneltest.Start(t, tracing.Module, fx.Supply(kernel.Name("shop")), kernel.Set("tracing.flush-timeout", "15s")).Stop()
+			kerneltest.Start(t, tracing.Module, fx.Supply(kernel.Name("shop")), kernel.Set("tracing.global", false), kernel.Set("tracing.flush-timeout", "15s")).Stop()
 			to.span(t, "start")
 			if got := valueOf(to.resource, "service.name"); got != c.program {
 				t.Errorf("service.name is %q", got)
@@ -95,7 +94,7 @@ func TestABadVariableIsNamed(t *testing.T) {
 	good := "OTEL_EXPORTER_OTLP_ENDPOINT=" + httpCollector(t).url
 	for _, bad := range []string{
 		"OTEL_EXPORTER_OTLP_ENDPOINT=collector:4317", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=http://", "OTEL_TRACES_EXPORTER=zipkin",
-		"OTEL_EXPORTER_OTLP_PROTOCOL=udp", "OTEL_PROPAGATORS=b3", "OTEL_RESOURCE_ATTRIBUTES=novalue",
+		"OTEL_EXPORTER_OTLP_PROTOCOL=udp", "OTEL_RESOURCE_ATTRIBUTES=novalue",
 	} {
 		name, _, _ := strings.Cut(bad, "=")
 		t.Run(name, func(t *testing.T) {
