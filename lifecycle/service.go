@@ -57,8 +57,10 @@ func (h *hooks) Run(ctx context.Context, ready func()) error {
 		}
 	}
 	ready()
+	// Comparing the channels lets a wrapper add values, but not run the hooks as one
+	// part of a task that will stop them itself.
 	g := generationOf(ctx)
-	if g != nil && g.unit.svc == h && g.unit.spec.task {
+	if g != nil && g.unit.spec.task && ctx.Done() == g.ctx.Done() {
 		return nil
 	}
 	<-ctx.Done()

@@ -275,3 +275,17 @@ func TestABadJobFailsBeforeAnythingStarts(t *testing.T) {
 		}
 	}
 }
+
+func TestSlotsThatFellDueWhileAnEarlierOneWasBeingRetriedAreSkipped(t *testing.T) {
+	t.Parallel()
+	all := &runs{}
+	failing := func(ctx context.Context, slot time.Time) error {
+		return errors.Join(all.record(ctx, slot), errors.New("no printer"))
+	}
+	r := startReplica(t, natstest.Start(t).URL(), often, failing, cron.Retry(2, 4*period, 4*period))
+	slots := all.await(t, 3)
+	if !slots[1].Equal(slots[0]) || slots[2].Sub(slots[0]) < 3*period {
+		t.Errorf("it ran for %v, and so builds up a backlog", slots)
+	}
+	r.WaitFor("they are counted", func() bool { return r.skipped() >= 2 })
+}

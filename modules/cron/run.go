@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
@@ -33,8 +34,7 @@ func (j *job) handle(ctx context.Context, c claim, m bus.Message) error {
 	if m.Sequence == last.Sequence {
 		return nil // it has run, and only the acknowledgement was lost
 	}
-	// A claim before the last result is a dead letter that an operator has replayed.
-	if j.overlap == SkipOverlap && !c.Wanted && m.Sequence > last.Sequence && c.Slot.Before(last.FinishedAt) {
+	if j.overlap == SkipOverlap && !c.Wanted && last.overlaps(m.Sequence, c.Slot) {
 		j.record(ctx, m.Sequence, func(r *result) { r.Sequence, r.Skipped = m.Sequence, r.Skipped+1 })
 		return nil
 	}
@@ -49,12 +49,20 @@ func (j *job) handle(ctx context.Context, c claim, m bus.Message) error {
 	j.record(ctx, m.Sequence, func(r *result) {
 		if runErr != nil {
 			text := runErr.Error()
+			r.FailedSequence = max(r.FailedSequence, m.Sequence)
 			r.Error, r.FailedAt = strings.ToValidUTF8(text[:min(len(text), maxErrorLength)], ""), now
 			return
 		}
 		*r = result{Sequence: max(r.Sequence, m.Sequence), Slot: c.Slot, FinishedAt: now, Skipped: r.Skipped}
 	})
 	return runErr
+}
+
+// overlaps reports whether a claim's slot fell due while an earlier run was unfinished or still
+// being retried. A claim that is not after that run is the run itself, or a replayed dead letter.
+func (r result) overlaps(sequence uint64, slot time.Time) bool {
+	isLater := sequence > max(r.Sequence, r.FailedSequence)
+	return isLater && (slot.Before(r.FinishedAt) || slot.Before(r.FailedAt))
 }
 
 // record stores a change of the job's result, and purges what that makes obsolete. A failure is

@@ -41,12 +41,13 @@ type claim struct {
 
 // result is the last message on a job's "result" subject.
 type result struct {
-	Sequence   uint64    `json:"sequence,omitzero"` // of the latest claim that has run or been skipped
-	Slot       time.Time `json:"slot,omitzero"`     // of the latest run that succeeded
-	FinishedAt time.Time `json:"finishedAt,omitzero"`
-	Skipped    int64     `json:"skipped,omitzero"` // for overlap, over the job's life
-	Error      string    `json:"error,omitzero"`   // of the latest run, if it failed
-	FailedAt   time.Time `json:"failedAt,omitzero"`
+	Sequence       uint64    `json:"sequence,omitzero"` // of the latest claim that has run or been skipped
+	Slot           time.Time `json:"slot,omitzero"`     // of the latest run that succeeded
+	FinishedAt     time.Time `json:"finishedAt,omitzero"`
+	Skipped        int64     `json:"skipped,omitzero"` // for overlap, over the job's life
+	Error          string    `json:"error,omitzero"`   // of the latest run, if it failed
+	FailedAt       time.Time `json:"failedAt,omitzero"`
+	FailedSequence uint64    `json:"failedSequence,omitzero"` // of the latest claim whose run has failed
 }
 
 // store reads and writes the stream. Each read is answered by the stream's leader.

@@ -7,9 +7,9 @@ import (
 	"github.com/keelson/keelson/modules/fleet/lease"
 )
 
-// Config is the section "fleet". A change of either key waits for a restart of the program.
+// Config is the section "fleet". A reload changes the lease without the loss of any work.
 type Config struct {
-	Name  string        `help:"replicas with the same name share their singletons, key sets and jobs; by default, the program's name"`
+	Name  string        `live:"false" help:"replicas with the same name share their singletons, key sets and jobs; by default, the program's name"`
 	Lease time.Duration `help:"longest time for which a replica that has died keeps its work"`
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/fleet/lease"
 	"github.com/keelson/keelson/modules/natsclient"
@@ -38,14 +39,17 @@ type Fleet struct {
 	keySets    []*Keys
 }
 
-// New returns a fleet. Without a name in cfg, it takes the executable's.
-func New(cfg Config, nats *natsclient.Client, opts Options) (*Fleet, error) {
+// New returns a fleet. Without a name in its section, it takes the executable's.
+func New(live *config.Live[Config], nats *natsclient.Client, opts Options) (*Fleet, error) {
+	cfg := live.Current()
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
 	f := &Fleet{name: cmp.Or(cfg.Name, filepath.Base(os.Args[0])), nats: nats, log: cmp.Or(opts.Logger, zap.NewNop())}
 	var err error
-	f.leases, err = lease.New(lease.Config{Scope: "fleet/" + f.name, Duration: cfg.Lease}, nats, lease.Options{Logger: f.log})
+	f.leases, err = lease.New(lease.Config{Scope: "fleet/" + f.name, Duration: cfg.Lease}, nats, lease.Options{
+		Logger: f.log, Duration: func() time.Duration { return live.Current().Lease },
+	})
 	if err == nil && opts.Probes != nil {
 		err = opts.Probes.Table("fleet", []string{"Kind", "Where", "Detail"}, f.rows)
 	}

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/natsclient"
 	"github.com/keelson/keelson/probes"
@@ -27,7 +28,7 @@ var Module = fx.Module("fleet",
 
 type params struct {
 	fx.In
-	Config     Config
+	Config     *config.Live[Config]
 	NATS       *natsclient.Client
 	Probes     *probes.Registry
 	Logger     kernel.Logger
@@ -36,8 +37,11 @@ type params struct {
 }
 
 func provide(p params) (*Fleet, error) {
-	p.Config.Name = cmp.Or(p.Config.Name, string(p.Program))
-	return New(p.Config, p.NATS, Options{Logger: p.Logger.Named("fleet"), Probes: p.Probes, Registerer: p.Registerer})
+	named := config.Derive(p.Config, func(cfg Config) Config {
+		cfg.Name = cmp.Or(cfg.Name, string(p.Program))
+		return cfg
+	})
+	return New(named, p.NATS, Options{Logger: p.Logger.Named("fleet"), Probes: p.Probes, Registerer: p.Registerer})
 }
 
 // Singleton is [kernel.Service] for a service that runs on one replica at a time. On the

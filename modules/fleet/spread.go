@@ -15,8 +15,8 @@ import (
 
 // Spread returns a supervisor that runs build(key) for each key, on exactly one of the replicas
 // that run it. A key's child stops on one replica before it starts on another. A child that
-// outlasts its StopTimeout, by default about a third of fleet.lease, is abandoned and degrades
-// the program, and the key moves on without it.
+// outlasts its StopTimeout is abandoned and degrades the program, and the key moves on without
+// it. The default is the stop limit, but only about a third of fleet.lease once the lease is lost.
 //
 // The keys are hashed into 256 shards, and each shard has one lease.
 func (k *Keys) Spread(build func(key string) lifecycle.Service, opts ...lifecycle.Option) lifecycle.Service {
@@ -54,9 +54,13 @@ func (s *spread) Run(ctx context.Context, ready func()) error {
 			}
 		})
 	}
+	// Leaving first lets each shard move as soon as its own children have stopped.
+	shards.Go(func() {
+		<-ctx.Done()
+		group.Leave(lifecycle.StopContext(ctx))
+	})
 	err = s.children.Run(ctx, ready)
 	shards.Wait()
-	group.Leave(lifecycle.StopContext(ctx))
 	return errors.Join(err, cmp.Or(errs...))
 }
 
@@ -67,10 +71,7 @@ func (s *spread) runShard(ctx context.Context, group *lease.Group, i int) error 
 		if err != nil {
 			return nil // it fails only because ctx has ended
 		}
-		t := &tenure{spread: s, held: held, attached: map[string]struct{}{}}
-		err = t.follow(ctx, i)
-		t.detachAllBut(nil)
-		t.stopping.Wait()
+		err = s.runTenure(ctx, held, i)
 		held.Release(lifecycle.StopContext(ctx))
 		if err != nil {
 			return err
@@ -78,10 +79,25 @@ func (s *spread) runShard(ctx context.Context, group *lease.Group, i int) error 
 	}
 }
 
+// runTenure returns once the lease or ctx has ended, and the shard's children have stopped.
+func (s *spread) runTenure(ctx context.Context, held *lease.Lease, shard int) error {
+	hurry, beginHurry := context.WithCancel(context.Background())
+	t := &tenure{spread: s, held: held, hurry: hurry, attached: map[string]struct{}{}}
+	err := t.follow(ctx, shard)
+	t.detachAllBut(nil)
+	go func() {
+		<-held.Lost() // at the latest, when the caller releases it
+		beginHurry()
+	}()
+	t.stopping.Wait()
+	return err
+}
+
 // tenure is the time for which this replica holds one shard.
 type tenure struct {
 	*spread
 	held     *lease.Lease
+	hurry    context.Context // ends once every child is stopping and the lease is lost
 	attached map[string]struct{}
 	stopping sync.WaitGroup // children that are detached and have not yet stopped or been abandoned
 }
@@ -128,10 +144,12 @@ func (t *tenure) attach(key string) error {
 			svc = lifecycle.Func(func(context.Context, func()) error { return err })
 		}
 	})
-	held := t.held
-	child := lifecycle.Func(func(ctx context.Context, ready func()) error { return svc.Run(withToken(ctx, held), ready) })
-	grace := []lifecycle.Option{lifecycle.StopTimeout(t.keys.fleet.leases.Grace())}
-	if err := t.children.Attach(key, child, slices.Concat(grace, own, t.options)...); err != nil {
+	child := lifecycle.Func(func(ctx context.Context, ready func()) error {
+		stopWatching := context.AfterFunc(t.hurry, func() { lifecycle.Yield(ctx, lease.ErrLost, t.keys.fleet.leases.Grace()) })
+		defer stopWatching()
+		return svc.Run(withToken(ctx, t.held), ready)
+	})
+	if err := t.children.Attach(key, child, slices.Concat(own, t.options)...); err != nil {
 		return err
 	}
 	t.attached[key] = struct{}{}
@@ -151,7 +169,7 @@ func (t *tenure) detachAllBut(keep map[string]struct{}) {
 	}
 	t.stopping.Go(func() {
 		for _, wait := range waits {
-			_ = wait(context.Background()) // its StopTimeout ends the wait, and the supervisor reports a stop that failed
+			_ = wait(context.Background()) // its abandonment ends the wait, and the supervisor reports a stop that failed
 		}
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -37,14 +38,18 @@ type Config struct {
 // Options are what a [Client] can do without.
 type Options struct {
 	Logger *zap.Logger
+	// Duration, if set, is asked every second for a new value of [Config.Duration], which
+	// takes effect without the loss of any lease. A value below [MinDuration] is ignored.
+	Duration func() time.Duration
 }
 
 // Client is one replica's part in the leases of a scope. It is a [lifecycle.Service], and
 // leases can be taken only while it runs. It is safe for concurrent use.
 type Client struct {
-	duration time.Duration
-	store    *bucket.Copy
-	log      *zap.Logger
+	wanted  func() time.Duration // may be nil
+	inForce atomic.Int64         // see duration
+	store   *bucket.Copy
+	log     *zap.Logger
 
 	// mu guards the rest. The store calls in with its own lock held, so never call the store under mu.
 	mu sync.Mutex
@@ -62,7 +67,8 @@ func New(cfg Config, nats *natsclient.Client, opts Options) (*Client, error) {
 	if cfg.Scope == "" || cfg.Duration < MinDuration {
 		return nil, fmt.Errorf("lease: needs a scope and a duration of at least %v, and has %q and %v", MinDuration, cfg.Scope, cfg.Duration)
 	}
-	c := &Client{duration: cfg.Duration, log: cmp.Or(opts.Logger, zap.NewNop()), view: newView(), inUse: map[string]*Lease{}, groups: map[string]*Group{}}
+	c := &Client{wanted: opts.Duration, log: cmp.Or(opts.Logger, zap.NewNop()), view: newView(), inUse: map[string]*Lease{}, groups: map[string]*Group{}}
+	c.inForce.Store(int64(cfg.Duration))
 	c.store = bucket.New(nats, bucket.Options{
 		Bucket: bucketName, Prefix: bucket.Escape(cfg.Scope), MaxBytes: bucketSize, Logger: c.log,
 		Changed: c.changed, Remade: c.remade,
@@ -94,7 +100,21 @@ func (c *Client) Err() error {
 }
 
 // Grace is the time from the loss of a lease until another replica may take it.
-func (c *Client) Grace() time.Duration { return expiry(c.duration) - validity(c.duration) }
+func (c *Client) Grace() time.Duration { return expiry(c.duration()) - validity(c.duration()) }
+
+// duration returns the shortest duration by which the others may be timing this replica.
+func (c *Client) duration() time.Duration { return time.Duration(c.inForce.Load()) }
+
+// wantedDuration returns the duration for the next heartbeat.
+func (c *Client) wantedDuration() time.Duration {
+	if c.wanted != nil {
+		wanted := c.wanted()
+		if wanted >= MinDuration {
+			return wanted
+		}
+	}
+	return c.duration()
+}
 
 // The times in the package comment. The last 5% is for the next holder to take over in.
 func heartbeatInterval(d time.Duration) time.Duration { return d / 7 }
@@ -102,11 +122,11 @@ func validity(d time.Duration) time.Duration          { return d * 60 / 100 }
 func expiry(d time.Duration) time.Duration            { return d * 95 / 100 }
 
 // retryWait spaces the attempts at a write that failed.
-func (c *Client) retryWait() time.Duration { return heartbeatInterval(c.duration) / 4 }
+func (c *Client) retryWait() time.Duration { return heartbeatInterval(c.duration()) / 4 }
 
 // swap is a compare-and-swap that gives up soon enough to be tried again within a lease.
 func (c *Client) swap(ctx context.Context, key, value string, revision uint64) (uint64, error) {
-	ctx, cancel := context.WithTimeout(ctx, 2*heartbeatInterval(c.duration))
+	ctx, cancel := context.WithTimeout(ctx, 2*heartbeatInterval(c.duration()))
 	defer cancel()
 	return c.store.Swap(ctx, key, value, revision)
 }
@@ -115,7 +135,7 @@ func (c *Client) swap(ctx context.Context, key, value string, revision uint64) (
 func (c *Client) remade() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	longest := c.duration
+	longest := c.duration()
 	for _, r := range c.replicas {
 		longest = max(longest, r.Duration)
 	}

@@ -3,6 +3,7 @@ package lease
 import (
 	"context"
 	"fmt"
+	"sync"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -16,6 +17,7 @@ type Group struct {
 	client  *Client
 	name    string        // escaped
 	joining chan struct{} // held while the membership is written
+	left    sync.Once
 
 	// The client's lock guards these.
 	membership *Lease // a lease on a key of this replica's own
@@ -42,8 +44,13 @@ func (g *Group) Acquire(ctx context.Context, name string) (*Lease, error) {
 }
 
 // Leave lets the other members have this replica's names, each when its lease is released.
-// No call of Acquire may be under way, or follow.
+// A call of Acquire that is under way, or follows, waits until its context ends.
 func (g *Group) Leave(ctx context.Context) {
+	g.left.Do(func() { g.leave(ctx) })
+}
+
+func (g *Group) leave(ctx context.Context) {
+	g.joining <- struct{}{} // never given back, so that the membership is not written again
 	c := g.client
 	c.mu.Lock()
 	membership := g.membership

@@ -14,11 +14,17 @@ type Lease struct {
 	token   uint64
 	ctx     context.Context
 	end     context.CancelCauseFunc
+	held    context.Context // the parent of ctx, which a move does not end
+	lose    context.CancelCauseFunc
 }
 
 // Context ends when the holder must stop its work, with the cause [ErrLost] or [ErrMoved].
-// The work then has [Client.Grace] before another replica may start.
+// After ErrMoved, no other replica starts until the lease is released or lost.
 func (l *Lease) Context() context.Context { return l.ctx }
+
+// Lost is closed when the lease is lost, even after it has begun to move, or is released.
+// Work that is still running then has [Client.Grace] before another replica may start.
+func (l *Lease) Lost() <-chan struct{} { return l.held.Done() }
 
 // Token is greater than that of every earlier holder of the name.
 func (l *Lease) Token() uint64 { return l.token }
@@ -27,7 +33,7 @@ func (l *Lease) Token() uint64 { return l.token }
 // stopped. If the broker cannot be told now, it is told later, or the lease expires.
 func (l *Lease) Release(ctx context.Context) {
 	c := l.client
-	l.end(context.Canceled)
+	l.lose(context.Canceled)
 	if l.session.ctx.Err() == nil && c.store.Connected() {
 		_, _ = c.swap(ctx, l.key, "", l.token) // cleanUp repeats it if it fails
 	}
@@ -59,7 +65,8 @@ func (c *Client) acquire(ctx context.Context, key string, group *Group) (*Lease,
 			changes.wait(ctx)
 			continue
 		}
-		if l := c.take(ctx, s, key, group); l != nil {
+		l := c.take(ctx, s, key, group)
+		if l != nil {
 			return l, nil
 		}
 		changes.retryIn = c.retryWait()
@@ -134,7 +141,8 @@ func (c *Client) take(ctx context.Context, s *session, key string, group *Group)
 		return nil
 	}
 	l := &Lease{client: c, session: s, group: group, key: key, token: token}
-	l.ctx, l.end = context.WithCancelCause(s.ctx)
+	l.held, l.lose = context.WithCancelCause(s.ctx)
+	l.ctx, l.end = context.WithCancelCause(l.held)
 	c.inUse[key] = l
 	if group != nil {
 		group.held[l] = struct{}{}

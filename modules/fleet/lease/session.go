@@ -24,12 +24,10 @@ type session struct {
 
 // keepSessions begins a new session whenever the last is lost, until ctx ends.
 func (c *Client) keepSessions(ctx context.Context) {
-	host, _ := os.Hostname()                                                              // only for people to read
-	value, _ := json.Marshal(Replica{Host: host, PID: os.Getpid(), Duration: c.duration}) // these always encode
 	for {
 		s := &session{id: rand.Text()}
 		s.ctx, s.end = context.WithCancelCause(context.Background())
-		err := c.sendHeartbeats(ctx, s, string(value))
+		err := c.sendHeartbeats(ctx, s)
 		s.end(ErrLost)
 		began := c.setSession(nil, err) == s
 		if ctx.Err() != nil {
@@ -44,38 +42,44 @@ func (c *Client) keepSessions(ctx context.Context) {
 }
 
 // sendHeartbeats returns when ctx ends or the session is lost, with the latest error.
-func (c *Client) sendHeartbeats(ctx context.Context, s *session, value string) error {
-	key, sentAt := replicaPrefix+s.id, time.Now()
-	revision, err := c.swap(ctx, key, value, 0)
+func (c *Client) sendHeartbeats(ctx context.Context, s *session) error {
+	key, sentAt, duration := replicaPrefix+s.id, time.Now(), c.wantedDuration()
+	c.inForce.Store(int64(duration))
+	revision, err := c.swap(ctx, key, heartbeatValue(duration), 0)
 	if err != nil {
 		return err
 	}
 	// The others start their clocks after the write, so counting from before it is safe.
-	validUntil := sentAt.Add(validity(c.duration))
+	validUntil := sentAt.Add(validity(duration))
 	lose := time.AfterFunc(time.Until(validUntil), func() { s.end(ErrLost) })
 	defer lose.Stop()
 	c.setSession(s, nil)
 
-	wait := heartbeatInterval(c.duration)
+	wait := heartbeatInterval(duration)
 	for {
-		select {
-		case <-time.After(wait):
-		case <-s.ctx.Done():
-		case <-ctx.Done():
-		}
+		duration = c.awaitNextHeartbeat(ctx, s, wait, duration)
 		sentAt = time.Now()
 		// After a pause of the process, this goroutine may wake before the timer does.
 		if ctx.Err() != nil || s.ctx.Err() != nil || sentAt.After(validUntil) {
 			return errors.Join(errNoHeartbeat, err)
 		}
+		// A heartbeat can be stored and never confirmed. So a shorter duration binds this
+		// replica from before it is sent, and a longer one only once it is confirmed.
+		c.inForce.Store(int64(min(duration, c.duration())))
+		validIfStored := sentAt.Add(validity(duration))
+		if validIfStored.Before(validUntil) {
+			validUntil = validIfStored
+			lose.Reset(time.Until(validUntil))
+		}
 		var written uint64
-		written, err = c.swap(ctx, key, value, revision)
+		written, err = c.swap(ctx, key, heartbeatValue(duration), revision)
 		wait = c.retryWait()
 		switch {
 		case err == nil:
-			revision, validUntil = written, sentAt.Add(validity(c.duration))
+			c.inForce.Store(int64(duration))
+			revision, validUntil = written, validIfStored
 			lose.Reset(time.Until(validUntil))
-			wait = heartbeatInterval(c.duration) - time.Since(sentAt)
+			wait = heartbeatInterval(duration) - time.Since(sentAt)
 		case errors.Is(err, bucket.ErrConflict):
 			// Only this session writes a value there, so that is a heartbeat whose answer was lost.
 			stored := c.store.Entry(key)
@@ -87,6 +91,29 @@ func (c *Client) sendHeartbeats(ctx context.Context, s *session, value string) e
 			}
 		}
 	}
+}
+
+// awaitNextHeartbeat returns the duration to send. It returns early if that is no longer last.
+func (c *Client) awaitNextHeartbeat(ctx context.Context, s *session, wait, last time.Duration) time.Duration {
+	due := time.After(wait)
+	for {
+		select {
+		case <-time.After(time.Second):
+			if c.wantedDuration() == last {
+				continue
+			}
+		case <-due:
+		case <-s.ctx.Done():
+		case <-ctx.Done():
+		}
+		return c.wantedDuration()
+	}
+}
+
+func heartbeatValue(duration time.Duration) string {
+	host, _ := os.Hostname()                                                            // only for people to read
+	value, _ := json.Marshal(Replica{Host: host, PID: os.Getpid(), Duration: duration}) // these always encode
+	return string(value)
 }
 
 var (

@@ -87,7 +87,7 @@ func (c *Client) changed(entry bucket.Entry) {
 		c.claims[entry.Key] = entry
 	}
 	if held := c.inUse[entry.Key]; held != nil && (entry.Revision == 0 || entry.Revision > held.token) {
-		held.end(ErrLost) // someone has changed the key by hand
+		held.lose(ErrLost) // someone has changed the key by hand
 	}
 	if rest, ok := strings.CutPrefix(entry.Key, memberPrefix); ok {
 		group, id, _ := strings.Cut(rest, ".")
@@ -102,7 +102,7 @@ func (c *Client) replicaChanged(id string, entry bucket.Entry) {
 	if live {
 		beat := heartbeat{Replica: Replica{ID: id}, revision: entry.Revision, seenAt: time.Now()}
 		_ = json.Unmarshal([]byte(entry.Value), &beat.Replica) // a value that cannot be read still expires, by this replica's duration
-		beat.Duration = cmp.Or(beat.Duration, c.duration)
+		beat.Duration = cmp.Or(beat.Duration, c.duration())
 		c.replicas[id] = beat
 	} else {
 		delete(c.replicas, id)
