@@ -139,7 +139,8 @@ func (p *connPool) takeIdle() (next idleConn, found bool) {
 	defer p.mu.Unlock()
 	for len(p.idle) > 0 && !found {
 		last := len(p.idle) - 1
-		next, p.idle = p.idle[last], slices.Delete(p.idle, last, last+1)
+		next = p.idle[last]
+		p.idle = slices.Delete(p.idle, last, last+1)
 		found = p.conns[next.conn] != nil
 	}
 	return next, found

@@ -23,6 +23,7 @@ type scheduler struct {
 
 	nextProbe      atomic.Int64
 	probeBegan     atomic.Int64 // zero unless a probe is under way
+	probeWait      atomic.Int64 // of the last one that has returned
 	congestedUntil atomic.Int64 // until then, every call yields
 
 	mu            sync.Mutex    // guards the rest
@@ -50,11 +51,14 @@ func (s *scheduler) admit(now, maxWait time.Duration) bool {
 	if s.probeAge(now) < slow && int64(now) >= s.congestedUntil.Load() {
 		return true
 	}
+	// The call has been through the queue once to get here. The last probe is only an estimate
+	// of how long that took, so it counts for half.
+	earlier := time.Duration(s.probeWait.Load()) / 2
 	s.yield()
 	after := s.clock()
 	wait := max(after-now, s.probeAge(after))
 	s.noteWait(after, wait, slow)
-	return s.judge(after, wait, maxWait)
+	return s.judge(after, earlier, wait, maxWait)
 }
 
 func (s *scheduler) probeIfDue(now, slow time.Duration) {
@@ -66,6 +70,7 @@ func (s *scheduler) probeIfDue(now, slow time.Duration) {
 		s.roundTrip()
 		after := s.clock()
 		s.noteWait(after, after-now, slow)
+		s.probeWait.Store(int64(after - now))
 		s.probeBegan.Store(0)
 	}()
 }
@@ -85,8 +90,8 @@ func (s *scheduler) noteWait(now, wait, slow time.Duration) {
 	}
 }
 
-// judge reports whether a call that has waited for so long may run.
-func (s *scheduler) judge(now, wait, maxWait time.Duration) bool {
+// judge reports whether a call may run that has waited for so long, before and after it yielded.
+func (s *scheduler) judge(now, earlier, wait, maxWait time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if wait <= targetWait(maxWait) {
@@ -99,7 +104,7 @@ func (s *scheduler) judge(now, wait, maxWait time.Duration) bool {
 	}
 	s.lastLate = now
 	// One long wait can be a pause of the whole process. A queue makes calls late for a while.
-	if now < s.sheddingUntil || wait > maxWait && now-s.lateSince >= maxWait/2 {
+	if now < s.sheddingUntil || earlier+wait > maxWait && now-s.lateSince >= maxWait/2 {
 		s.sheddingUntil = now + calmPeriod
 		if now < s.floorDue {
 			return false

@@ -18,6 +18,7 @@ type simulation struct {
 	*Limiter
 	start   time.Time
 	timeout time.Duration // of each call, if it is not zero
+	cpu     cpu           // if it is not nil, calls need it
 	running sync.WaitGroup
 
 	mu       sync.Mutex // guards the rest
@@ -60,6 +61,10 @@ func (s *simulation) call(route string, handle handler) error {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, s.timeout)
 		defer cancel()
+	}
+	if s.cpu != nil {
+		s.cpu <- struct{}{}
+		defer func() { <-s.cpu }()
 	}
 	var c Call
 	err := c.Admit(ctx, s.Route(route))

@@ -169,7 +169,7 @@ func (a *App) Dial(service string, opts ...grpc.DialOption) *grpc.ClientConn {
 	return conn
 }
 
-// Counted sums the counters of a name that have the given label values.
+// Counted sums the counters or gauges of a name that have the given label values.
 func (a *App) Counted(name string, labels map[string]string) (sum float64) {
 	a.t.Helper()
 	families, err := a.Metrics.Gather()
@@ -185,7 +185,7 @@ func (a *App) Counted(name string, labels map[string]string) (sum float64) {
 				}
 			}
 			if family.GetName() == name && matches == len(labels) {
-				sum += metric.GetCounter().GetValue()
+				sum += metric.GetCounter().GetValue() + metric.GetGauge().GetValue()
 			}
 		}
 	}

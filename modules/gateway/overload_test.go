@@ -1,0 +1,52 @@
+package gateway_test
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/modules/internal/echopb"
+	"github.com/keelson/keelson/modules/internal/echotest"
+)
+
+func TestARESTCallIsAdmittedOnceAndOnItsOwnRoute(t *testing.T) {
+	entered, release := make(chan struct{}), make(chan struct{})
+	r := local(t, backOptions(&echotest.Echo{OnSay: func(_ context.Context, m *message) (*message, error) {
+		close(entered)
+		<-release
+		return m, nil
+	}}, kernel.Set("grpc.overload.max-calls", 1)), kernel.Set("http.overload.max-calls", 1))
+	first := make(chan answer, 1)
+	go func() { first <- r.open("GET /v1/say/one", nil) }()
+	echotest.Await(t, entered)
+	if n := r.front.Counted("keelson_overload_calls", nil); n != 1 {
+		t.Errorf("one call counts as %v", n)
+	}
+	refused := r.open("GET /v1/say/two", nil).expect(t, http.StatusServiceUnavailable, `"code":14`)
+	if shed := r.front.Counted("keelson_overload_shed_total", nil); shed != 1 || refused.Header.Get("Retry-After") != "1" {
+		t.Errorf("%v were shed, with the header %v", shed, refused.Header)
+	}
+	r.open("POST /v1/collect", strings.NewReader(`{"text":"free"}`)).expect(t, http.StatusOK, "free")
+	close(release)
+	echotest.Await(t, first).expect(t, http.StatusOK, "one")
+}
+
+func TestTheDefaultDeadlineIsForUnaryCallsWithoutATimeout(t *testing.T) {
+	describe := func(ctx context.Context) *message {
+		if deadline, has := ctx.Deadline(); has {
+			return &message{Text: fmt.Sprint(time.Until(deadline).Round(time.Hour))}
+		}
+		return &message{Text: "none"}
+	}
+	r := local(t, backOptions(&echotest.Echo{
+		OnSay:   func(ctx context.Context, _ *message) (*message, error) { return describe(ctx), nil },
+		OnWatch: func(_ *message, s echopb.Echo_WatchServer) error { return s.Send(describe(s.Context())) },
+	}), kernel.Set("http.overload.default-deadline", "1h"))
+	r.open("GET /v1/say/hi", nil).expect(t, http.StatusOK, "1h0m0s")
+	r.open("GET /v1/say/hi", nil, "Grpc-Timeout", "5H").expect(t, http.StatusOK, "5h0m0s")
+	r.open("GET /v1/watch/hi", nil).expect(t, http.StatusOK, "none")
+}

@@ -1,0 +1,63 @@
+package overload
+
+import (
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+type testConn struct {
+	since        time.Time
+	busy, closed atomic.Bool
+}
+
+func (c *testConn) IdleFor() time.Duration {
+	if c.busy.Load() {
+		return 0
+	}
+	return time.Since(c.since)
+}
+
+func (c *testConn) CloseIfIdle() bool {
+	c.closed.Store(!c.busy.Load())
+	return c.closed.Load()
+}
+
+func TestTheIdlestConnectionOfAnyServerGivesWayAndBusyOnesNever(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		one, other := newLimiter(t, DefaultConfig(), Options{}), newLimiter(t, DefaultConfig(), Options{})
+		one.pool = &connPool{capacity: func(int, int) int { return 3 }}
+		other.pool = one.pool
+		add := func(l *Limiter, busy bool, stop <-chan struct{}) *testConn {
+			time.Sleep(second)
+			c := &testConn{since: time.Now()}
+			c.busy.Store(busy)
+			l.AddConn(c, stop)
+			return c
+		}
+		oldest, idlest, idle := add(one, true, nil), add(one, false, nil), add(one, false, nil)
+		add(other, true, nil)
+		if oldest.closed.Load() || !idlest.closed.Load() || idle.closed.Load() {
+			t.Fatalf("closed: the busy one %v, the idlest %v, the other %v", oldest.closed.Load(), idlest.closed.Load(), idle.closed.Load())
+		}
+
+		idle.busy.Store(true)
+		began := time.Now()
+		time.AfterFunc(time.Minute, func() { oldest.busy.Store(false) })
+		add(other, true, nil)
+		if time.Since(began) < time.Minute || !oldest.closed.Load() || idle.closed.Load() {
+			t.Fatalf("with all of them busy, a new one came in after %v", time.Since(began))
+		}
+
+		stop := make(chan struct{})
+		time.AfterFunc(time.Minute, func() { close(stop) })
+		add(other, true, stop)
+		if closed, delayed := one.shed[reasonConnClosed].total.Load(), other.shed[reasonConnDelayed].total.Load(); closed != 2 || delayed != 2 {
+			t.Errorf("counted %d as closed, and %d as delayed", closed, delayed)
+		}
+		if one.conns.Load() != 1 || other.conns.Load() != 3 {
+			t.Errorf("%d and %d are open", one.conns.Load(), other.conns.Load())
+		}
+	})
+}

@@ -1,0 +1,135 @@
+package overload
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+// cpu is one simulated CPU, for which work queues in order.
+type cpu chan struct{}
+
+func (c cpu) run(d time.Duration) {
+	c <- struct{}{}
+	time.Sleep(d)
+	<-c
+}
+
+// onCPU makes calls wait for a CPU before the limiter sees them, and hold it until they end.
+// Their route's own bound is kept out of the way, since it sees no queue in a real program either.
+func (s *simulation) onCPU(t *testing.T) cpu {
+	previous := runtime.GOMAXPROCS(1) // which sets the floor
+	t.Cleanup(func() { runtime.GOMAXPROCS(previous) })
+	s.cpu = make(cpu, 1)
+	s.scheduler.roundTrip = func() { s.cpu.run(0) }
+	s.scheduler.yield = func() {
+		<-s.cpu
+		s.cpu <- struct{}{}
+	}
+	t.Cleanup(func() { s.cpu.run(0) }) // the last probe is ahead of this
+	return s.cpu
+}
+
+func computes(d time.Duration) handler {
+	return func(ctx context.Context) {
+		Exempt(ctx)
+		time.Sleep(d)
+	}
+}
+
+func TestAQueueForTheCPUIsShedWithinASecondAndNoLongerThanItLasts(t *testing.T) {
+	const capacity = 250
+	for name, times := range map[string]float64{"3 times": 3, "10 times": 10} {
+		forSeeds(t, name, func(t *testing.T, s *simulation) {
+			s.onCPU(t)
+			s.offer("r", capacity/2, second, computes(second/capacity))
+			s.offer("r", capacity*times, 3*second, computes(second/capacity))
+			s.offer("r", capacity/2, 2*second, computes(second/capacity))
+
+			if late := s.between(2*second, 4*second); late.served < 0.95*2*capacity || late.p99 > 200*ms {
+				t.Errorf("from a second into the overload: %+v", late)
+			}
+			if began := s.shed[reasonCPU].since.Load(); time.Duration(began) > 2*second {
+				t.Errorf("shedding began at %v", time.Duration(began))
+			}
+			if refused := s.between(0, 900*ms).refused + s.between(5*second, time.Hour).refused; refused > 0 {
+				t.Errorf("%d calls were refused outside the overload", refused)
+			}
+		})
+	}
+}
+
+func TestAFreezeOf200msShedsNothing(t *testing.T) {
+	forSeeds(t, "at 80% of capacity", func(t *testing.T, s *simulation) {
+		cpu := s.onCPU(t)
+		time.AfterFunc(second, func() { cpu.run(200 * ms) })
+		s.offer("r", 800, 3*second, computes(ms))
+		if got := s.all(); got.refused > 0 {
+			t.Errorf("%+v", got)
+		}
+	})
+}
+
+func TestAFloorIsAdmittedWhileBackgroundWorkTakesTheCPU(t *testing.T) {
+	forSeeds(t, "50 busy goroutines", func(t *testing.T, s *simulation) {
+		cpu := s.onCPU(t)
+		for range 50 {
+			s.running.Go(func() {
+				for time.Since(s.start) < 8*second {
+					cpu.run(10 * ms)
+				}
+			})
+		}
+		s.offer("r", 100, 6*second, computes(ms/10))
+		if late := s.between(3*second, 6*second); late.refused == 0 || late.served < 3*floorPerSecondAndCPU*3/4 {
+			t.Errorf("%+v", late)
+		}
+	})
+}
+
+func TestTheRealProbeReturns(t *testing.T) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		for range 100 {
+			passThroughPoller()
+		}
+	}()
+	select {
+	case <-done:
+	case <-time.After(time.Minute):
+		t.Fatal("it is still waiting for the poller")
+	}
+}
+
+func TestOnlyACallThatNobodyWaitsForIsDropped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := newLimiter(t, DefaultConfig(), Options{})
+		admit := func(ctx context.Context) error {
+			var c Call
+			defer c.End()
+			return c.Admit(ctx, l.Route("r"))
+		}
+		expired, cancel := context.WithTimeout(t.Context(), 0)
+		defer cancel()
+		cancelled, cancel := context.WithCancel(t.Context())
+		cancel()
+		if err := admit(expired); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("past its deadline: %v", err)
+		}
+		if err := admit(cancelled); err != nil {
+			t.Errorf("a client that has closed only its own side: %v", err)
+		}
+		l.scheduler.congestedUntil.Store(int64(time.Hour))
+		l.scheduler.yield = func() { time.Sleep(200 * ms) }
+		if err := admit(cancelled); !errors.Is(err, context.Canceled) {
+			t.Errorf("cancelled in the queue: %v", err)
+		}
+		if dropped, left := l.shed[reasonDeadline].total.Load(), l.callsInFlight(); dropped != 2 || left != 0 {
+			t.Errorf("%d were counted as dropped, and %d are in flight", dropped, left)
+		}
+	})
+}
