@@ -18,6 +18,8 @@ type row struct {
 	target  float64
 	bytes   bool // the cost is in bytes, not nanoseconds
 	slow    bool // a round takes many seconds, so there are at most three
+	// cells replaces the contenders, for a row that is run once and whose result is not one cost.
+	cells func() (own, others string)
 }
 
 // contender does a row's work once a round, on a fresh set-up each time.

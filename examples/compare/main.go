@@ -19,7 +19,12 @@ func main() {
 	rounds := flag.Int("rounds", 9, "samples of each contender")
 	only := flag.Int("row", -1, "run the row of this number in this process, as for profiling")
 	profile := flag.String("cpuprofile", "", "with -row, write a CPU profile to this file")
+	serve := flag.String("serve", "", "be the server of an overload row, as that row asks")
 	flag.Parse()
+	if *serve != "" {
+		serveUnderLoad(*serve)
+		return
+	}
 	slices.SortStableFunc(rows, func(a, b row) int { return cmp.Compare(a.group, b.group) })
 	if *only >= 0 {
 		runRow(rows[*only], *rounds, *profile)

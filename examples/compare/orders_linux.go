@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 )
@@ -35,17 +36,21 @@ func init() {
 	})})
 }
 
-// withOrders builds the example, and gives use a function that starts it and returns
-// its pid once it is up.
-func withOrders(use func(start func() int)) {
+// ordersBinary builds the example, and returns its path.
+var ordersBinary = sync.OnceValue(func() string {
 	binary := must(filepath.Abs("../../.bin/orders"))
 	build := exec.Command("go", "build", "-C", "../..", "-o", binary, "./examples/orders")
 	build.Stderr = os.Stderr
 	check(build.Run())
+	return binary
+})
+
+// withOrders gives use a function that starts the example and returns its pid once it is up.
+func withOrders(use func(start func() int)) {
 	store := must(os.MkdirTemp("", "orders"))
 	defer os.RemoveAll(store)
 
-	cmd := exec.Command(binary, "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen=127.0.0.1:0", "--grpc.listen=127.0.0.1:0")
+	cmd := exec.Command(ordersBinary(), "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen=127.0.0.1:0", "--grpc.listen=127.0.0.1:0")
 	log := bufio.NewScanner(must(cmd.StderrPipe()))
 	use(func() int {
 		check(cmd.Start())

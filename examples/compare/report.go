@@ -13,6 +13,11 @@ func runRow(r row, rounds int, profile string) {
 		check(pprof.StartCPUProfile(must(os.Create(profile))))
 		defer pprof.StopCPUProfile()
 	}
+	if r.cells != nil {
+		own, others := r.cells()
+		fmt.Printf("| %s | %s | %s | | |\n", r.name, own, others)
+		return
+	}
 	fmt.Println(r.report(r.measure(rounds)))
 }
 

@@ -1,0 +1,100 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+)
+
+const overloadGroup = 20
+
+func init() {
+	for _, work := range []string{cpuBound, dependencyBound} {
+		with := func(protection string, use func(caller)) { withLoadedServer(work, protection, use) }
+		addOverloadRows(work, 8, with)
+		add(row{group: overloadGroup, name: "Time to goodput, " + work, cells: func() (own, others string) {
+			capacity := capacityOf(8, with)
+			return compareUnderLoad(capacity, 10, with, []string{goZero, failsafe}, func(r loadResult) string {
+				return fmt.Sprintf("%s, then %v", r.timeToGoodput(), r)
+			})
+		}})
+	}
+}
+
+// loadTarget starts a server with the given protection, and gives use a way to call it.
+type loadTarget func(protection string, use func(caller))
+
+// addOverloadRows measures goodput and p99 at multiples of what so many callers get served.
+func addOverloadRows(work string, callers int, with loadTarget) {
+	for _, times := range []float64{1, 3, 10} {
+		add(row{group: overloadGroup, name: fmt.Sprintf("Goodput, %s, at %gx", work, times), cells: func() (own, others string) {
+			return compareUnderLoad(capacityOf(callers, with), times, with, []string{unprotected}, loadResult.String)
+		}})
+	}
+}
+
+func capacityOf(callers int, with loadTarget) (capacity float64) {
+	with(unprotected, func(call caller) { capacity = closedLoopRate(callers*serverCores(), call) })
+	return capacity
+}
+
+func compareUnderLoad(capacity, times float64, with loadTarget, peers []string, describe func(loadResult) string) (own, others string) {
+	run := func(protection string) (text string) {
+		with(protection, func(call caller) {
+			result := offerLoad(capacity, times, call)
+			text = describe(result)
+			if reached := result.offered / capacity; reached < 0.95*times {
+				text += fmt.Sprintf(" (the load reached %.1fx)", reached)
+			}
+		})
+		return text
+	}
+	own = fmt.Sprintf("%s; capacity %.0f/s", run(keelson), capacity)
+	var theirs []string
+	for _, peer := range peers {
+		theirs = append(theirs, peer+" "+run(peer))
+	}
+	return own, strings.Join(theirs, "; ")
+}
+
+// serverCores leaves the other half of the machine to the load.
+func serverCores() int { return max(1, min(2, runtime.NumCPU()/2)) }
+
+func serverEnvironment() []string {
+	return append(os.Environ(), fmt.Sprint("GOMAXPROCS=", serverCores()))
+}
+
+func withLoadedServer(work, protection string, use func(caller)) {
+	cmd := exec.Command(must(os.Executable()), "-serve", work+","+protection)
+	cmd.Env, cmd.Stderr = serverEnvironment(), os.Stderr
+	must(cmd.StdinPipe()) // the server ends with it, should this process die
+	output := bufio.NewReader(must(cmd.StdoutPipe()))
+	check(cmd.Start())
+	defer kill(cmd)
+	request := must(http.NewRequest(http.MethodGet, "http://"+strings.TrimSpace(must(output.ReadString('\n'))), nil))
+
+	client := &http.Transport{MaxIdleConnsPerHost: maxOutstanding, DialContext: (&net.Dialer{Timeout: callDeadline}).DialContext}
+	defer client.CloseIdleConnections()
+	use(func(ctx context.Context) bool {
+		reply, err := client.RoundTrip(request.WithContext(ctx))
+		if err != nil {
+			return false
+		}
+		defer reply.Body.Close()
+		_, err = io.Copy(io.Discard, reply.Body)
+		return err == nil && reply.StatusCode == http.StatusOK
+	})
+}
+
+// kill ends a server at once, since an unprotected one may have minutes of work queued.
+func kill(cmd *exec.Cmd) {
+	check(cmd.Process.Kill())
+	_ = cmd.Wait() // it reports the signal
+}
