@@ -22,12 +22,12 @@ func TestABinaryLinksOnlyWhatItLists(t *testing.T) {
 		profiling  = `net/http/pprof`
 	)
 	banned := map[string][]string{ // by the packages that they apply to
-		`probes|lifecycle`:                                      {outside},
-		`lifecycle/bridge|kernel.*`:                             {grpc, natsClient, otel, prometheus, profiling},
-		`modules/(ops|httpserver|systemd|chain|bus|bus/membus)`: {grpc, natsClient, otel, profiling},
-		`modules/(grpcserver|gateway)`:                          {natsClient, otel, profiling},
-		`modules/(natsclient|bus/natsbus|chain/[a-z]+)`:         {natsServer, grpc, otel},
-		`modules/tracing`:                                       {natsClient},
+		`probes|lifecycle`:          {outside},
+		`lifecycle/bridge|kernel.*`: {grpc, natsClient, otel, prometheus, profiling},
+		`modules/(ops|httpserver|httpclient|systemd|chain|bus|bus/membus)`: {grpc, natsClient, otel, profiling},
+		`modules/(grpcserver|grpcclient|gateway)`:                          {natsClient, otel, profiling},
+		`modules/(natsclient|fleet|cron|bus/natsbus|chain/[a-z]+)`:         {natsServer, grpc, otel},
+		`modules/tracing`: {natsClient},
 	}
 	layers := []string{"probes", "lifecycle", "kernel", "modules", "examples"}
 	layerOf := func(pkg string) int { return slices.Index(layers, strings.Split(pkg, "/")[0]) }

@@ -11,6 +11,10 @@ import (
 	"github.com/keelson/keelson/kernel/requestid"
 )
 
+// Slog provides a *slog.Logger that writes to the program's *zap.Logger, and adds the request id
+// of a line's context. [Logging] includes it.
+var Slog = fx.Provide(newSlogLogger)
+
 // LogFromContext adds what attrs finds in a context to each line that the kernel's
 // *slog.Logger writes with that context, as by InfoContext. The request id is always added.
 func LogFromContext(attrs func(context.Context) []slog.Attr) fx.Option {

@@ -20,7 +20,7 @@ import (
 // Logging provides a *zap.Logger and a *slog.Logger that write to stderr as log.level
 // and log.format say, and sends fx's own events there at debug. fx.Replace or
 // fx.Decorate of the *zap.Logger changes all three. It needs [Module].
-var Logging = fx.Options(eventLogging, fx.Provide(newZapLogger, newSlogLogger))
+var Logging = fx.Options(eventLogging, fx.Provide(newZapLogger), Slog)
 
 var eventLogging = fx.Options(Once("kernel.Logging"), fx.WithLogger(newEventLogger))
 

@@ -64,7 +64,7 @@ func newProgram(name string, opts fx.Option) *program {
 		all = append(all, fx.Provide(newZapLogger))
 	}
 	if !wiring.Provides[*slog.Logger](opts) {
-		all = append(all, fx.Provide(newSlogLogger))
+		all = append(all, Slog)
 	}
 	p.options = fx.Options(all...)
 	return p

@@ -65,7 +65,7 @@ func New(t testing.TB, opts ...fx.Option) *App {
 	a := &App{t: t, settings: defaultSettings()}
 	own := fx.Options(opts...)
 	pprof.Do(context.Background(), pprof.Labels(labelBuilder, a.builder()), func(context.Context) {
-		a.Fx = fxtest.New(explaining{t}, fx.NopLogger, kernel.Module, logging(t, own), unlessIn[kernel.Name](own, func() kernel.Name { return "test" }),
+		a.Fx = fxtest.New(explaining{t}, fx.NopLogger, kernel.Module, logging(t, own), unlessIn[kernel.Name](own, fx.Provide(func() kernel.Name { return "test" })),
 			fx.Supply(&a.settings), fx.Populate(&a.Controller, &a.reader, &a.reloader), own, fx.Supply(configsettings.Edit(a.isolate)))
 	})
 	a.events = record(a.Controller)

@@ -3,13 +3,11 @@ package kerneltest
 import (
 	"io"
 	"log/slog"
-	"math"
 	"sync"
 	"testing"
 
 	"go.uber.org/fx"
 	"go.uber.org/zap"
-	"go.uber.org/zap/exp/zapslog"
 	"go.uber.org/zap/zapcore"
 
 	"github.com/keelson/keelson/kernel"
@@ -24,21 +22,19 @@ func logging(t testing.TB, own fx.Option) fx.Option {
 	layout := zap.NewDevelopmentEncoderConfig()
 	layout.EncodeTime, layout.ConsoleSeparator = zapcore.TimeEncoderOfLayout("15:04:05.000"), "  "
 	return fx.Options(
-		unlessIn[*zap.Logger](own, func(level kernel.LogLevel) *zap.Logger {
+		unlessIn[*zap.Logger](own, fx.Provide(func(level kernel.LogLevel) *zap.Logger {
 			return zap.New(zapcore.NewCore(zapcore.NewConsoleEncoder(layout), zapcore.AddSync(out), level))
-		}),
-		unlessIn[*slog.Logger](own, func(log *zap.Logger) *slog.Logger {
-			return slog.New(zapslog.NewHandler(log.Core(), zapslog.AddStacktraceAt(math.MaxInt)))
-		}),
+		})),
+		unlessIn[*slog.Logger](own, kernel.Slog),
 	)
 }
 
-// unlessIn provides a T from the constructor, unless own provides one.
-func unlessIn[T any](own fx.Option, constructor any) fx.Option {
+// unlessIn returns provide, unless own provides a T.
+func unlessIn[T any](own fx.Option, provide fx.Option) fx.Option {
 	if wiring.Provides[T](own) {
 		return fx.Options()
 	}
-	return fx.Provide(constructor)
+	return provide
 }
 
 // testLog drops what is written after the test has ended, which would otherwise panic.

@@ -2,24 +2,16 @@ package gateway
 
 import (
 	"context"
-	"crypto/tls"
-	"crypto/x509"
-	"fmt"
-	"net"
-	"os"
-	"strings"
 	"sync"
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/status"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/grpcclient"
+	"github.com/keelson/keelson/modules/internal/outbound"
 	"github.com/keelson/keelson/modules/serving"
 )
 
@@ -41,30 +33,12 @@ type remote struct {
 }
 
 func dialRemote(cfg Config) (*remote, error) {
-	creds := insecure.NewCredentials()
-	if cfg.TLS.on() {
-		first, err := readTLS(cfg)
-		if err != nil {
-			return nil, err
-		}
-		creds = renewing{first, cfg}
-	}
-	target := cfg.Remote
-	if !strings.HasPrefix(target, "unix:") && !strings.HasPrefix(target, "dns:///") {
-		target = "dns:///" + target // or a host might be read as a scheme
-	}
-	conn, err := grpc.NewClient(target,
-		grpc.WithTransportCredentials(creds),
-		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
-		// By default a server that is back could go unnoticed for two minutes.
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 2 * time.Second},
-			MinConnectTimeout: 20 * time.Second,
-		}),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 5 * time.Minute}), // the most often that a default server allows
-	)
+	files := cfg.TLS
+	conn, err := grpcclient.Dial(grpcclient.Config{Name: cfg.Name, Address: cfg.Remote, TLS: grpcclient.TLS{
+		Enabled: files.on(), CAFile: files.CAFile, ServerName: files.ServerName, CertFile: files.CertFile, KeyFile: files.KeyFile,
+	}})
 	if err != nil {
-		return nil, fmt.Errorf("%s.remote: %w", cfg.Name, err)
+		return nil, err
 	}
 	return &remote{conn: conn, draining: make(chan struct{})}, nil
 }
@@ -74,30 +48,7 @@ func dialRemote(cfg Config) (*remote, error) {
 func (r *remote) drain(ctx context.Context) {
 	r.deadline, _ = lifecycle.StopContext(ctx).Deadline()
 	close(r.draining)
-	service, release := lifecycle.Keep(ctx)
-	closeWhenUnused := func(stop context.Context) {
-		defer release()
-		defer r.conn.Close() // which ends the calls that are left
-		if !r.deadline.IsZero() {
-			var cancel context.CancelFunc
-			stop, cancel = context.WithDeadline(stop, r.deadline)
-			defer cancel()
-		}
-		unused := make(chan struct{})
-		go func() { // ends with the last request
-			r.users.Wait()
-			close(unused)
-		}()
-		select {
-		case <-unused:
-		case <-stop.Done():
-		}
-	}
-	if service.Err() != nil {
-		closeWhenUnused(lifecycle.StopContext(ctx))
-	} else {
-		go closeWhenUnused(lifecycle.StopContext(service))
-	}
+	outbound.CloseWhenUnused(ctx, &r.users, func() { r.conn.Close() })
 }
 
 func (r *remote) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
@@ -143,43 +94,3 @@ func (r *remote) endStreamInTime(ctx context.Context, cancel context.CancelCause
 }
 
 func errDraining() error { return status.Error(codes.Unavailable, "the gateway is draining") }
-
-func readTLS(cfg Config) (credentials.TransportCredentials, error) {
-	name, files := cfg.Name, cfg.TLS
-	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: files.ServerName}
-	if files.CAFile != "" {
-		text, err := os.ReadFile(files.CAFile)
-		if err != nil {
-			return nil, fmt.Errorf("%s.tls.ca-file: %w", name, err)
-		}
-		config.RootCAs = x509.NewCertPool()
-		if !config.RootCAs.AppendCertsFromPEM(text) {
-			return nil, fmt.Errorf("%s.tls.ca-file: %s holds no PEM certificate", name, files.CAFile)
-		}
-	}
-	if files.CertFile != "" {
-		pair, err := tls.LoadX509KeyPair(files.CertFile, files.KeyFile)
-		if err != nil {
-			return nil, fmt.Errorf("%[1]s.tls.cert-file and %[1]s.tls.key-file: %w", name, err)
-		}
-		config.Certificates = []tls.Certificate{pair}
-	}
-	return credentials.NewTLS(config), nil
-}
-
-// renewing reads the files for each connection. One that finds them half replaced
-// fails, and grpc-go tries again.
-type renewing struct {
-	credentials.TransportCredentials
-	config Config
-}
-
-func (c renewing) ClientHandshake(ctx context.Context, authority string, conn net.Conn) (net.Conn, credentials.AuthInfo, error) {
-	latest, err := readTLS(c.config)
-	if err != nil {
-		return nil, nil, err
-	}
-	return latest.ClientHandshake(ctx, authority, conn)
-}
-
-func (c renewing) Clone() credentials.TransportCredentials { return c }

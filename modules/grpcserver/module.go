@@ -14,6 +14,7 @@ import (
 const Default Named = "grpc"
 
 // Module runs a [*Server] as the service "grpc", from the section "grpc", and provides it.
+// It also provides the server's [Server.Conn], tagged name:"grpcserver.local".
 var Module = Default.Module()
 
 // Named is the name of a server: of its service, of its configuration section, and in
@@ -30,7 +31,11 @@ func (n Named) Module() fx.Option {
 	build := func(live *config.Live[Config], registry *probes.Registry, log kernel.Logger, registerer prometheus.Registerer, tracer spans.Tracer) (*Server, error) {
 		return newServer(live, Options{Probes: registry, Logger: log.Logger, Registerer: registerer, Tracer: tracer})
 	}
-	return kernel.CopyModule(n.copy(), defaults, fx.Annotate(build, fx.ParamTags("", "", "", `optional:"true"`, `optional:"true"`)))
+	var local []fx.Option
+	if n == Default {
+		local = append(local, fx.Provide(fx.Annotate((*Server).Conn, fx.ResultTags(`name:"grpcserver.local"`))))
+	}
+	return kernel.CopyModule(n.copy(), defaults, fx.Annotate(build, fx.ParamTags("", "", "", `optional:"true"`, `optional:"true"`)), local...)
 }
 
 func (n Named) copy() kernel.Copy {

@@ -2,11 +2,8 @@ package httpserver
 
 import (
 	"errors"
-	"maps"
 	"net/http"
-	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"go.uber.org/zap"
@@ -24,7 +21,7 @@ func (x *exchange) startSpan() spans.Span {
 	if r.TLS != nil {
 		scheme = "https"
 	}
-	ctx, span := x.Tracer.Start(x.Tracer.Extract(x, carrier(r.Header)), spanName(r.Method), spans.Server)
+	ctx, span := x.Tracer.Start(x.Tracer.Extract(x, spans.HTTPHeader(r.Header)), spanName(r.Method), spans.Server)
 	span.SetString("http.request.method", knownMethod(r.Method))
 	if knownMethod(r.Method) == otherMethod {
 		span.SetString("http.request.method_original", r.Method)
@@ -88,10 +85,3 @@ func spanName(method string) string {
 	}
 	return method
 }
-
-// carrier lets a trace travel in headers.
-type carrier http.Header
-
-func (c carrier) Get(key string) string { return strings.Join(http.Header(c).Values(key), ",") }
-func (c carrier) Set(key, value string) { http.Header(c).Set(key, value) }
-func (c carrier) Keys() []string        { return slices.Collect(maps.Keys(c)) }
