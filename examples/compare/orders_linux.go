@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -51,18 +52,22 @@ func withOrders(use func(start func() int)) {
 	defer os.RemoveAll(store)
 
 	cmd := exec.Command(ordersBinary(), "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen=127.0.0.1:0", "--grpc.listen=127.0.0.1:0")
-	log := bufio.NewScanner(must(cmd.StderrPipe()))
+	stderr := must(cmd.StderrPipe())
 	use(func() int {
 		check(cmd.Start())
-		for !strings.Contains(log.Text(), `"msg":"started"`) {
-			if !log.Scan() {
-				panic("orders did not start")
-			}
-		}
+		awaitStart(stderr)
 		return cmd.Process.Pid
 	})
 	check(cmd.Process.Signal(syscall.SIGINT))
 	check(cmd.Wait())
+}
+
+func awaitStart(stderr io.Reader) {
+	for log := bufio.NewScanner(stderr); !strings.Contains(log.Text(), `"msg":"started"`); {
+		if !log.Scan() {
+			panic("orders did not start")
+		}
+	}
 }
 
 // cpuTime returns the nanoseconds for which a process's threads have run.

@@ -1,15 +1,17 @@
 package main
 
 import (
-	"bufio"
 	"context"
+	"fmt"
 	"io"
 	"net"
 	"os"
 	"os/exec"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -17,33 +19,84 @@ import (
 	"github.com/keelson/keelson/examples/orders/orderspb"
 )
 
-func init() { addOverloadRows("`orders` over gRPC", 256, withLoadedOrders) }
+func init() {
+	addOverloadRows("`orders` over gRPC", 256, withLoadedOrders)
+	peakMemory := func(name string, load func(orders)) row {
+		measure := func(protection string) (text string) {
+			withOrdersServer(protection, func(o orders) {
+				load(o)
+				text = o.peakMemory()
+			})
+			return text
+		}
+		return row{group: overloadGroup, name: "Peak memory, `orders`, " + name, cells: func() (own, others string) {
+			return measure(keelson), unprotected + " " + measure(unprotected)
+		}}
+	}
+	add(peakMemory("150 stalled uploads", stallUploads), peakMemory("at 10x", func(o orders) {
+		o.withCaller(func(call caller) { offerLoad(closedLoopRate(256*serverCores(), call), 10, call) })
+	}))
+}
 
-func withLoadedOrders(protection string, use func(caller)) {
+// orders is a running process of the example.
+type orders struct {
+	pid        int
+	http, grpc string
+}
+
+func freeAddress() string {
+	free := must(net.Listen("tcp", "127.0.0.1:0"))
+	defer free.Close()
+	return free.Addr().String()
+}
+
+func withOrdersServer(protection string, use func(orders)) {
 	store := must(os.MkdirTemp("", "orders"))
 	defer os.RemoveAll(store)
-	free := must(net.Listen("tcp", "127.0.0.1:0"))
-	address := free.Addr().String()
-	check(free.Close())
-	cmd := exec.Command(ordersBinary(), "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen=127.0.0.1:0", "--grpc.listen", address)
+	o := orders{http: freeAddress(), grpc: freeAddress()}
+	cmd := exec.Command(ordersBinary(), "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen", o.http, "--grpc.listen", o.grpc)
 	if protection == unprotected {
-		cmd.Args = append(cmd.Args, "--grpc.overload.max-wait=0s", "--grpc.overload.max-calls=0")
+		cmd.Args = append(cmd.Args, "--grpc.overload.max-wait=0s", "--grpc.overload.max-calls=0", "--http.overload.request-memory=0")
 	}
 	cmd.Env = serverEnvironment()
 	stderr := must(cmd.StderrPipe())
 	check(cmd.Start())
 	defer kill(cmd)
-	for log := bufio.NewScanner(stderr); !strings.Contains(log.Text(), `"msg":"started"`); {
-		if !log.Scan() {
-			panic("orders did not start")
-		}
-	}
+	awaitStart(stderr)
 	go io.Copy(io.Discard, stderr) //nolint:errcheck // it ends with the process
+	o.pid = cmd.Process.Pid
+	use(o)
+}
 
+func (o orders) peakMemory() string {
+	_, rest, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", o.pid)))), "VmHWM:")
+	return fmt.Sprint(must(strconv.Atoi(strings.Fields(rest)[0]))>>10, " MiB")
+}
+
+// stallUploads sends all but the end of 150 requests of 4 MiB, as far as the server takes them.
+func stallUploads(o orders) {
+	const size = 4 << 20
+	request := fmt.Appendf(nil, "POST /v1/tenants/acme/orders HTTP/1.1\r\nHost: orders\r\nContent-Length: %d\r\n\r\n{\"item\":\"%s", size, strings.Repeat("x", size-100))
+	var sending sync.WaitGroup
+	for range 150 {
+		conn := must(net.Dial("tcp", o.http))
+		defer conn.Close()
+		check(conn.SetDeadline(time.Now().Add(3 * time.Second)))
+		sending.Go(func() { _, _ = conn.Write(request) }) // it times out if the server makes it wait
+	}
+	sending.Wait()
+	time.Sleep(2 * time.Second)
+}
+
+func withLoadedOrders(protection string, use func(caller)) {
+	withOrdersServer(protection, func(o orders) { o.withCaller(use) })
+}
+
+func (o orders) withCaller(use func(caller)) {
 	// Each connection carries at most grpc.max-streams calls, and more would wait in the client.
 	clients := make([]orderspb.OrdersClient, maxOutstanding/1000)
 	for i := range clients {
-		conn := must(grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials())))
+		conn := must(grpc.NewClient(o.grpc, grpc.WithTransportCredentials(insecure.NewCredentials())))
 		defer conn.Close()
 		clients[i] = orderspb.NewOrdersClient(conn)
 		must(clients[i].PutTenant(context.Background(), &orderspb.Tenant{Tenant: "acme"}))

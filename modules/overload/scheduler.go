@@ -24,6 +24,7 @@ type scheduler struct {
 	nextProbe      atomic.Int64
 	probeBegan     atomic.Int64 // zero unless a probe is under way
 	probeWait      atomic.Int64 // of the last one that has returned
+	congestedSince atomic.Int64
 	congestedUntil atomic.Int64 // until then, every call yields
 
 	mu            sync.Mutex    // guards the rest
@@ -85,8 +86,11 @@ func (s *scheduler) probeAge(now time.Duration) time.Duration {
 }
 
 func (s *scheduler) noteWait(now, wait, slow time.Duration) {
-	if wait >= slow {
-		s.congestedUntil.Store(int64(now + congestionHold))
+	if wait < slow {
+		return
+	}
+	if began := int64(now - wait); s.congestedUntil.Swap(int64(now+congestionHold)) < began {
+		s.congestedSince.Store(began)
 	}
 }
 
@@ -103,8 +107,10 @@ func (s *scheduler) judge(now, earlier, wait, maxWait time.Duration) bool {
 		s.lateSince = now
 	}
 	s.lastLate = now
-	// One long wait can be a pause of the whole process. A queue makes calls late for a while.
-	if now < s.sheddingUntil || earlier+wait > maxWait && now-s.lateSince >= maxWait/2 {
+	// One long wait can be a pause of the whole process, and a short queue can be a burst of
+	// healthy calls, such as clients that all connect at once. Overload lasts.
+	lasts := now-s.lateSince >= maxWait/4 && now-time.Duration(s.congestedSince.Load()) >= maxWait*7/4
+	if now < s.sheddingUntil || earlier+wait > maxWait && lasts {
 		s.sheddingUntil = now + calmPeriod
 		if now < s.floorDue {
 			return false

@@ -44,7 +44,14 @@ func TestAQueueForTheCPUIsShedWithinASecondAndNoLongerThanItLasts(t *testing.T) 
 	const capacity = 250
 	for name, times := range map[string]float64{"3 times": 3, "10 times": 10} {
 		forSeeds(t, name, func(t *testing.T, s *simulation) {
-			s.onCPU(t)
+			cpu := s.onCPU(t)
+			time.AfterFunc(3*second, func() { // other work, such as renewing a lease, gets its turn soon
+				began := time.Now()
+				cpu.run(0)
+				if took := time.Since(began); took > 200*ms {
+					t.Errorf("background work waited for %v", took)
+				}
+			})
 			s.offer("r", capacity/2, second, computes(second/capacity))
 			s.offer("r", capacity*times, 3*second, computes(second/capacity))
 			s.offer("r", capacity/2, 2*second, computes(second/capacity))
@@ -67,6 +74,16 @@ func TestAFreezeOf200msShedsNothing(t *testing.T) {
 		cpu := s.onCPU(t)
 		time.AfterFunc(second, func() { cpu.run(200 * ms) })
 		s.offer("r", 800, 3*second, computes(ms))
+		if got := s.all(); got.refused > 0 {
+			t.Errorf("%+v", got)
+		}
+	})
+}
+
+func TestABurstOfCheapCallsIsServedWhole(t *testing.T) {
+	forSeeds(t, "600 ms of work at once", func(t *testing.T, s *simulation) {
+		s.onCPU(t)
+		s.offer("r", 20_000, 100*ms, computes(ms*3/10))
 		if got := s.all(); got.refused > 0 {
 			t.Errorf("%+v", got)
 		}
