@@ -143,13 +143,15 @@ func (b *body) Read(p []byte) (int, error) {
 	if err == nil || errors.Is(err, io.EOF) {
 		return n, err
 	}
-	if tooLarge, is := errors.AsType[*http.MaxBytesError](err); is {
+	tooLarge, isTooLarge := errors.AsType[*http.MaxBytesError](err)
+	switch {
+	case isTooLarge:
 		b.refuse(http.StatusRequestEntityTooLarge, status.Errorf(codes.ResourceExhausted, "the request body is over the limit of %d bytes", tooLarge.Limit))
-	} else if errors.Is(err, overload.ErrOverloaded) {
+	case errors.Is(err, overload.ErrOverloaded):
 		b.refuse(http.StatusServiceUnavailable, status.Error(codes.Unavailable, err.Error()))
-	} else if errors.Is(err, os.ErrDeadlineExceeded) {
+	case errors.Is(err, os.ErrDeadlineExceeded):
 		b.refuse(http.StatusRequestTimeout, status.Error(codes.DeadlineExceeded, "the request body did not arrive in time"))
-	} else {
+	default:
 		b.refuse(http.StatusBadRequest, status.Errorf(codes.InvalidArgument, "reading the request body: %v", err))
 	}
 	return n, err

@@ -114,7 +114,7 @@ func TestAStreamThatIsNeverReadIsEnded(t *testing.T) {
 		return err
 	}}, kernel.Set("grpc.write-timeout", "300ms"))
 	watch(t.Context(), t, echopb.NewEchoClient(a.Dial("grpc", grpc.WithStaticStreamWindowSize(64<<10))))
-	echotest.Await(t, ended)
+	_ = echotest.Await(t, ended) // any error will do
 	a.awaitMetric(t, "keelson_overload_connections", nil, 0) // since the rest of the reply stays unread too
 }
 
