@@ -55,7 +55,8 @@ type Conn interface {
 // Store is the [Conn] of a durable backend.
 type Store interface {
 	Conn
-	// Append returns once m is stored in the stream.
+	// Append returns once m is stored in the stream. It fails with [ErrExists] if m.IfFirst is
+	// set and the subject has a message.
 	Append(ctx context.Context, stream string, m Message) (Receipt, error)
 	// DeadLetters lists a subscription's dead letters from a number on, oldest first. With an
 	// empty name it lists those of all subscriptions to the declared streams.

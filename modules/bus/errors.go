@@ -17,6 +17,8 @@ var (
 	// ErrFull refuses a message for which its stream has no room, and ends a
 	// [Listener] that has fallen too far behind.
 	ErrFull = errors.New("full")
+	// ErrExists refuses a message that was published [IfFirst], and whose subject has one.
+	ErrExists = errors.New("the subject has a message already")
 	// ErrNoResponders fails a request to which nobody is subscribed.
 	ErrNoResponders = errors.New("no responders")
 )

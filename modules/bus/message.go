@@ -20,6 +20,9 @@ type Message struct {
 	// ID is optional. A stream stores one message for each ID and subject within its
 	// DuplicateWindow.
 	ID string
+	// IfFirst has the message stored only if its subject has none yet. See [IfFirst]. It is
+	// false in a message that is delivered.
+	IfFirst bool
 
 	// The bus sets the rest on delivery, and publishing ignores them.
 

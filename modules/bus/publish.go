@@ -21,6 +21,16 @@ func WithID(id string) PublishOption {
 	}
 }
 
+// IfFirst has a stream store the message only if its subject has none yet, however long ago
+// that was stored. Otherwise the publish fails with [ErrExists]. The message that exists may
+// be this very one, from a try whose acknowledgement was lost: [Bus.First] tells.
+func IfFirst() PublishOption {
+	return func(m Message) Message {
+		m.IfFirst = true
+		return m
+	}
+}
+
 // WithHeader sets a header.
 func WithHeader(key string, values ...string) PublishOption {
 	return func(m Message) Message {
@@ -127,6 +137,9 @@ func (m Message) respond(ctx context.Context, answer Message, failure error) err
 func (b *Bus) send(ctx context.Context, operation string, m *Message, do func(context.Context, Conn) error) (err error) {
 	m.ReplyTo, m.Attempt, m.Sequence, m.bus = "", 0, 0, nil
 	err = m.check()
+	if err == nil && m.IfFirst && b.streams.covering(m.Subject) == "" {
+		err = invalid("subject", m.Subject, errors.New("IfFirst needs a stream that stores it"))
+	}
 	if err == nil {
 		m.Header = withRequestID(ctx, m.Header)
 		if b.tracer != nil {

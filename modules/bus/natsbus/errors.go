@@ -28,6 +28,7 @@ const (
 	codeStorageFull         jetstream.ErrorCode = 10047
 	codeInvalidStreamConfig jetstream.ErrorCode = 10052
 	codeMessageTooLarge     jetstream.ErrorCode = 10054
+	codeSubjectHasMessage   jetstream.ErrorCode = 10071
 	codeStoreFailed         jetstream.ErrorCode = 10077
 	codeHeadersTooLarge     jetstream.ErrorCode = 10097
 	codeWorkQueueOverlap    jetstream.ErrorCode = 10100
@@ -36,6 +37,7 @@ const (
 	codeConsumerOffline     jetstream.ErrorCode = 10119
 	codeAckPendingLimit     jetstream.ErrorCode = 10121
 	codeDuplicateUnsure     jetstream.ErrorCode = 10158
+	codeSubjectBusy         jetstream.ErrorCode = 10164
 	codeTooManyRequests     jetstream.ErrorCode = 10167
 )
 
@@ -80,8 +82,10 @@ func temporary(err error) bool {
 		return noResponders(err) || unanswered(err) || errors.Is(err, errBeingCreated)
 	}
 	switch answer.ErrorCode {
-	case codeNoPeers, codeClusterNotReady, codeNotLeader, codeStreamOffline, codeConsumerOffline, codeDuplicateUnsure, codeTooManyRequests:
+	case codeNoPeers, codeClusterNotReady, codeNotLeader, codeStreamOffline, codeConsumerOffline, codeDuplicateUnsure, codeSubjectBusy, codeTooManyRequests:
 		return true
+	case codeSubjectHasMessage: // it gives the sequence 0 if it failed to read the subject's last
+		return strings.HasSuffix(answer.Description, ": 0")
 	}
 	return false
 }
@@ -94,6 +98,8 @@ func classify(err error) error {
 	case temporary(err):
 		return fmt.Errorf("the broker is %w: %w", lifecycle.ErrUnavailable, err)
 	case answer == nil:
+	case answer.ErrorCode == codeSubjectHasMessage:
+		return bus.ErrExists
 	case answer.ErrorCode == codeMessageTooLarge, answer.ErrorCode == codeHeadersTooLarge:
 		return fmt.Errorf("%w: %w", bus.ErrTooLarge, err)
 	case answer.ErrorCode == codeAccountFull, answer.ErrorCode == codeServerFull,

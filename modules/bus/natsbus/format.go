@@ -86,6 +86,9 @@ func consumerName(subscription string) string {
 // so the id on the wire begins with the subject.
 func encode(m bus.Message) *nats.Msg {
 	msg := &nats.Msg{Subject: m.Subject, Data: m.Data, Header: nats.Header(m.Header)}
+	if m.IfFirst {
+		msg = withHeader(msg, jetstream.ExpectedLastSubjSeqHeader, "0")
+	}
 	if m.ID != "" {
 		return withHeader(msg, jetstream.MsgIDHeader, m.Subject+" "+m.ID)
 	}

@@ -36,6 +36,11 @@ func (c *conn) readLast(ctx context.Context, stream, subject string) (*jetstream
 	get := func(ctx context.Context, s jetstream.Stream) (*jetstream.RawStreamMsg, error) {
 		return s.GetLastMsgForSubject(ctx, subject)
 	}
+	return c.readSubject(ctx, stream, subject, get)
+}
+
+// readSubject calls get, which looks for one of a subject's messages.
+func (c *conn) readSubject(ctx context.Context, stream, subject string, get getter) (*jetstream.RawStreamMsg, error) {
 	return c.readListed(ctx, stream, get, jetstream.WithSubjectFilter(subject), func(state jetstream.StreamState) bool {
 		return len(state.Subjects) > 0
 	})
