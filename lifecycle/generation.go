@@ -196,6 +196,21 @@ func Announce(ctx context.Context, address string) {
 	g.unit.ensureRecord().address = address
 }
 
+// WaitingFor says why the service of ctx is not up yet, such as an address that refuses
+// connections. [ServiceStatus] shows the latest reason until the generation is up or ends.
+func WaitingFor(ctx context.Context, reason string) {
+	g := generationOf(ctx)
+	if g == nil {
+		return
+	}
+	g.unit.mu.Lock()
+	defer g.unit.mu.Unlock()
+	if !g.hasEnded() {
+		r := g.unit.ensureRecord()
+		r.waitingFor, r.waitingIn = reason, g.unit.number
+	}
+}
+
 // Ended reports whether ctx belongs to a generation that has returned or been
 // abandoned. One that has only been asked to stop has not ended.
 func Ended(ctx context.Context) bool { return generationOf(ctx).hasEnded() }

@@ -32,8 +32,9 @@ type ServiceStatus struct {
 	Panics       int       `json:"panics,omitzero"`
 	Abandonments int       `json:"abandonments,omitzero"`
 	LastError    string    `json:"lastError,omitzero"`
-	Problem      string    `json:"problem,omitzero"` // what is wrong now, if anything is
-	Address      string    `json:"address,omitzero"` // see Announce
+	Problem      string    `json:"problem,omitzero"`    // what is wrong now, if anything is
+	Address      string    `json:"address,omitzero"`    // see Announce
+	WaitingFor   string    `json:"waitingFor,omitzero"` // why it is still starting, if it has said
 	Children     *Children `json:"children,omitzero"`
 
 	// The rest is set for a controller's own services.
@@ -203,6 +204,9 @@ func (u *unit) snapshot() snapshot {
 	if r != nil {
 		s.Restarts, s.Panics, s.Abandonments, s.Address = r.restarts, r.panics, r.abandonments, r.address
 		s.lastErr = r.lastErr
+		if s.State == Starting && r.waitingIn == u.number {
+			s.WaitingFor = r.waitingFor
+		}
 	}
 	s.supervisors = u.supervisors()
 	return s

@@ -87,6 +87,8 @@ type record struct {
 	checks      []*check
 	kept        map[*generation]struct{} // each stands for one call of Keep
 	address     string
+	waitingFor  string
+	waitingIn   uint32 // the number of the generation that gave that reason
 	supervisors []*Supervisor
 	supervising uint32 // the number of the generation that ran supervisors
 }

@@ -79,6 +79,7 @@ func (c *Client) connect(ctx context.Context, cfg Config, untried bool) (*sessio
 			return s, err
 		}
 		c.setState(nil, err)
+		lifecycle.WaitingFor(ctx, err.Error())
 		if attempt == 1 {
 			c.log.Warn("waiting for the broker", zap.Error(err))
 		}

@@ -124,13 +124,13 @@ func (f *finder) service(r row) {
 			f.report(r, warn, "fails a check", "", r.Problem)
 		}
 	case r.State == lifecycle.Starting && program == lifecycle.Starting:
-		f.report(r, warn, "is holding up the start", lasting, "")
+		f.report(r, warn, "is holding up the start", lasting, r.WaitingFor)
 	case r.State == lifecycle.Stopping && program == lifecycle.Stopping:
 		f.report(r, warn, "is holding up the stop", lasting, "")
 	case r.State == lifecycle.Waiting && program == lifecycle.Up:
 		f.report(r, warn, "is waiting for what it needs", lasting, strings.Join(r.After, ", "))
 	case !isUp(r.ServiceStatus) && program == lifecycle.Up:
-		f.report(r, bad, "is "+r.State.String(), lasting, r.LastError)
+		f.report(r, bad, "is "+r.State.String(), lasting, cmp.Or(r.WaitingFor, r.LastError))
 	}
 	f.children(r)
 }
