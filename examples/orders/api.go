@@ -12,6 +12,7 @@ import (
 	"github.com/keelson/keelson/examples/orders/orderspb"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/grpcserver"
+	"github.com/keelson/keelson/modules/natsclient"
 )
 
 // namePattern keeps a tenant or an id to one plain token of a subject.
@@ -112,6 +113,7 @@ func checkName(field, value string) error {
 
 // toStatus tells the caller that the store failed. Every call is safe to make again.
 func toStatus(err error) error {
+	_, refused := errors.AsType[*natsclient.Refusal](err)
 	switch {
 	case err == nil:
 		return nil
@@ -119,7 +121,7 @@ func toStatus(err error) error {
 		return status.FromContextError(err).Err()
 	case errors.Is(err, bus.ErrFull):
 		return status.Error(codes.ResourceExhausted, "the store is full, so nothing was changed")
-	case isRefusal(err): // the program's own permissions are wrong, and not the caller's
+	case refused: // the program's own permissions are wrong, and not the caller's
 		return status.Error(codes.Internal, err.Error())
 	}
 	return status.Error(codes.Unavailable, err.Error())

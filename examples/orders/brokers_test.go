@@ -57,6 +57,22 @@ func TestItWorksUnderABrokersLimitsWithAPrivateInbox(t *testing.T) {
 	start(t, url, asApp, kernel.Set("nats.inbox-prefix", "_INBOX_app")).takeOrders()
 }
 
+func TestAStartWithTheBrokerDownShowsItsAddressAndTheCause(t *testing.T) {
+	t.Parallel()
+	broker := freeAddress(t)
+	p := newProcess(t, "orders", "--nats.url", "nats://app:secret@"+broker)
+	p.start()
+	eventually(t, "the page says why", func() bool {
+		_, page := p.do(t.Context(), http.MethodGet, p.opsAddr+"/status#page", "")
+		if strings.Contains(page, "secret@") {
+			t.Fatal("it shows the password")
+		}
+		_, finding, _ := strings.Cut(page, "is holding up the start")
+		finding = finding[:min(len(finding), 500)]
+		return strings.Contains(finding, broker) && strings.Contains(finding, "connection refused")
+	})
+}
+
 func TestItWorksThroughALeafNode(t *testing.T) {
 	t.Parallel()
 	leaves := freeAddress(t)
@@ -99,7 +115,7 @@ func TestAnOrderThatTheBrokerCannotReadIsNotUnknown(t *testing.T) {
 		if code == http.StatusNotFound || strings.Contains(body, "PENDING") {
 			t.Fatalf("got %d %s", code, body)
 		}
-		return code == http.StatusServiceUnavailable && strings.Contains(body, "could not read")
+		return code == http.StatusServiceUnavailable && strings.Contains(body, "cannot read")
 	})
 }
 

@@ -76,11 +76,15 @@ func newClient(t *testing.T) *client {
 // order is an order as REST gives it.
 type order struct{ Tenant, ID, Item, State string }
 
-// do returns the status and the body, or 0 and why there are none.
+// do returns the status and the body, or 0 and why there are none. A URL that ends in
+// #page is asked for as a browser would.
 func (c *client) do(ctx context.Context, method, url, body string) (int, string) {
 	request, err := http.NewRequestWithContext(ctx, method, "http://"+url, strings.NewReader(body))
 	if err != nil {
 		return 0, err.Error()
+	}
+	if strings.HasSuffix(url, "#page") {
+		request.Header.Set("Accept", "text/html")
 	}
 	response, err := c.rest.Do(request)
 	if err != nil {

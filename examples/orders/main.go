@@ -10,6 +10,7 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/bus/natsbus"
+	"github.com/keelson/keelson/modules/fleet"
 	"github.com/keelson/keelson/modules/gateway"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
@@ -25,12 +26,13 @@ func main() { kernel.Main("orders", options) }
 var options = fx.Options(
 	ops.Module, tracing.Module, systemd.Module,
 	httpserver.Module, grpcserver.Module, gateway.Module,
-	natsserver.Module, natsclient.Module, natsbus.Module,
+	natsserver.Module, natsclient.Module, natsbus.Module, fleet.Module,
 	kernel.Default("nats.store-dir", "./orders-data"),
 	kernel.Default("grpc.reflection", true),
 
 	bus.Stream(tenantsStream), bus.Stream(placedStream), bus.Stream(fulfilledStream),
-	fx.Provide(newJournal, newOrders),
+	fleet.KeySet("tenants"),
+	fx.Provide(newOrders),
 	kernel.Service("tenants", newTenants, lifecycle.InPhase(lifecycle.Workers)),
 	grpcserver.Service(orderspb.RegisterOrdersServer, newAPI),
 	gateway.Service(orderspb.RegisterOrdersHandlerClient, orderspb.NewOrdersClient),

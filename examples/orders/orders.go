@@ -4,9 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
+	"sync/atomic"
 
-	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/examples/orders/orderspb"
@@ -29,27 +30,52 @@ func fulfilled(tenant, id string) string { return "orders.fulfilled." + tenant +
 
 func lastToken(subject string) string { return subject[strings.LastIndexByte(subject, '.')+1:] }
 
+// firstHeader marks a message that was stored only because its subject had none. An earlier
+// release also stored repeats of an order, behind the order itself.
+const firstHeader = "Order-First"
+
 // orders places, fulfils and finds orders.
 type orders struct {
-	bus     *bus.Bus
-	journal *journal
-	log     kernel.Logger
+	bus *bus.Bus
+	log kernel.Logger
+	// lastAtStart is the last sequence of the orders that were stored before this process
+	// started, and the largest number until that is known.
+	lastAtStart atomic.Uint64
 }
 
-func newOrders(b *bus.Bus, j *journal, log kernel.Logger) *orders { return &orders{b, j, log} }
+func newOrders(b *bus.Bus, log kernel.Logger) *orders {
+	o := &orders{bus: b, log: log}
+	o.lastAtStart.Store(math.MaxUint64)
+	return o
+}
+
+// noteStart learns which orders are older than this process. Failing to only costs speed.
+func (o *orders) noteStart(ctx context.Context) {
+	last, _, err := o.bus.Last(ctx, placed("*", "*"))
+	if err != nil {
+		o.log.Warn("every order will be looked up before it is fulfilled", zap.Error(err))
+		return
+	}
+	o.lastAtStart.Store(last.Sequence)
+}
 
 // place stores an order, and returns the one that has its id.
 func (o *orders) place(ctx context.Context, tenant, id, item string) (*orderspb.Order, error) {
-	// A full store refuses a repeat too, whose caller must still hear that the order stands.
-	refused := o.bus.Publish(ctx, placed(tenant, id), []byte(item), bus.WithID(id))
-	if refused != nil && !errors.Is(refused, bus.ErrFull) {
+	receipt, refused := o.bus.PublishMessage(ctx, bus.Message{
+		Subject: placed(tenant, id), Data: []byte(item), Header: bus.Header{firstHeader: {"1"}}, ID: id, IfFirst: true,
+	})
+	if refused == nil && !receipt.Duplicate {
+		return &orderspb.Order{Tenant: tenant, Id: id, Item: item, State: orderspb.Order_PENDING}, nil
+	}
+	// A full store may refuse a repeat too, whose caller must still hear that the order stands.
+	if refused != nil && !errors.Is(refused, bus.ErrExists) && !errors.Is(refused, bus.ErrFull) {
 		return nil, refused
 	}
 	order, err := o.find(ctx, tenant, id)
 	switch {
 	case order != nil || err != nil:
 		return order, err
-	case refused != nil:
+	case errors.Is(refused, bus.ErrFull):
 		return nil, refused
 	}
 	// The answer came from a leader that has been deposed, and does not know yet.
@@ -59,41 +85,67 @@ func (o *orders) place(ctx context.Context, tenant, id, item string) (*orderspb.
 // find returns an order, or nil if there is none.
 func (o *orders) find(ctx context.Context, tenant, id string) (*orderspb.Order, error) {
 	state := orderspb.Order_FULFILLED
-	e, err := o.journal.first(ctx, fulfilledStream.Name, fulfilled(tenant, id))
-	if e == nil && err == nil {
+	m, found, err := o.bus.First(ctx, fulfilled(tenant, id))
+	if !found && err == nil {
 		state = orderspb.Order_PENDING
-		e, err = o.journal.first(ctx, placedStream.Name, placed(tenant, id))
+		m, found, err = o.bus.First(ctx, placed(tenant, id))
 	}
-	if e == nil {
+	if !found {
 		return nil, err
 	}
-	return &orderspb.Order{Tenant: tenant, Id: id, Item: string(e.Data), State: state}, nil
+	return &orderspb.Order{Tenant: tenant, Id: id, Item: string(m.Data), State: state}, nil
 }
 
-// fulfiller is a tenant's subscription. A message may be a repeat, so it says only which
-// order to look at.
+// fulfiller is a tenant's subscription.
 func (o *orders) fulfiller(tenant string) (subject string, h bus.Handler) {
 	return placed(tenant, "*"), bus.HandlerFunc(func(ctx context.Context, m bus.Message) error {
-		order, err := o.find(ctx, tenant, lastToken(m.Subject))
-		switch {
-		case err != nil:
-			return err
-		case order == nil:
-			return fmt.Errorf("the order is %w", lifecycle.ErrUnavailable)
-		case order.State == orderspb.Order_FULFILLED:
-			o.log.Debug("already fulfilled", zap.String("tenant", tenant), zap.String("id", order.Id))
-			return nil
+		id, item := lastToken(m.Subject), m.Data
+		if !o.isNew(m) {
+			order, err := o.find(ctx, tenant, id)
+			switch {
+			case err != nil:
+				return err
+			case order == nil:
+				return fmt.Errorf("the order is %w", lifecycle.ErrUnavailable)
+			case order.State == orderspb.Order_FULFILLED:
+				o.log.Debug("already fulfilled", zap.String("tenant", tenant), zap.String("id", id))
+				return nil
+			}
+			item = []byte(order.Item)
 		}
 		// The real work would go here. A crash before the publish repeats it, so it
 		// would give the tenant and the id to whoever ships, as an idempotency key.
-		o.log.Debug("fulfilling", zap.String("tenant", tenant), zap.String("id", order.Id))
-		return o.bus.Publish(ctx, fulfilled(tenant, order.Id), []byte(order.Item), bus.WithID(order.Id))
+		o.log.Debug("fulfilling", zap.String("tenant", tenant), zap.String("id", id))
+		err := o.bus.Publish(ctx, fulfilled(tenant, id), item, bus.WithID(id), bus.IfFirst())
+		if errors.Is(err, bus.ErrExists) {
+			return nil
+		}
+		return err
 	})
+}
+
+// isNew reports whether m is an order itself, on which nobody has worked. A server that is
+// killed forgets its latest deliveries, so an order from before the start never counts.
+func (o *orders) isNew(m bus.Message) bool {
+	return m.Attempt == 1 && m.Header.Get(firstHeader) != "" && m.Sequence > o.lastAtStart.Load()
 }
 
 // watch calls begun, and then send for each order of the tenant that is fulfilled after.
 func (o *orders) watch(ctx context.Context, tenant string, begun func() error, send func(*orderspb.Order) error) error {
-	return o.journal.follow(ctx, fulfilledStream.Name, fulfilled(tenant, "*"), jetstream.DeliverNewPolicy, begun, func(e entry) error {
-		return send(&orderspb.Order{Tenant: tenant, Id: lastToken(e.Subject), Item: string(e.Data), State: orderspb.Order_FULFILLED})
-	})
+	fulfilments, err := o.bus.Follow(ctx, fulfilled(tenant, "*"))
+	if err != nil {
+		return err
+	}
+	if err := begun(); err != nil {
+		return err
+	}
+	for m, err := range fulfilments {
+		if err == nil {
+			err = send(&orderspb.Order{Tenant: tenant, Id: lastToken(m.Subject), Item: string(m.Data), State: orderspb.Order_FULFILLED})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }

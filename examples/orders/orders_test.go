@@ -137,12 +137,18 @@ func TestTheSameIDIsOneOrderHoweverMuchLater(t *testing.T) {
 	}
 
 	_, before := r.stream(fulfilledStream.Name)
-	eventually(t, "repeats have outlasted the window, and been handled", func() bool {
-		if got := r.place("acme", "1", "something else"); got != want {
-			t.Fatalf("a repeat got %v, not %v", got, want)
-		}
+	time.Sleep(300 * time.Millisecond) // outlasts the window
+	if got := r.place("acme", "1", "something else"); got != want {
+		t.Fatalf("a repeat got %v, not %v", got, want)
+	}
+	if _, info := r.stream(placedStream.Name); info.State.Msgs != 1 {
+		t.Errorf("%d orders are stored", info.State.Msgs)
+	}
+	// An earlier release stored such a repeat.
+	must(t, r.bus.Publish(t.Context(), placed("acme", "1"), []byte("something else")))
+	eventually(t, "the repeat has been handled", func() bool {
 		s, _ := r.bus.StatusOf("fulfil/acme")
-		return s.Handled >= 4
+		return s.Handled >= 2
 	})
 	if _, after := r.stream(fulfilledStream.Name); after.State.Msgs != before.State.Msgs {
 		t.Errorf("%d fulfilments became %d", before.State.Msgs, after.State.Msgs)
@@ -171,6 +177,18 @@ func TestATenantThatIsAddedAgainResumes(t *testing.T) {
 	})
 }
 
+// A replica of the first release writes only the stream.
+func TestTenantsThatAnOlderReplicaChangesAreFollowed(t *testing.T) {
+	t.Parallel()
+	r := start(t)
+	must(t, r.bus.Publish(t.Context(), tenantSubject("acme"), []byte(added)))
+	r.place("acme", "1", "anvil")
+	r.awaitFulfilled("acme", "1")
+	must(t, r.bus.Publish(t.Context(), tenantSubject("acme"), []byte(removed)))
+	eventually(t, "its subscription is gone", func() bool { return !r.subscribed("acme") })
+	r.want(404, "GET acme/orders/1", "")
+}
+
 func TestTenantsAndOrdersOutliveTheProgram(t *testing.T) {
 	t.Parallel()
 	store := kernel.Set("nats.store-dir", t.TempDir())
@@ -192,7 +210,7 @@ func TestTenantsAndOrdersOutliveTheProgram(t *testing.T) {
 func TestItWorksAfterARestartOfEachService(t *testing.T) {
 	t.Parallel()
 	r := start(t)
-	for _, name := range []string{"natsserver", "nats", "bus", "tenants", "grpc", "http"} {
+	for _, name := range []string{"natsserver", "nats", "bus", "fleet", "tenants", "grpc", "http"} {
 		before := r.nats.State()
 		must(t, r.controller.Restart(t.Context(), name))
 		if strings.HasPrefix(name, "nats") {

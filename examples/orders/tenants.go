@@ -2,22 +2,20 @@ package main
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"maps"
-	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
-	"go.uber.org/zap"
+	"go.uber.org/fx"
 
-	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
+	"github.com/keelson/keelson/modules/fleet"
 )
 
-// A tenant exists while the last message on orders.tenant.<tenant> says "added".
+// A tenant exists while the last message on orders.tenant.<tenant> says "added". That
+// stream is the record. The key set "tenants" is kept equal to it, and is what every
+// replica follows and asks.
 var tenantsStream = bus.StreamConfig{Name: "TENANTS", Subjects: []string{tenantSubject("*")}}
 
 const added, removed = "added", "removed"
@@ -27,94 +25,112 @@ const fulfillers = "fulfil"
 
 func tenantSubject(tenant string) string { return "orders.tenant." + tenant }
 
-// tenants stores the tenants. As a service it follows them, whichever replica changes
-// them, and keeps a durable subscription for each.
+// neverGiveUp is for work that was acknowledged, and so must be done however long that takes.
+var neverGiveUp = []bus.Option{
+	bus.AckWait(5 * time.Second),
+	bus.Retry(-1, 100*time.Millisecond, 5*time.Second),
+	bus.Restart(lifecycle.Policy{Max: 2 * time.Second, Limit: -1}),
+}
+
+// tenants stores the tenants. As a service it keeps a durable subscription for each,
+// whichever replica added it.
 type tenants struct {
 	bus           *bus.Bus
-	journal       *journal
-	log           kernel.Logger
+	keys          *fleet.Keys
+	orders        *orders
 	subscriptions *bus.Set
-	progress      atomic.Pointer[progress]
+
+	syncing sync.Mutex                    // keeps an older list of tenants from undoing a newer one
+	synced  atomic.Pointer[chan struct{}] // closed after the next change of the subscriptions
 }
 
-// progress is how much of the stream the subscriptions reflect.
-type progress struct {
-	sequence uint64
-	passed   chan struct{}
+type tenantKeys struct {
+	fx.In
+	Keys *fleet.Keys `name:"tenants"`
 }
 
-func newTenants(b *bus.Bus, j *journal, o *orders, log kernel.Logger) *tenants {
-	t := &tenants{bus: b, journal: j, log: log, subscriptions: b.Set(fulfillers, o.fulfiller,
-		bus.Concurrency(128), // so that fulfilments share their syncs
-		bus.AckWait(5*time.Second),
-		// An order that was acknowledged is never given up on.
-		bus.Retry(-1, 100*time.Millisecond, 5*time.Second),
-		bus.Restart(lifecycle.Policy{Max: 2 * time.Second, Limit: -1}),
-	)}
-	t.progress.Store(&progress{passed: make(chan struct{})})
-	return t
+func newTenants(b *bus.Bus, k tenantKeys, o *orders) (*tenants, error) {
+	t := &tenants{bus: b, keys: k.Keys, orders: o}
+	// So many at once that the fulfilments share their syncs.
+	t.subscriptions = b.Set(fulfillers, o.fulfiller, append([]bus.Option{bus.Concurrency(256)}, neverGiveUp...)...)
+	t.synced.Store(new(make(chan struct{})))
+	// This finishes a change whose replica died halfway. It also brings in the tenants of a
+	// release that had only the stream, be that an old store or a replica that still runs.
+	index := bus.HandlerFunc(func(ctx context.Context, m bus.Message) error { return t.index(ctx, lastToken(m.Subject)) })
+	return t, b.Subscribe(context.Background(), "index-tenants", tenantSubject("*"), index, neverGiveUp...)
 }
 
-// Run is up once the stored tenants have their subscriptions. It rides out the loss of a
-// broker by itself, since that is no reason to fail a start or to turn orders away.
+// Run is up once the tenants of the key set have their subscriptions.
 func (t *tenants) Run(ctx context.Context, ready func()) error {
-	for {
-		err := t.follow(ctx, ready)
-		if ctx.Err() != nil {
-			return nil
-		}
-		if !errors.Is(err, lifecycle.ErrUnavailable) {
+	t.orders.noteStart(ctx)
+	up := sync.OnceFunc(ready)
+	return t.keys.Follow(ctx, func(ctx context.Context, _ []string) error {
+		if err := t.sync(ctx); err != nil {
 			return err
 		}
-		t.log.Warn("reading the tenants again", zap.Error(err))
-		select {
-		case <-time.After(250 * time.Millisecond):
-		case <-ctx.Done():
-		}
-	}
-}
-
-func (t *tenants) follow(ctx context.Context, ready func()) error {
-	var sequence uint64
-	stored := map[string]bool{} // nil once the stored tenants have been read
-	advance := func(err error) error {
-		if err == nil {
-			close(t.progress.Swap(&progress{sequence, make(chan struct{})}).passed)
-		}
-		return err
-	}
-	current := func() error {
-		err := advance(t.subscriptions.Sync(ctx, slices.Collect(maps.Keys(stored))))
-		stored = nil
-		if err == nil {
-			ready()
-		}
-		return err
-	}
-	// It reads every change and not only each tenant's last, since the broker leaves out of
-	// those an entry that it fails to read.
-	return t.journal.follow(ctx, tenantsStream.Name, tenantSubject("*"), jetstream.DeliverAllPolicy, current, func(e entry) error {
-		tenant, exists := lastToken(e.Subject), string(e.Data) == added
-		sequence = e.Sequence
-		switch {
-		case !namePattern.MatchString(tenant): // not written by this program
-		case stored != nil && exists:
-			stored[tenant] = true
-		case stored != nil:
-			delete(stored, tenant)
-		case exists:
-			return advance(t.subscriptions.Add(ctx, tenant))
-		default:
-			return advance(t.subscriptions.Remove(ctx, tenant))
-		}
+		up()
 		return nil
 	})
 }
 
-// exists asks the store, since this replica may not yet have heard of a change.
+// sync makes this replica's subscriptions match its copy of the key set.
+func (t *tenants) sync(ctx context.Context) error {
+	t.syncing.Lock()
+	defer t.syncing.Unlock()
+	err := t.subscriptions.Sync(ctx, t.keys.List())
+	close(*t.synced.Swap(new(make(chan struct{}))))
+	return err
+}
+
+// change stores that a tenant is added or removed, and returns once this replica has
+// attached or detached its subscription.
+func (t *tenants) change(ctx context.Context, tenant, what string) error {
+	if err := t.bus.Publish(ctx, tenantSubject(tenant), []byte(what)); err != nil {
+		return err
+	}
+	if err := t.index(ctx, tenant); err != nil {
+		return err
+	}
+	return t.sync(ctx)
+}
+
+// index makes the key set agree with the stream about a tenant. It looks again after each
+// write, since another change may have come between its read and that write.
+func (t *tenants) index(ctx context.Context, tenant string) error {
+	if !namePattern.MatchString(tenant) {
+		return nil // not written by this program
+	}
+	for {
+		recorded, err := t.isRecorded(ctx, tenant)
+		if err != nil {
+			return err
+		}
+		indexed, err := t.keys.Has(ctx, tenant)
+		if err != nil || indexed == recorded {
+			return err
+		}
+		write := t.keys.Remove
+		if recorded {
+			write = t.keys.Add
+		}
+		if err := write(ctx, tenant); err != nil {
+			return err
+		}
+	}
+}
+
+func (t *tenants) isRecorded(ctx context.Context, tenant string) (bool, error) {
+	m, _, err := t.bus.Last(ctx, tenantSubject(tenant))
+	return string(m.Data) == added, err
+}
+
+// exists counts every change that any replica has finished. A tenant that exists costs one
+// read, which concurrent callers share.
 func (t *tenants) exists(ctx context.Context, tenant string) (bool, error) {
-	e, err := t.journal.last(ctx, tenantsStream.Name, tenantSubject(tenant))
-	return e != nil && string(e.Data) == added, err
+	if indexed, err := t.keys.Has(ctx, tenant); indexed || err != nil {
+		return indexed, err
+	}
+	return t.isRecorded(ctx, tenant) // the key set may not have it yet
 }
 
 // removal returns a channel that is closed if the tenant is removed before ctx ends.
@@ -122,7 +138,7 @@ func (t *tenants) removal(ctx context.Context, tenant string) <-chan struct{} {
 	gone := make(chan struct{})
 	go func() {
 		for ctx.Err() == nil {
-			p := t.progress.Load()
+			synced := *t.synced.Load()
 			// No subscription may also mean that this replica has yet to hear of the tenant.
 			if _, attached := t.bus.StatusOf(fulfillers + "/" + tenant); !attached {
 				if exists, err := t.exists(ctx, tenant); !exists && err == nil {
@@ -131,29 +147,10 @@ func (t *tenants) removal(ctx context.Context, tenant string) <-chan struct{} {
 				}
 			}
 			select {
-			case <-p.passed:
+			case <-synced:
 			case <-ctx.Done():
 			}
 		}
 	}()
 	return gone
-}
-
-// change stores that a tenant is added or removed, and returns once this replica has
-// attached or detached its subscription.
-func (t *tenants) change(ctx context.Context, tenant, what string) error {
-	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout)
-	defer cancel()
-	receipt, err := t.bus.PublishMessage(ctx, bus.Message{Subject: tenantSubject(tenant), Data: []byte(what)})
-	if err != nil {
-		return err
-	}
-	for p := t.progress.Load(); p.sequence < receipt.Sequence; p = t.progress.Load() {
-		select {
-		case <-p.passed:
-		case <-ctx.Done():
-			return fmt.Errorf("the tenant is %s, and its subscription is for now %w", what, lifecycle.ErrUnavailable)
-		}
-	}
-	return nil
 }
