@@ -28,9 +28,13 @@ type orderLoad struct {
 	cluster                  bool
 }
 
+// Each builds a program, and returns its path.
+var (
+	ordersBinary = sync.OnceValue(func() string { return buildProgram("../..", "./examples/orders", "orders") })
+	bareBinary   = sync.OnceValue(func() string { return buildProgram(".", "./bare", "bare") })
+)
+
 func init() {
-	orders := sync.OnceValue(func() string { return buildProgram("../..", "./examples/orders", "orders") })
-	bare := sync.OnceValue(func() string { return buildProgram(".", "./bare", "bare") })
 	for _, c := range []struct {
 		name   string
 		load   orderLoad
@@ -45,9 +49,9 @@ func init() {
 	} {
 		add(row{group: endToEndGroup, name: "`orders` end to end, " + c.name, against: "bare", target: c.target, slow: true, contenders: []contender{
 			{keelson, func(m *meter) {
-				c.load.run(m, orders(), "--ops.listen=127.0.0.1:0", "--grpc.listen=127.0.0.1:0", "--log.level=warn")
+				c.load.run(m, ordersBinary(), "--ops.listen=127.0.0.1:0", "--grpc.listen=127.0.0.1:0", "--log.level=warn")
 			}},
-			{"bare", func(m *meter) { c.load.run(m, bare()) }},
+			{"bare", func(m *meter) { c.load.run(m, bareBinary()) }},
 		}})
 	}
 }

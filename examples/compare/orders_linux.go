@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 )
@@ -36,15 +35,6 @@ func init() {
 		})
 	})})
 }
-
-// ordersBinary builds the example, and returns its path.
-var ordersBinary = sync.OnceValue(func() string {
-	binary := must(filepath.Abs("../../.bin/orders"))
-	build := exec.Command("go", "build", "-C", "../..", "-o", binary, "./examples/orders")
-	build.Stderr = os.Stderr
-	check(build.Run())
-	return binary
-})
 
 // withOrders gives use a function that starts the example and returns its pid once it is up.
 func withOrders(use func(start func() int)) {
