@@ -87,6 +87,8 @@ type Spec struct {
 	Prefetch    int
 	AckWait     time.Duration
 	InOrder     bool
+	// OrderBy asks for an [OrderedFeed]. It is not set with InOrder, which implies it.
+	OrderBy bool
 	// Reopened says that this process has had the subscription open before, so its
 	// position should exist.
 	Reopened bool

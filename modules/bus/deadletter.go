@@ -55,6 +55,9 @@ func (b *Bus) deadLettersFrom(ctx context.Context, subscription string, from uin
 // must be open in this process. If the handler succeeds the letter is deleted; if not,
 // it stays, and Replay returns the handler's error.
 //
+// With InOrder or OrderBy, it first waits until no other process is running a handler of the
+// subscription, within ctx or else bus.timeout.
+//
 // Nothing runs for a letter that is gone, because it was replayed or dropped already, and the
 // error wraps lifecycle.ErrNotFound. For one that this process is replaying at the moment, it
 // wraps lifecycle.ErrDuplicate.
@@ -122,15 +125,24 @@ func (b *Bus) handleAgain(ctx context.Context, letter DeadLetter) error {
 	m, waiting := letter.Message, &replay{caller: ctx, result: make(chan error, 1)}
 	m.Attempt++
 	m.Data, m.Header = bytes.Clone(m.Data), m.Header.Clone()
-	g.inbox.enqueue(&delivery{Message: m, replay: waiting})
-	select {
-	case err := <-waiting.result:
-		return err
-	case <-g.handlerCtx.Done():
-		if len(waiting.result) > 0 {
-			return <-waiting.result
+	endExclusion := func() {}
+	if feed, ok := g.feed.(ExclusiveFeed); ok {
+		var err error
+		if endExclusion, err = feed.Exclude(ctx); err != nil {
+			return err
 		}
-		return fmt.Errorf("it has %w", lifecycle.ErrStopped)
+	}
+	g.inbox.enqueue(&delivery{Message: m, replay: waiting})
+	// The other processes stay excluded until the handler returns, even if the caller does not wait.
+	result := make(chan error, 1)
+	go func() {
+		err := waiting.await(g)
+		endExclusion()
+		result <- err
+	}()
+	select {
+	case err := <-result:
+		return err
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -166,4 +178,18 @@ func (b *Bus) withStore(ctx context.Context, f func(Store) error) error {
 type replay struct {
 	caller context.Context
 	result chan error
+}
+
+var errReplayStopped = fmt.Errorf("it has %w", lifecycle.ErrStopped)
+
+func (r *replay) await(g *generation) error {
+	select {
+	case err := <-r.result:
+		return err
+	case <-g.handlerCtx.Done():
+		if len(r.result) > 0 {
+			return <-r.result
+		}
+		return errReplayStopped
+	}
 }

@@ -13,7 +13,7 @@ import (
 )
 
 // deliver runs h for one message on w's goroutine, and settles the message however h ends.
-func (g *generation) deliver(d *delivery, h Handler, w *worker) {
+func (g *generation) deliver(ctx context.Context, d *delivery, h Handler, w *worker) {
 	if !g.admit(d) {
 		return
 	}
@@ -24,7 +24,7 @@ func (g *generation) deliver(d *delivery, h Handler, w *worker) {
 			return
 		}
 	}
-	ctx := requestContext(g.handlerCtx, d.Header)
+	ctx = requestContext(ctx, d.Header)
 	var span spans.Span
 	if g.bus.tracer != nil {
 		ctx, span = g.traceHandle(ctx, &d.Message)

@@ -1,8 +1,10 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"runtime"
 	"runtime/pprof"
 	"sync"
@@ -24,6 +26,7 @@ type generation struct {
 	feed        Feed
 	workers     []worker    // the first is the goroutine that reads the inbox
 	pool        *workerPool // has the other workers; it is nil if handlers run one at a time
+	keys        *keyQueues  // takes the place of pool in a durable subscription with OrderBy
 
 	early    earlyDeliveries
 	recent   recent
@@ -72,7 +75,13 @@ func (s *subscription) open(ctx context.Context) (*generation, error) {
 	}
 
 	g.workers = make([]worker, 1)
-	if o.Concurrency > 1 {
+	if ordered, isOrdered := g.feed.(OrderedFeed); isOrdered {
+		g.workers = make([]worker, 1+o.Concurrency)
+		g.keys = newKeyQueues(g, ordered, g.workers[1:])
+	} else if o.OrderBy {
+		g.feed.Stop(ctx)
+		return nil, errors.Join(fmt.Errorf("the backend cannot keep OrderBy for a durable subscription: %w", errors.ErrUnsupported), g.feed.Close(ctx))
+	} else if o.Concurrency > 1 {
 		g.workers = make([]worker, 1+o.Concurrency)
 		g.pool = newWorkerPool(g, g.workers[1:])
 	}
@@ -129,10 +138,13 @@ func (g *generation) readInbox() error {
 		for i := range taken.items {
 			d := &taken.items[i]
 			g.bus.received(d)
-			if g.pool != nil {
+			switch {
+			case g.keys != nil:
+				g.keys.dispatch(*d)
+			case g.pool != nil:
 				g.pool.dispatch(*d, own)
-			} else {
-				g.deliver(d, g.handler, own)
+			default:
+				g.deliver(g.handlerCtx, d, g.handler, own)
 			}
 			*d = delivery{}
 		}
@@ -147,6 +159,9 @@ func (g *generation) close() error {
 	g.stopFeed()
 	if g.pool != nil {
 		g.pool.running.Wait()
+	}
+	if g.keys != nil {
+		g.keys.close()
 	}
 	g.stuck.close()
 	g.bus.setProblem(g.Name, problemDeadLetter, "")
@@ -165,7 +180,11 @@ func (g *generation) admit(d *delivery) bool {
 	case d.claim != nil:
 		return !stopping && !g.inbox.failed.Load() && d.claim.Begin()
 	case d.replay != nil:
-		return !stopping && !g.inbox.failed.Load() && d.replay.caller.Err() == nil
+		if stopping || g.inbox.failed.Load() || d.replay.caller.Err() != nil {
+			d.replay.result <- cmp.Or(d.replay.caller.Err(), errReplayStopped)
+			return false
+		}
+		return true
 	}
 	g.inbox.leave(d)
 	if stopping && (g.detached.Load() || !time.Now().Before(g.drainBy()) || lifecycle.Ended(g.ctx)) {

@@ -12,7 +12,7 @@ import (
 type collector struct {
 	bus                                     *Bus
 	outcomes                                [outcomes]*prometheus.Desc
-	deadLetters, stuck, paused              *prometheus.Desc
+	deadLetters, stuck, paused, standby     *prometheus.Desc
 	lag, lastError                          *prometheus.Desc
 	subscriptions, published, publishFailed *prometheus.Desc
 }
@@ -35,6 +35,7 @@ func newCollector(b *Bus) *collector {
 		deadLetters:   desc("dead_letters", "Dead letters that are stored now, by any process.", label),
 		stuck:         desc("stuck_subscriptions", "Subscriptions with a handler that has run for longer than AckWait.", label),
 		paused:        desc("paused_subscriptions", "Subscriptions that are paused.", label),
+		standby:       desc("standby_subscriptions", "Subscriptions with OrderBy that this process does not own at the moment.", label),
 		lastError:     desc("last_error_timestamp_seconds", "When the subscription last had an error, or 0.", label),
 		subscriptions: desc("subscriptions", "Subscriptions that are attached."),
 		published:     desc("published_total", "Publishes, requests and replies that succeeded."),
@@ -43,7 +44,7 @@ func newCollector(b *Bus) *collector {
 }
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
-	for _, d := range append(c.outcomes[:], c.lag, c.deadLetters, c.stuck, c.paused, c.lastError, c.subscriptions, c.published, c.publishFailed) {
+	for _, d := range append(c.outcomes[:], c.lag, c.deadLetters, c.stuck, c.paused, c.standby, c.lastError, c.subscriptions, c.published, c.publishFailed) {
 		out <- d
 	}
 }
@@ -52,7 +53,7 @@ func (c *collector) Describe(out chan<- *prometheus.Desc) {
 const detachedLabel = "*detached"
 
 // gauges is the present state of a subscription, or the sum of several.
-type gauges struct{ lag, deadLetters, stuck, paused int64 }
+type gauges struct{ lag, deadLetters, stuck, paused, standby int64 }
 
 func (g gauges) plus(s *subscription, deadLetters int64) gauges {
 	lag, _ := s.progress()
@@ -63,6 +64,9 @@ func (g gauges) plus(s *subscription, deadLetters int64) gauges {
 	}
 	if s.paused() {
 		g.paused++
+	}
+	if _, standby := s.standby(); standby {
+		g.standby++
 	}
 	return g
 }
@@ -79,6 +83,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		gauge(c.deadLetters, float64(now.deadLetters), label)
 		gauge(c.stuck, float64(now.stuck), label)
 		gauge(c.paused, float64(now.paused), label)
+		gauge(c.standby, float64(now.standby), label)
 		gauge(c.lastError, time.Duration(n.lastError.Load()).Seconds(), label)
 	}
 	t := &c.bus.table

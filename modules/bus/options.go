@@ -88,8 +88,10 @@ func HandlerTimeout(d time.Duration) Option {
 	}
 }
 
-// OrderBy has the messages with the same key handled one at a time, as they arrive in
-// this process. Later messages pass one that waits for a retry; see [InOrder].
+// OrderBy has the messages with the same key handled one at a time, in order, while other
+// keys go on. For a durable subscription that holds across retries and processes: a message waits
+// until the one before it is handled or is a dead letter, and one process at a time gets the
+// subscription's messages. To use several, make a [Set].
 func OrderBy(key func(Message) string) Option {
 	return func(o *options) error {
 		o.key, o.needsHandler = key, "OrderBy"
@@ -131,7 +133,8 @@ func AckWait(d time.Duration) Option {
 }
 
 // Prefetch bounds the durable messages that this process holds at once. Within that,
-// it fetches only what its handlers will soon reach. The default is 512.
+// it fetches only what its handlers will soon reach. The default is 512, or 1,024 with [OrderBy],
+// which always fetches that many.
 func Prefetch(n int) Option {
 	return durableOption("Prefetch", func(o *options) error {
 		o.Prefetch = n

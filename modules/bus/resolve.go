@@ -32,8 +32,9 @@ func (b *Bus) complete(o *options, configured SubscriptionConfig) error {
 	if err := configured.applyTo(o); err != nil {
 		return err
 	}
-	o.setDefaults()
 	o.Stream = b.streams.covering(o.Subject)
+	o.OrderBy = o.key != nil && o.Stream != "" && !o.atMostOnce && !o.InOrder
+	o.setDefaults()
 	overlapping := b.streams.find(o.Subject, subjects.Overlap)
 	switch {
 	case o.needsDurable != "" && o.needsAtMostOnce != "":
@@ -55,6 +56,9 @@ func (b *Bus) complete(o *options, configured SubscriptionConfig) error {
 
 func (o *options) setDefaults() {
 	o.Concurrency = cmp.Or(o.Concurrency, 1)
+	if o.OrderBy {
+		o.Prefetch = cmp.Or(o.Prefetch, max(1024, o.Concurrency))
+	}
 	o.Prefetch = cmp.Or(o.Prefetch, max(512, o.Concurrency))
 	o.AckWait = cmp.Or(o.AckWait, 30*time.Second)
 	o.buffer = cmp.Or(o.buffer, 1<<16)

@@ -41,6 +41,10 @@ type SubscriptionStatus struct {
 	// DeadLetters is how many are stored now, by any process. It may be a few seconds old.
 	DeadLetters int64 `json:"deadLetters,omitzero"`
 	Paused      bool  `json:"paused,omitzero"`
+	// Standby says that it has OrderBy, and that this process waits for its turn. Owner names
+	// the process that gets the messages, if that is known.
+	Standby bool   `json:"standby,omitzero"`
+	Owner   string `json:"owner,omitzero"`
 	// StuckSince is when a handler began that has run for longer than AckWait.
 	StuckSince time.Time `json:"stuckSince,omitzero"`
 	// Disagreement says how another version of the program, or what it left on the
@@ -134,6 +138,7 @@ func (s *subscription) status() SubscriptionStatus {
 		Expired: n[expiredUnhandled].Load(), Disagreement: s.bus.disagreement(s.Stream, s.Name),
 	}
 	status.DeadLetters, status.Paused = s.bus.letters.of(s.Name), s.paused()
+	status.Owner, status.Standby = s.standby()
 	if stuck := s.stuckHandler(); stuck != nil {
 		status.StuckSince = stuck.since
 	}

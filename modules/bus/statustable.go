@@ -8,6 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/probes"
 )
 
@@ -59,6 +60,12 @@ func (s *subscription) row() probes.Row {
 	if status.DeadLetters > 0 {
 		row.Severity = max(row.Severity, probes.SeverityWarn) // the check bus/dead-letters is the finding
 		row.Controls = append(row.Controls, controlList)
+	}
+	if status.Standby && status.State == lifecycle.Up {
+		row.State = "standby"
+		if status.Owner != "" {
+			row.State += ", for " + status.Owner
+		}
 	}
 	switch {
 	case status.Paused:

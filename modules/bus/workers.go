@@ -67,7 +67,7 @@ func (p *workerPool) dispatch(d delivery, own *worker) {
 	probes.Guard(func() error { key = p.key(d.Message); return nil }, func(err error) {
 		if err != nil {
 			failure = err
-			p.reject(d, own, err)
+			p.deliver(p.handlerCtx, &d, keylessHandler(err), own)
 		}
 	})
 	if failure != nil {
@@ -85,11 +85,11 @@ func (p *workerPool) dispatch(d delivery, own *worker) {
 	}
 }
 
-// reject settles a message that has no key as if its handler had failed for good.
-func (p *workerPool) reject(d delivery, own *worker, cause error) {
-	p.deliver(&d, HandlerFunc(func(context.Context, Message) error {
+// keylessHandler stands in for the handler of a message that has no key, and fails for good.
+func keylessHandler(cause error) Handler {
+	return HandlerFunc(func(context.Context, Message) error {
 		return Permanent(fmt.Errorf("the key function of OrderBy panicked: %w", cause))
-	}), own)
+	})
 }
 
 // start has w handle d, and then the messages that queue behind its key.
@@ -108,7 +108,7 @@ func (p *workerPool) start(d delivery, key *string, w *worker) {
 			}
 		}()
 		for ; more; d, more = p.next(key) {
-			p.deliver(&d, p.handler, w)
+			p.deliver(p.handlerCtx, &d, p.handler, w)
 		}
 	})
 }

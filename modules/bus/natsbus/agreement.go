@@ -25,12 +25,25 @@ const restartGrace = 5 * time.Second
 // terms is the part of a consumer's configuration that subscriptions declare.
 type terms struct {
 	subjects []string // sorted, and none covers another
-	inOrder  bool
+	order    order    // zero if the terms say nothing of it
 	ackWait  time.Duration
 }
 
+type order int
+
+const (
+	noOrder    order = iota + 1
+	keyOrder         // OrderBy
+	totalOrder       // InOrder
+)
+
+func (o order) String() string {
+	return [...]string{noOrder: "no InOrder or OrderBy", keyOrder: "OrderBy", totalOrder: "InOrder"}[o]
+}
+
 func termsOf(config jetstream.ConsumerConfig) terms {
-	return terms{inOrder: config.MaxAckPending == 1, ackWait: config.AckWait}.with(terms{subjects: filterOf(config)})
+	d := declaration{InOrder: config.MaxAckPending == 1, OrderBy: config.Metadata[metadataOrder] != ""}
+	return terms{order: d.order(), ackWait: config.AckWait}.with(terms{subjects: filterOf(config)})
 }
 
 func filterOf(config jetstream.ConsumerConfig) []string {
@@ -45,11 +58,17 @@ func filterOf(config jetstream.ConsumerConfig) []string {
 func (t terms) with(other terms) terms {
 	all := addSubjects(t.subjects, other.subjects)
 	slices.Sort(all)
-	return terms{all, t.inOrder || other.inOrder, max(t.ackWait, other.ackWait)}
+	both := terms{all, cmp.Or(t.order, other.order), max(t.ackWait, other.ackWait)}
+	// OrderBy has one replica get all the messages. That works only if all have it, for the same subjects.
+	sameSubjects := len(t.subjects) == 0 || len(other.subjects) == 0 || slices.Equal(t.subjects, other.subjects)
+	if other.order != 0 && other.order != both.order || both.order == keyOrder && !sameSubjects {
+		both.order = totalOrder
+	}
+	return both
 }
 
 func (t terms) equal(other terms) bool {
-	return slices.Equal(t.subjects, other.subjects) && t.inOrder == other.inOrder && t.ackWait == other.ackWait
+	return slices.Equal(t.subjects, other.subjects) && t.order == other.order && t.ackWait == other.ackWait
 }
 
 // addSubjects returns patterns with more added, leaving out any that another covers.
@@ -82,8 +101,11 @@ type agreement struct {
 }
 
 func (m *consumer) ownTerms() terms {
-	// At a server's limit of one unacknowledged message, every consumer is in order.
-	return terms{[]string{m.spec.Subject}, m.spec.InOrder || m.stream.maxAckPending.Load() == 1, m.spec.AckWait}
+	own := terms{[]string{m.spec.Subject}, m.declared().order(), m.spec.AckWait}
+	if m.stream.maxAckPending.Load() == 1 { // at that limit of the server's, every consumer is in order
+		own.order = totalOrder
+	}
+	return own
 }
 
 // currentTerms is the consumer as it was last read, with what this replica needs added.
@@ -91,9 +113,9 @@ func (m *consumer) currentTerms() terms { return termsOf(m.latest.Load().Config)
 
 // otherDeclarations returns the declarations on the roster that differ from this replica's.
 func (m *consumer) otherDeclarations(view *rosterView) []declaration {
-	own, announced := view.own.byName[m.declared.declarationKey]
-	if !announced || m.declared.isPlain() {
-		own = m.declared
+	own, announced := view.own.byName[m.given.declarationKey]
+	if !announced || m.declared().isPlain() {
+		own = m.declared()
 	}
 	var differing []declaration
 	for _, other := range view.others {
@@ -110,13 +132,13 @@ func (m *consumer) otherDeclarations(view *rosterView) []declaration {
 func (m *consumer) needed(view *rosterView, current terms) terms {
 	needed := m.ownTerms()
 	for _, d := range m.otherDeclarations(view) {
-		theirs := terms{inOrder: d.InOrder, ackWait: d.AckWait}
+		theirs := terms{order: d.order(), ackWait: d.AckWait}
 		switch {
 		case d.Name == wholeStream:
 			theirs = current
 		case d.isPlain() && subjects.Check(d.Subject, true) == nil:
 			theirs.subjects = []string{d.Subject}
-		case d.Subject != m.declared.Subject:
+		case d.Subject != m.declared().Subject:
 			theirs.subjects = current.subjects
 		}
 		needed = needed.with(theirs)
@@ -154,8 +176,9 @@ func (m *consumer) target(view *rosterView) terms {
 func (m *consumer) review(view *rosterView) {
 	a, current, others := &m.agreement, m.currentTerms(), m.otherDeclarations(view)
 	a.reviewed = view
+	m.noteMode()
 	hasMore := !current.equal(m.ownTerms())
-	question, _ := view.own.find(m.declared.declarationKey)
+	question, _ := view.own.find(m.given.declarationKey)
 	needed := m.needed(view, current)
 	switch {
 	case view.err != nil, !question.Asks, needed.with(current).equal(needed):
@@ -193,14 +216,14 @@ func (m *consumer) review(view *rosterView) {
 func (m *consumer) describe(unknown error, current terms, others []declaration) string {
 	var texts []string
 	for _, d := range others {
-		texts = append(texts, "another replica declares "+m.contrast(d, m.declared.Subject))
+		texts = append(texts, "another replica declares "+m.contrast(d, m.declared().Subject))
 	}
 	if len(others) == 0 && !current.equal(m.ownTerms()) {
 		until := "until it is clear that no other version needs that"
 		if unknown != nil {
 			until = "because the other replicas are not known: " + unknown.Error()
 		}
-		onServer := declaration{Subject: strings.Join(current.subjects, " and "), InOrder: current.inOrder, AckWait: current.ackWait}
+		onServer := declaration{Subject: strings.Join(current.subjects, " and "), InOrder: current.order == totalOrder, OrderBy: current.order == keyOrder, AckWait: current.ackWait}
 		texts = append(texts, "its consumer keeps "+m.contrast(onServer, m.spec.Subject)+" "+until)
 	}
 	slices.Sort(texts)
@@ -212,10 +235,8 @@ func (m *consumer) contrast(d declaration, ownSubject string) string {
 	if d.Subject != ownSubject {
 		parts = append(parts, "the subject "+d.Subject)
 	}
-	if d.InOrder && !m.spec.InOrder {
-		parts = append(parts, "InOrder")
-	} else if !d.InOrder && m.spec.InOrder {
-		parts = append(parts, "no InOrder")
+	if d.order() != m.declared().order() {
+		parts = append(parts, d.order().String())
 	}
 	if d.AckWait != m.spec.AckWait {
 		parts = append(parts, fmt.Sprint("AckWait ", d.AckWait))

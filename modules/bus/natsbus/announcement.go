@@ -43,6 +43,7 @@ type declaration struct {
 	// with "{key}" for the key, and for anything less regular it is a digest.
 	Subject string        `json:"subject"`
 	InOrder bool          `json:"inOrder,omitzero"`
+	OrderBy bool          `json:"orderBy,omitzero"`
 	AckWait time.Duration `json:"ackWait"`
 	Asks    bool          `json:"asks,omitzero"`
 }
@@ -53,7 +54,7 @@ type declarationKey struct {
 }
 
 func declarationOf(spec bus.Spec) declaration {
-	d := declaration{declarationKey: declarationKey{spec.Stream, spec.Name}, Subject: spec.Subject, InOrder: spec.InOrder, AckWait: spec.AckWait}
+	d := declaration{declarationKey: declarationKey{spec.Stream, spec.Name}, Subject: spec.Subject, InOrder: spec.InOrder, OrderBy: spec.OrderBy, AckWait: spec.AckWait}
 	if set, key, inSet := strings.Cut(spec.Name, "/"); inSet {
 		// A key may also occur in the fixed part of the subject. A whole token is the likelier one.
 		at := strings.LastIndex("."+spec.Subject+".", "."+key+".")
@@ -66,6 +67,25 @@ func declarationOf(spec bus.Spec) declaration {
 		d.Name = set + "/*"
 	}
 	return d
+}
+
+// declared is the subscription as this replica announces it.
+func (m *consumer) declared() declaration {
+	d := m.given
+	if d.OrderBy && m.conn.leases.refused.Load() {
+		d.InOrder, d.OrderBy = true, false
+	}
+	return d
+}
+
+func (d declaration) order() order {
+	switch {
+	case d.InOrder:
+		return totalOrder
+	case d.OrderBy:
+		return keyOrder
+	}
+	return noOrder
 }
 
 func (d declaration) isPlain() bool { return !strings.HasSuffix(d.Name, "*") }
@@ -82,7 +102,7 @@ func (c *conn) announce(view *rosterView) *announcement {
 		own.Streams[config.Name] = declaredLimits(config)
 	}
 	consumers := c.openConsumers()
-	if slices.ContainsFunc(consumers, func(m *consumer) bool { return m.asks.Load() || view.asksAbout(m.declared.declarationKey) }) {
+	if slices.ContainsFunc(consumers, func(m *consumer) bool { return m.asks.Load() || view.asksAbout(m.given.declarationKey) }) {
 		own.addSubscriptions(consumers, view)
 	}
 	own.encode()
@@ -97,7 +117,7 @@ func (c *conn) announce(view *rosterView) *announcement {
 func (a *announcement) addSubscriptions(consumers []*consumer, view *rosterView) {
 	groups := map[declarationKey][]*consumer{}
 	for _, m := range consumers {
-		groups[m.declared.declarationKey] = append(groups[m.declared.declarationKey], m)
+		groups[m.given.declarationKey] = append(groups[m.given.declarationKey], m)
 	}
 	keys := slices.SortedFunc(maps.Keys(groups), func(a, b declarationKey) int {
 		return cmp.Or(cmp.Compare(a.Stream, b.Stream), cmp.Compare(a.Name, b.Name))
@@ -119,12 +139,13 @@ func (a *announcement) addSubscriptions(consumers []*consumer, view *rosterView)
 
 // combine returns the one declaration of consumers that share its name.
 func combine(members []*consumer) declaration {
-	d := members[0].declared
+	d := members[0].declared()
 	subjects := map[string]bool{}
 	for _, m := range members {
-		subjects[m.declared.Subject] = true
-		d.InOrder = d.InOrder || m.declared.InOrder
-		d.AckWait = max(d.AckWait, m.declared.AckWait)
+		subjects[m.declared().Subject] = true
+		d.InOrder = d.InOrder || m.declared().InOrder
+		d.OrderBy = d.OrderBy || m.declared().OrderBy
+		d.AckWait = max(d.AckWait, m.declared().AckWait)
 		d.Asks = d.Asks || m.asks.Load()
 	}
 	if len(subjects) > 1 {

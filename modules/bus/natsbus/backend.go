@@ -39,7 +39,7 @@ func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 		streams: map[string]*stream{}, intakes: map[*intake]bool{}, consumers: map[*consumer]bool{},
 		consumerRequests: make(chan struct{}, maxConsumerRequests),
 	}
-	c.roster = newRoster(c)
+	c.roster, c.leases.conn = newRoster(c), c
 	c.lock = &changeLock{conn: c, turn: make(chan struct{}, 1)}
 	c.ctx, c.end = context.WithCancel(context.WithoutCancel(ctx))
 	if len(setup.Streams) > 0 {

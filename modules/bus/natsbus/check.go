@@ -60,7 +60,7 @@ func (m *consumer) isDue(every time.Duration) bool {
 	}
 	m.reportPassedOver()
 	view, before := m.conn.roster.view.Load(), m.agreement.text
-	if view != m.agreement.reviewed && (m.asks.Load() || view.asksAbout(m.declared.declarationKey)) {
+	if view != m.agreement.reviewed && (m.asks.Load() || view.asksAbout(m.given.declarationKey)) {
 		m.review(view)
 		if m.agreement.text != before || !m.agreement.unclaimedSince.IsZero() && !m.target(view).equal(m.currentTerms()) {
 			return true
@@ -120,7 +120,7 @@ func (m *consumer) inspect(ctx context.Context, l *link) error {
 }
 
 func describePause(info *jetstream.ConsumerInfo) string {
-	if !info.Paused || info.Config.PauseUntil == nil {
+	if !pausedByOperator(info) || info.Config.PauseUntil == nil {
 		return ""
 	}
 	return "its consumer is paused on the server until " + info.Config.PauseUntil.Format(time.RFC3339)

@@ -23,6 +23,10 @@ type claim struct {
 	extendedAt time.Time // when its deadline was last extended
 	began      time.Time
 	record     uint64 // the sequence at which its tries are stored, if that is known
+
+	// Only a [sequencer] uses these.
+	number        uint64 // of the delivery
+	acknowledging bool
 }
 
 func (c *claim) Begin() bool {

@@ -36,6 +36,7 @@ type conn struct {
 	budget           *budget
 	router           atomic.Pointer[router]
 	letterCounts     letterCounts
+	leases           leases
 	roster           *roster
 	lock             *changeLock
 

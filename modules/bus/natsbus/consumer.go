@@ -25,15 +25,16 @@ const maxUnacknowledged = 1_000_000
 // consumer is this process's part in the JetStream consumer of a durable subscription, which
 // it shares with other replicas and perhaps with another version of the program.
 type consumer struct {
-	conn     *conn
-	stream   *stream
-	spec     bus.Spec
-	name     string // on the server
-	declared declaration
-	open     context.Context // ends at close, and with it any check
-	end      context.CancelFunc
+	conn   *conn
+	stream *stream
+	spec   bus.Spec
+	name   string          // on the server
+	given  declaration     // see declared
+	open   context.Context // ends at close, and with it any check
+	end    context.CancelFunc
 
 	latest atomic.Pointer[jetstream.ConsumerInfo]
+	mode   atomic.Pointer[deliveryMode] // set if the subscription has OrderBy
 	// asks says that the other replicas should announce how they declare this subscription.
 	asks atomic.Bool
 	// checkSoon asks for the consumer to be read again without waiting for its turn.
@@ -56,7 +57,7 @@ type consumer struct {
 // openConsumer makes the consumer of a durable subscription exist and deliver what the
 // subscription declares. It keeps the consumer's position, and whatever other replicas need.
 func (c *conn) openConsumer(ctx context.Context, spec bus.Spec) (*consumer, error) {
-	m := &consumer{conn: c, stream: c.streams[spec.Stream], spec: spec, name: consumerName(spec.Name), declared: declarationOf(spec)}
+	m := &consumer{conn: c, stream: c.streams[spec.Stream], spec: spec, name: consumerName(spec.Name), given: declarationOf(spec)}
 	m.open, m.end = context.WithCancel(c.ctx)
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -96,7 +97,7 @@ func (m *consumer) declare(ctx context.Context) error {
 		return fmt.Errorf("it exists with the policy %v, which would lose messages: use another name", info.Config.AckPolicy)
 	}
 	// A replica that holds the lock may have read the roster before this one answered.
-	beingSettled := view.locked && view.asksAbout(m.declared.declarationKey)
+	beingSettled := view.locked && view.asksAbout(m.given.declarationKey)
 	if beingSettled || m.needsUpdate(view) {
 		return m.conn.lock.change(ctx, m.update)
 	}
@@ -107,10 +108,10 @@ func (m *consumer) declare(ctx context.Context) error {
 func (m *consumer) answer(ctx context.Context) (*rosterView, error) {
 	began := time.Now()
 	view, err := m.conn.roster.recent(ctx)
-	if err != nil || !view.asksAbout(m.declared.declarationKey) {
+	if err != nil || !view.asksAbout(m.given.declarationKey) {
 		return view, err
 	}
-	if announced, _ := view.own.find(m.declared.declarationKey); announced.agreesWith(m.declared) {
+	if announced, _ := view.own.find(m.given.declarationKey); announced.agreesWith(m.declared()) {
 		return view, nil
 	}
 	return m.conn.roster.readSince(ctx, began)
@@ -192,8 +193,16 @@ func (m *consumer) configFor(config jetstream.ConsumerConfig, t terms) jetstream
 	}
 	config.AckPolicy, config.AckWait, config.HeadersOnly = jetstream.AckExplicitPolicy, t.ackWait, false
 	config.MaxDeliver, config.BackOff, config.MaxAckPending = -1, nil, int(m.stream.maxAckPending.Load())
-	if t.inOrder {
+	if t.order == totalOrder {
 		config.MaxAckPending = 1
+	}
+	config.Metadata = maps.Clone(config.Metadata)
+	delete(config.Metadata, metadataOrder)
+	if t.order == keyOrder {
+		if config.Metadata == nil {
+			config.Metadata = map[string]string{}
+		}
+		config.Metadata[metadataOrder] = "key"
 	}
 	return config
 }

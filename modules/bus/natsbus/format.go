@@ -38,12 +38,15 @@ const (
 	// The [roster] and the [changeLock] are consumers of triesStream that match no message.
 	entryPrefix      = "replica-"
 	lockName         = "lock"
+	replayLockPrefix = "replay-"
 	markerSubject    = triesPrefix + "~none"
 	metadataDeclares = "keelson.declares"
 	metadataHolder   = "keelson.holder"
 
 	// metadataFormat is in the metadata of a subscription's consumer, unless format 1 created it.
 	metadataFormat = "keelson.format"
+	// metadataOrder is "key" in a consumer whose subscription has OrderBy.
+	metadataOrder = "keelson.order"
 
 	// These are in a declared stream's metadata.
 	metadataLiftedAges      = "keelson.lifted-max-ages"

@@ -17,9 +17,15 @@ func (p *puller) Stop(ctx context.Context) {
 	p.conn.untrack(p.intake)
 	p.conn.budget.pullers.Add(-1)
 
-	var notBegun []*claim
 	p.mu.Lock()
 	p.conn.budget.giveBack(&p.allowance, p.allowance.total())
+	p.mu.Unlock()
+	p.handBack(ctx)
+}
+
+func (p *puller) handBack(ctx context.Context) {
+	var notBegun []*claim
+	p.mu.Lock()
 	for _, c := range p.held {
 		if c.began.IsZero() {
 			notBegun = append(notBegun, c)
@@ -74,7 +80,9 @@ func (p *puller) Close(ctx context.Context) error {
 	if last != "" {
 		p.confirm(ctx, "+ACK", last)
 	}
-	p.consumer.close(ctx, unsettled)
+	if p.order == nil { // an orderedFeed keeps its consumer from one puller to the next
+		p.consumer.close(ctx, unsettled)
+	}
 	return nil
 }
 

@@ -21,6 +21,9 @@ type intake struct {
 }
 
 func (c *conn) Subscribe(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.Feed, error) {
+	if spec.OrderBy {
+		return c.pullInOrder(ctx, spec, inbox)
+	}
 	if spec.Stream != "" {
 		return c.pull(ctx, spec, inbox)
 	}

@@ -2,13 +2,8 @@ package natsbus
 
 import (
 	"context"
-	"errors"
-	"math/rand/v2"
 	"sync"
 	"time"
-
-	"github.com/nats-io/nats.go/jetstream"
-	"github.com/nats-io/nuid"
 )
 
 const (
@@ -94,30 +89,14 @@ func (k *changeLock) join(ctx context.Context) (*lockHold, error) {
 }
 
 func (k *changeLock) take(ctx context.Context) (*lockHold, error) {
-	config := markerConfig(lockName, lockLasts, metadataHolder, nuid.Next())
-	config.MemoryStorage = true
-	hold := &lockHold{users: 1, released: make(chan struct{})}
-	for {
-		// A request that got no answer may have taken the lock. Repeating it then succeeds.
-		hold.began = time.Now()
-		err := k.conn.call(ctx, func(ctx context.Context, l *link) error {
-			_, err := createConsumer(ctx, l, triesStream, config)
-			return err
-		})
-		if err == nil {
-			break
-		}
-		if !errors.Is(err, jetstream.ErrConsumerExists) {
-			return nil, err
-		}
-		if !sleep(ctx, rand.N(lockPoll)) {
-			return nil, errors.Join(errors.New("another replica is changing streams or consumers"), ctx.Err())
-		}
+	began, err := k.conn.takeMarker(ctx, lockName)
+	if err != nil {
+		return nil, err
 	}
+	hold := &lockHold{began: began, users: 1, released: make(chan struct{})}
 	k.mu.Lock()
 	k.last = hold
 	k.mu.Unlock()
-	var err error
 	if hold.view, err = k.conn.roster.readSince(ctx, time.Now()); err != nil {
 		k.leave(ctx, hold)
 		return nil, err

@@ -2,9 +2,13 @@ package natsbus
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+	"github.com/nats-io/nuid"
 	"go.uber.org/zap"
 )
 
@@ -14,6 +18,27 @@ func markerConfig(name string, lasts time.Duration, key, value string) jetstream
 	return jetstream.ConsumerConfig{
 		Durable: name, FilterSubject: markerSubject, InactiveThreshold: lasts, Metadata: map[string]string{key: value},
 		AckPolicy: jetstream.AckExplicitPolicy, MaxAckPending: 1,
+	}
+}
+
+// takeMarker waits until this call has created the marker of that name, which lasts for lockLasts.
+// The server's timer started no sooner than began.
+func (c *conn) takeMarker(ctx context.Context, name string) (began time.Time, err error) {
+	config := markerConfig(name, lockLasts, metadataHolder, nuid.Next())
+	config.MemoryStorage = true
+	for {
+		// A request that got no answer may have created it. Repeating that request then succeeds.
+		began = time.Now()
+		err = c.call(ctx, func(ctx context.Context, l *link) error {
+			_, err := createConsumer(ctx, l, triesStream, config)
+			return err
+		})
+		if !errors.Is(err, jetstream.ErrConsumerExists) {
+			return began, err
+		}
+		if !sleep(ctx, rand.N(lockPoll)) {
+			return began, fmt.Errorf("another replica holds consumer %s of stream %s: %w", name, triesStream, ctx.Err())
+		}
 	}
 }
 

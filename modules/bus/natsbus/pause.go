@@ -48,7 +48,7 @@ func (c *conn) SetPaused(ctx context.Context, stream, subscription string, pause
 	return true, nil
 }
 
-func (p *puller) Paused() bool { return p.consumer.latest.Load().Paused }
+func (p *puller) Paused() bool { return pausedByOperator(p.consumer.latest.Load()) }
 
 // Lag is counted from what the deliveries say, so during a pause it must come from the consumer.
 func (p *puller) Lag() int64 {

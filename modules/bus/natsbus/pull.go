@@ -27,6 +27,7 @@ import (
 type puller struct {
 	*intake
 	consumer    *consumer
+	order       *sequencer // set if the subscription has OrderBy
 	spec        bus.Spec
 	owner       context.Context // of the subscriber's generation
 	pulling     context.Context // ends at Stop
@@ -89,14 +90,26 @@ func (c *conn) pull(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.F
 	if err != nil {
 		return nil, err
 	}
+	p, err := c.startPuller(ctx, ctx, consumer, inbox, nil)
+	if err != nil {
+		consumer.close(ctx, false)
+		return nil, err
+	}
+	return p, nil
+}
+
+// startPuller returns once the server has accepted the first pull, within ctx. order may be nil.
+func (c *conn) startPuller(ctx, owner context.Context, consumer *consumer, inbox *bus.Inbox, order *sequencer) (*puller, error) {
 	info := consumer.latest.Load()
 	p := &puller{
-		intake: &intake{conn: c, inbox: inbox}, consumer: consumer, spec: spec, owner: ctx, clustered: info.Cluster != nil,
+		intake: &intake{conn: c, inbox: inbox}, consumer: consumer, order: order, spec: consumer.spec, owner: owner, clustered: info.Cluster != nil,
 		limits: limitsOf(info.Config), held: map[place]*claim{}, pending: info.NumPending, away: info.NumAckPending,
 	}
 	p.window, p.resumed = p.minWindow(), p.startOver
+	if order != nil { // a server that has restarted may have forgotten deliveries and acknowledgements
+		order.puller, p.resumed = p, order.end
+	}
 	if err := c.try(ctx, c.Timeout(), p.open); err != nil {
-		consumer.close(ctx, false)
 		return nil, classify(err)
 	}
 	c.track(p.intake)
@@ -161,7 +174,11 @@ func (p *puller) receive(msg *nats.Msg) {
 		p.window = p.minWindow()
 	}
 	// After an outage, the server may send again what is still held here.
-	if own && p.held[c.place] == nil && !p.closed {
+	isNew := own && p.held[c.place] == nil
+	if p.order != nil {
+		isNew = p.order.arrived(c, meta.Sequence.Consumer, own)
+	}
+	if isNew && !p.closed {
 		p.held[c.place] = c
 		p.heldSize += len(msg.Data)
 		if c.attempt > 1 {
@@ -170,7 +187,11 @@ func (p *puller) receive(msg *nats.Msg) {
 			p.lastFirst = now
 		}
 		p.tickBy(now.Add(p.extendEvery()))
-		p.inbox.Put(m, c)
+		if p.order != nil {
+			p.order.stage(m, c)
+		} else {
+			p.inbox.Put(m, c)
+		}
 	}
 	p.refill()
 }

@@ -28,10 +28,25 @@ const (
 	deliveryOverhead = 8 << 10
 )
 
-// minWindow lets concurrent handlers find work while some keys are busy.
-func (p *puller) minWindow() int { return min(2*p.spec.Concurrency-1, p.spec.Prefetch) }
+// minWindow lets concurrent handlers find work. The owner of a subscription with OrderBy takes
+// work from nobody, and needs all the room it can get to find keys that are not busy.
+func (p *puller) minWindow() int {
+	if p.order != nil {
+		return p.spec.Prefetch
+	}
+	return min(2*p.spec.Concurrency-1, p.spec.Prefetch)
+}
 
-func (p *puller) freeWindow() int { return p.window - len(p.held) - p.wanted }
+func (p *puller) freeWindow() int {
+	free := p.window - len(p.held)
+	if p.order != nil {
+		if p.heldSize >= maxHeldBytes {
+			free = 0
+		}
+		free = max(free, p.order.missing)
+	}
+	return free - p.wanted
+}
 
 // idleExpiry is how long a pull lasts while nothing comes, and so how long the loss of one
 // can go unseen. It grows with the number of feeds, to bound their idle traffic.
@@ -47,7 +62,9 @@ func (p *puller) refill() {
 	if p.wanted == 0 {
 		p.endRound()
 	}
-	if p.awaitingGrant || p.allowance.granted > 0 || 2*p.freeWindow() < p.window || !p.mayPull() {
+	// With OrderBy, most of the window may wait behind one key for a long time.
+	hasRoom := 2*p.freeWindow() >= p.window || p.order != nil && p.wanted == 0
+	if p.awaitingGrant || p.allowance.granted > 0 || !hasRoom || !p.mayPull() {
 		return
 	}
 	expiry := busyExpiry
@@ -70,7 +87,9 @@ func (p *puller) refill() {
 	p.sendPull(batch, share, expiry)
 }
 
-func (p *puller) mayPull() bool { return !p.stopped && p.heldSize < maxHeldBytes && p.nc.IsConnected() }
+func (p *puller) mayPull() bool {
+	return !p.stopped && (p.heldSize < maxHeldBytes || p.order != nil) && p.nc.IsConnected()
+}
 
 // endRound is for when no pull is open any more.
 func (p *puller) endRound() {
