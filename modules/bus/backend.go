@@ -36,6 +36,9 @@ type Setup struct {
 	// Disagree shows in the status how a subscription on the broker differs from what
 	// this process declares, or a stream if subscription is empty. No text ends that.
 	Disagree func(stream, subscription, text string)
+	// Relay is for a [Delayer]. Unless it is attached already, it attaches the subscription
+	// that gives a stream's due messages to Release. spec needs Name, Stream and Subject.
+	Relay func(stream string, spec Spec)
 }
 
 // Conn is an open backend. It is safe for concurrent use, and keeps no reference to

@@ -129,7 +129,7 @@ func (b *Bus) Run(ctx context.Context, ready func()) error {
 	}
 	conn, err := b.backend.Open(ctx, Setup{
 		Streams: b.streams, Timeout: b.timeout, Log: b.log,
-		Warn: b.warn, Problem: b.setProblem, Missed: b.noteMissed, Disagree: b.disagree,
+		Warn: b.warn, Problem: b.setProblem, Missed: b.noteMissed, Disagree: b.disagree, Relay: b.relay,
 	})
 	if err != nil {
 		return err

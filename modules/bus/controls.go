@@ -46,27 +46,27 @@ func (b *Bus) addControls(health *probes.Registry) error {
 			Params: []probes.Param{{Name: "subscription", Optional: true}, {Name: "search", Optional: true}, {Name: "from", Optional: true}},
 		},
 		{
-			Name: controlReplay, Label: "Replay", Help: "give one dead letter to its handler again",
+			Name: controlReplay, Label: "Replay a letter", Help: "give one dead letter to its handler again",
 			Params: nameAndNumber, Run: b.forOneLetter("replayed", b.Replay),
 		},
 		{
-			Name: controlReplayAll, Label: "Replay all", Help: "give each dead letter of a subscription to its handler again",
+			Name: controlReplayAll, Label: "Replay all letters", Help: "give each dead letter of a subscription to its handler again",
 			Params: name, Run: b.forEachLetter("replayed", b.Replay), Confirm: "Run the handler again for every dead letter of this subscription?",
 		},
 		{
-			Name: controlDrop, Label: "Drop", Help: "delete one dead letter without handling it",
+			Name: controlDrop, Label: "Drop a letter", Help: "delete one dead letter without handling it",
 			Params: nameAndNumber, Run: b.forOneLetter("dropped", b.DropDeadLetter), Confirm: "Delete this dead letter for good?",
 		},
 		{
-			Name: controlDropAll, Label: "Drop all", Help: "delete every dead letter of a subscription without handling it",
+			Name: controlDropAll, Label: "Drop all letters", Help: "delete every dead letter of a subscription without handling it",
 			Params: name, Run: b.forEachLetter("dropped", b.DropDeadLetter), Confirm: "Delete every dead letter of this subscription for good?",
 		},
 		{
-			Name: controlPause, Label: "Pause", Help: "stop a durable subscription on every replica; its messages wait in the stream",
+			Name: controlPause, Label: "Pause subscription", Help: "stop a durable subscription on every replica; its messages wait in the stream",
 			Params: name, Run: forSubscription("paused", b.Pause),
 		},
 		{
-			Name: controlResume, Label: "Resume", Help: "let a paused subscription go on",
+			Name: controlResume, Label: "Resume subscription", Help: "let a paused subscription go on",
 			Params: name, Run: forSubscription("resumed", b.Resume),
 		},
 	} {
@@ -235,7 +235,7 @@ func (l DeadLetter) item() probes.Item {
 	}
 	return probes.Item{
 		Fields:  append(fields, dataField(l.Data)),
-		Actions: []probes.Action{{Control: controlReplay, Args: args}, {Control: controlDrop, Args: args}},
+		Actions: []probes.Action{{Control: controlReplay, Args: args, Label: "Replay"}, {Control: controlDrop, Args: args, Label: "Drop"}},
 	}
 }
 

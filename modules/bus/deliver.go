@@ -26,7 +26,7 @@ func (g *generation) deliver(ctx context.Context, d *delivery, h Handler, w *wor
 	}
 	ctx = requestContext(ctx, d.Header)
 	var span spans.Span
-	if g.bus.tracer != nil {
+	if g.bus.tracer != nil && !g.builtIn {
 		ctx, span = g.traceHandle(ctx, &d.Message)
 	}
 	g.stuck.begin(w)

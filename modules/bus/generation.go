@@ -61,7 +61,10 @@ func (s *subscription) open(ctx context.Context) (*generation, error) {
 	if err != nil {
 		return nil, err
 	}
-	g := &generation{subscription: s, options: o, ctx: ctx, handler: s.bus.wrap(s.handler, s.middleware)}
+	g := &generation{subscription: s, options: o, ctx: ctx, handler: s.handler}
+	if !o.builtIn {
+		g.handler = s.bus.wrap(s.handler, s.middleware)
+	}
 	g.inbox = s.bus.newInbox(o, func() { s.discard(1, "the buffer is full") }, func(err error) {
 		if !s.supervised { // Consume promises to return when the broker goes away
 			g.inbox.Fail(err)
@@ -137,7 +140,9 @@ func (g *generation) readInbox() error {
 		}
 		for i := range taken.items {
 			d := &taken.items[i]
-			g.bus.received(d)
+			if !g.builtIn {
+				g.bus.received(d)
+			}
 			switch {
 			case g.keys != nil:
 				g.keys.dispatch(*d)

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 	"unicode"
 
 	"github.com/keelson/keelson/modules/bus/internal/subjects"
@@ -23,6 +24,9 @@ type Message struct {
 	// IfFirst has the message stored only if its subject has none yet. See [IfFirst]. It is
 	// false in a message that is delivered.
 	IfFirst bool
+	// Delay, if positive, is how long the message waits before it enters its stream. See
+	// [WithDelay]. It is zero in a message that is delivered.
+	Delay time.Duration
 
 	// The bus sets the rest on delivery, and publishing ignores them.
 

@@ -27,6 +27,8 @@ type options struct {
 	restart        lifecycle.Policy
 	stopTimeout    time.Duration
 	onFailure      func(error)
+	// builtIn is for the bus's own subscriptions. They see reserved headers, and get no middleware and no spans.
+	builtIn bool
 
 	live   *config.Live[SubscriptionConfig] // set by Configured
 	inCode *options                         // if live is set, the options without it

@@ -50,7 +50,8 @@ func compose(subject string, data []byte, opts []PublishOption) Message {
 	return m
 }
 
-// Receipt says where a message was stored. It is zero for one that is in no stream.
+// Receipt says where a message was stored. It is zero for one that is in no stream, and has no
+// Sequence for one that is delayed.
 type Receipt struct {
 	Stream   string
 	Sequence uint64
@@ -73,6 +74,10 @@ func (b *Bus) Publish(ctx context.Context, subject string, data []byte, opts ...
 // PublishMessage is [Bus.Publish] for a whole message, such as one being passed on.
 func (b *Bus) PublishMessage(ctx context.Context, m Message) (receipt Receipt, err error) {
 	err = b.send(ctx, "publish", &m, func(ctx context.Context, conn Conn) (err error) {
+		if m.Delay > 0 {
+			receipt, err = b.appendLater(ctx, conn, m)
+			return err
+		}
 		stream := b.streams.covering(m.Subject)
 		if store, ok := conn.(Store); ok && stream != "" {
 			receipt, err = store.Append(ctx, stream, m)
@@ -137,6 +142,9 @@ func (m Message) respond(ctx context.Context, answer Message, failure error) err
 func (b *Bus) send(ctx context.Context, operation string, m *Message, do func(context.Context, Conn) error) (err error) {
 	m.ReplyTo, m.Attempt, m.Sequence, m.bus = "", 0, 0, nil
 	err = m.check()
+	if err == nil && m.Delay > 0 && (operation != "publish" || m.IfFirst) {
+		err = fmt.Errorf("only a plain publish can be delayed: %w", errors.ErrUnsupported)
+	}
 	if err == nil && m.IfFirst && b.streams.covering(m.Subject) == "" {
 		err = invalid("subject", m.Subject, errors.New("IfFirst needs a stream that stores it"))
 	}

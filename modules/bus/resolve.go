@@ -12,7 +12,7 @@ import (
 
 // resolve turns what a caller gave into complete options that are known to work together.
 func (b *Bus) resolve(name, subject string, opts []Option) (options, error) {
-	o := options{Spec: Spec{Name: name, Subject: subject}, restart: lifecycle.Policy{Max: 5 * time.Second}}
+	o := options{Spec: Spec{Name: name, Subject: subject}, restart: defaultRestart()}
 	if err := subjects.Check(subject, true); err != nil {
 		return o, invalid("subject", subject, err)
 	}
@@ -53,6 +53,8 @@ func (b *Bus) complete(o *options, configured SubscriptionConfig) error {
 	}
 	return nil
 }
+
+func defaultRestart() lifecycle.Policy { return lifecycle.Policy{Max: 5 * time.Second} }
 
 func (o *options) setDefaults() {
 	o.Concurrency = cmp.Or(o.Concurrency, 1)

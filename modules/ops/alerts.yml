@@ -89,3 +89,30 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The scheduled job {{ $labels.cron_job }} of {{ $labels.job }} keeps failing"
+
+      # Every replica reports the same dead letters and the same lag, so these alert once for the job.
+      # "*detached" is the letters of subscriptions that may be another program's.
+      - alert: KeelsonDeadLetters
+        expr: max by (job, subscription) (keelson_bus_dead_letters{subscription!="*detached"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.subscription }} of {{ $labels.job }} has {{ $value }} dead letters; replay or drop them from /status"
+
+      - alert: KeelsonSubscriptionLagging
+        expr: |
+          max by (job, subscription) (keelson_bus_lag_messages) > 1000
+            and max by (job, subscription) (deriv(keelson_bus_lag_messages[10m])) >= 0
+          or max by (job, subscription) (keelson_bus_lag_messages) > 0
+            and sum by (job, subscription) (rate(keelson_bus_handled_total[10m])) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.subscription }} of {{ $labels.job }} has {{ $value }} messages waiting, and is not catching up"
+
+      - alert: KeelsonHandlerStuck
+        expr: keelson_bus_stuck_subscriptions > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A handler of {{ $labels.subscription }} on {{ $labels.instance }} does not return; /status has its stack"

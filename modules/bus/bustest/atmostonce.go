@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/keelson/keelson/modules/bus"
 )
@@ -109,6 +110,9 @@ func listenerOverflow(t *testCase) {
 
 func lackingGuarantee(t *testCase) {
 	p := t.start()
+	if err := p.Publish(t.ctx, "t.a", nil, bus.WithDelay(time.Second)); !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("a delay got %v", err)
+	}
 	for _, opt := range []bus.Option{bus.Durable(), bus.InOrder(), bus.Retry(3, soon, soon)} {
 		if err := p.Subscribe(t.ctx, "s", "t.a", into(nil), opt); !errors.Is(err, errors.ErrUnsupported) {
 			t.Errorf("got %v, want ErrUnsupported", err)

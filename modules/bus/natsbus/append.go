@@ -25,7 +25,12 @@ func (c *conn) Append(ctx context.Context, stream string, m bus.Message) (bus.Re
 	if r := c.router.Load(); r != nil {
 		r.pace(ctx, len(m.Subject)+int(size))
 	}
-	if size >= s.commits.sizeLimit.Load() || !c.config.Current().GroupCommit {
+	return s.append(ctx, msg, size)
+}
+
+// append stores a message of this size, in a batch if that is safe and faster.
+func (s *stream) append(ctx context.Context, msg *nats.Msg, size int64) (bus.Receipt, error) {
+	if size >= s.commits.sizeLimit.Load() || !s.conn.config.Current().GroupCommit {
 		return s.appendAlone(ctx, msg)
 	}
 	return s.commits.append(ctx, msg)
@@ -80,6 +85,9 @@ func (s *stream) tryAppend(ctx context.Context, msg *nats.Msg, marked bool, limi
 			return explain(l, msg, err)
 		})
 	})
+	if atQuota(err) {
+		s.conn.delays.quotaSeen.Store(true)
+	}
 	return ack, sent, err
 }
 

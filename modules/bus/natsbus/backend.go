@@ -48,6 +48,7 @@ func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 		}
 		c.background.Go(c.keepStreams)
 		c.background.Go(c.keepConsumers)
+		c.background.Go(c.keepDelays)
 	}
 	c.background.Go(c.followLink)
 	return c, nil
@@ -61,6 +62,7 @@ func (c *conn) declareStreams(ctx context.Context) error {
 	for _, config := range append(slices.Clone(c.Streams),
 		bus.StreamConfig{Name: deadStream, Subjects: []string{deadPrefix + ">", dataPrefix + ">"}},
 		bus.StreamConfig{Name: triesStream, Subjects: []string{triesPrefix + ">"}, MaxAge: triesMaxAge},
+		bus.StreamConfig{Name: delayedStream, Subjects: []string{delayedPrefix + ">"}, WorkQueue: true},
 	) {
 		if c.streams[config.Name] != nil {
 			return fmt.Errorf("stream %s: the name is reserved for the bus", config.Name)
@@ -69,7 +71,10 @@ func (c *conn) declareStreams(ctx context.Context) error {
 		s.commits.stream, s.commits.enough = s, make(chan struct{}, 1)
 		s.headroom.turn = make(chan struct{}, 1)
 		s.maxAckPending.Store(maxUnacknowledged)
-		c.streams[s.Name], all = s, append(all, s)
+		c.streams[s.Name] = s
+		if s.Name != delayedStream { // the first delayed message creates that one
+			all = append(all, s)
+		}
 	}
 	for _, s := range all {
 		if err := c.awaitJetStream(ctx, s, func(ctx context.Context) error { return c.try(ctx, tryLimit, s.establishOrExplain) }); err != nil {
@@ -139,6 +144,9 @@ const keepEvery = 2 * time.Second
 func (c *conn) keepStreams() {
 	for sleep(c.ctx, keepEvery) {
 		for _, s := range c.streams {
+			if s.Name == delayedStream && !c.delays.exists.Load() {
+				continue
+			}
 			ctx, cancel := c.bounded(c.ctx)
 			if view := c.roster.view.Load(); !view.failedForNow() {
 				if err := s.reconcile(ctx, view); err != nil && !temporary(err) && !gone(err) {

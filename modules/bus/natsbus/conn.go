@@ -37,6 +37,7 @@ type conn struct {
 	router           atomic.Pointer[router]
 	letterCounts     letterCounts
 	leases           leases
+	delays           delays
 	roster           *roster
 	lock             *changeLock
 

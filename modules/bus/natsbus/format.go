@@ -35,6 +35,16 @@ const (
 	// A consumer's [position] is stored under triesPrefix, its stream, a dot, its name and this.
 	positionSuffix = ".position"
 
+	// Under delayedPrefix and a stream's name, a delayed message's subject is waitingToken and a
+	// digest until it is due, and dueToken from then on.
+	delayedStream = "KEELSON_DELAYED"
+	delayedPrefix = "keelson.delayed."
+	waitingToken  = "waiting."
+	dueToken      = "due"
+	headerDue     = "Keelson-Due"
+	// The subscription that moves a stream's due messages is named relayPrefix and that stream.
+	relayPrefix = "bus.delayed/"
+
 	// The [roster] and the [changeLock] are consumers of triesStream that match no message.
 	entryPrefix      = "replica-"
 	lockName         = "lock"

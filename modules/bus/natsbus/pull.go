@@ -86,6 +86,11 @@ func limitsOf(config jetstream.ConsumerConfig) pullLimits {
 var errDeleted = errors.New("its consumer was deleted on the server")
 
 func (c *conn) pull(ctx context.Context, spec bus.Spec, inbox *bus.Inbox) (bus.Feed, error) {
+	if spec.Stream == delayedStream { // a relay outlives the generation of the bus that asked for it
+		if err := c.needDelayed(ctx); err != nil {
+			return nil, err
+		}
+	}
 	consumer, err := c.openConsumer(ctx, spec)
 	if err != nil {
 		return nil, err

@@ -70,6 +70,9 @@ func (s *stream) wanted() jetstream.StreamConfig {
 	if s.Name == triesStream {
 		config.MaxMsgsPerSubject = 1
 	}
+	if s.Name == delayedStream {
+		config.AllowMsgSchedules, config.AllowRollup, config.Discard = true, true, jetstream.DiscardOld
+	}
 	if s.WorkQueue {
 		config.Retention = jetstream.WorkQueuePolicy
 	}

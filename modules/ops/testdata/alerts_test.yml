@@ -72,3 +72,35 @@ tests:
           - {labels: '{alertname="KeelsonKeysHaveNoOwner"}', value: 1}
           - {labels: '{alertname="KeelsonJobMissed"}', value: 2}
           - {labels: '{alertname="KeelsonJobFailing"}', value: 1}
+
+  - name: a backlog that shrinks, a slow handler and letters that were replayed raise nothing
+    interval: 1m
+    input_series:
+      - {series: 'keelson_bus_lag_messages{job="shop",instance="a",subscription="import"}', values: 90000-1000x30}
+      - {series: 'keelson_bus_handled_total{job="shop",instance="a",subscription="import"}', values: 0+1000x30}
+      - {series: 'keelson_bus_lag_messages{job="shop",instance="a",subscription="mailer"}', values: 5x30}
+      - {series: 'keelson_bus_handled_total{job="shop",instance="a",subscription="mailer"}', values: 0x30}
+      - {series: 'keelson_bus_handled_total{job="shop",instance="b",subscription="mailer"}', values: 0+60x30}
+      - {series: 'keelson_bus_stuck_subscriptions{job="shop",instance="a",subscription="mailer"}', values: 0x27 1 1 1}
+      - {series: 'keelson_bus_dead_letters{job="shop",instance="a",subscription="mailer"}', values: 3x20 0x10}
+      - {series: 'keelson_bus_dead_letters{job="shop",instance="a",subscription="*detached"}', values: 3x30}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 30m, exp_samples: []}
+
+  - name: dead letters, a growing and a standing backlog, and a stuck handler
+    interval: 1m
+    input_series:
+      - {series: 'keelson_bus_dead_letters{job="shop",instance="a",subscription="mailer"}', values: 3x30}
+      - {series: 'keelson_bus_dead_letters{job="shop",instance="b",subscription="mailer"}', values: 3x30}
+      - {series: 'keelson_bus_lag_messages{job="shop",instance="a",subscription="import"}', values: 0+500x30}
+      - {series: 'keelson_bus_handled_total{job="shop",instance="a",subscription="import"}', values: 0+1000x30}
+      - {series: 'keelson_bus_lag_messages{job="shop",instance="a",subscription="mailer"}', values: 500x30}
+      - {series: 'keelson_bus_handled_total{job="shop",instance="a",subscription="mailer"}', values: 40x30}
+      - {series: 'keelson_bus_stuck_subscriptions{job="shop",instance="a",subscription="mailer"}', values: 1x30}
+    promql_expr_test:
+      - expr: 'count by (alertname) (ALERTS{alertstate="firing"})'
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="KeelsonDeadLetters"}', value: 1}
+          - {labels: '{alertname="KeelsonSubscriptionLagging"}', value: 2}
+          - {labels: '{alertname="KeelsonHandlerStuck"}', value: 1}

@@ -1,0 +1,187 @@
+package natsbus_test
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/bus"
+	"github.com/keelson/keelson/modules/internal/natstest"
+)
+
+func (p *program) delay(subject, id string, d time.Duration) {
+	p.t.Helper()
+	must(p.t, p.Publish(p.t.Context(), subject, []byte(id), bus.WithID(id), bus.WithDelay(d)))
+}
+
+func (p *program) awaitNothingDelayed() {
+	p.t.Helper()
+	natstest.Eventually(p.t, "no delayed message is left", func() bool { return p.ownStream("KEELSON_DELAYED").CachedInfo().State.Msgs == 0 })
+}
+
+func TestADelayedMessageIsNeverEarlyAndOutlivesMaxAge(t *testing.T) {
+	t.Parallel()
+	p := start(t, embedded(t), bus.Stream(bus.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.>"}, MaxAge: time.Second}))
+	seen := p.collect("seen", "orders.a", bus.AtMostOnce())
+	began := time.Now()
+	for _, d := range []time.Duration{1900 * time.Millisecond, time.Millisecond, 600 * time.Millisecond} {
+		must(t, p.Publish(t.Context(), "orders.a", []byte(d.String()), bus.WithDelay(d), bus.WithHeader("Tenant", "acme")))
+	}
+	for range 3 {
+		m := receive(t, seen)
+		d, err := time.ParseDuration(string(m.Data))
+		if waited := time.Since(began); err != nil || waited < d || m.ID == "" || fmt.Sprint(m.Header) != "map[Tenant:[acme]]" || m.Delay != 0 {
+			t.Errorf("after %v: %+v", waited, m)
+		}
+	}
+	p.awaitNothingDelayed()
+}
+
+func TestADelayedMessageIsKnownByItsID(t *testing.T) {
+	t.Parallel()
+	p := start(t, embedded(t), orders)
+	got := p.collect("mailer", "orders.*")
+	if err := p.CancelDelayed(t.Context(), "orders.a", "reminder"); !errors.Is(err, lifecycle.ErrNotFound) {
+		t.Errorf("before any delay: %v", err)
+	}
+	p.delay("orders.a", "reminder", time.Hour)
+	p.delay("orders.b", "reminder", time.Hour)
+	if r, err := p.PublishMessage(t.Context(), bus.Message{Subject: "orders.a", ID: "reminder", Delay: 1}); err != nil || !r.Duplicate {
+		t.Errorf("while the first waits: %+v, %v", r, err)
+	}
+	must(t, p.CancelDelayed(t.Context(), "orders.a", "reminder"))
+	p.delay("orders.a", "reminder", time.Millisecond)
+	if m := receive(t, got); m.Subject != "orders.a" || m.ID != "reminder" {
+		t.Errorf("got %+v", m)
+	}
+	if err := p.CancelDelayed(t.Context(), "orders.a", "reminder"); !errors.Is(err, lifecycle.ErrNotFound) {
+		t.Errorf("after its delivery: %v", err)
+	}
+	must(t, p.CancelDelayed(t.Context(), "orders.b", "reminder"))
+	p.awaitNothingDelayed()
+}
+
+func TestADelayThatCannotWorkIsRefusedAtOnce(t *testing.T) {
+	t.Parallel()
+	p := start(t, embedded(t), orders)
+	soon := bus.WithDelay(time.Second)
+	_, requestErr := p.Request(t.Context(), "ask", nil, soon)
+	for i, c := range []struct{ got, want error }{
+		{p.Publish(t.Context(), "news", nil, soon), errors.ErrUnsupported},
+		{requestErr, errors.ErrUnsupported},
+		{p.Publish(t.Context(), "orders.a", nil, soon, bus.IfFirst()), errors.ErrUnsupported},
+		{p.Publish(t.Context(), "orders.a", make([]byte, 1<<20), soon), bus.ErrTooLarge},
+		{p.Publish(t.Context(), "orders.a", nil, soon, bus.WithHeader("Pad", strings.Repeat("x", 65_000))), bus.ErrTooLarge},
+	} {
+		if !errors.Is(c.got, c.want) {
+			t.Errorf("case %d: got %v, want %v", i, c.got, c.want)
+		}
+	}
+
+	p = start(t, embedded(t), orders)
+	_, err := p.ownJetStream().CreateStream(t.Context(), jetstream.StreamConfig{Name: "KEELSON_DELAYED", Subjects: []string{"keelson.delayed.>"}})
+	must(t, err)
+	if err := p.Publish(t.Context(), "orders.a", nil, soon); !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("on a stream without schedules: %v", err)
+	}
+}
+
+func TestADueMessageWaitsForRoomInItsStream(t *testing.T) {
+	t.Parallel()
+	p := start(t, embedded(t), bus.Stream(bus.StreamConfig{Name: "JOBS", Subjects: []string{"jobs"}, WorkQueue: true, MaxMessages: 1}))
+	must(t, p.Publish(t.Context(), "jobs", []byte("first")))
+	p.delay("jobs", "second", time.Millisecond)
+	p.awaitDegradedBy("bus.delayed/JOBS: a delayed message is due", "full")
+	got := p.collect("worker", "jobs")
+	if first, second := receive(t, got), receive(t, got); string(first.Data) != "first" || second.ID != "second" {
+		t.Errorf("got %+v and %+v", first, second)
+	}
+}
+
+func TestAMessageThatCameDueAtTheQuotaIsDeliveredOnceThereIsRoom(t *testing.T) {
+	t.Parallel()
+	p := start(t, smallQuotas()["stock server"](t), orders, bus.Stream(bus.StreamConfig{Name: "OTHER", Subjects: []string{"other"}}))
+	got := p.collect("mailer", "orders.a")
+	p.delay("orders.a", "late", 2*time.Second)
+	p.fillQuota("other", 200_000)
+	natstest.Eventually(t, "health names it", func() bool { return !p.healthIsOK() || len(got) > 0 }) // on a slow machine it may be first
+	must(t, p.ownStream("OTHER").Purge(t.Context()))
+	receive(t, got)
+	natstest.Eventually(t, "health is good", p.healthIsOK)
+}
+
+func TestDelayedMessagesAreRefusedAndNotDroppedAtARequiredSize(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	limits := server.JetStreamAccountLimits{MaxMemory: -1, MaxStore: 16 << 20, MaxStreams: -1, MaxConsumers: -1, MaxBytesRequired: true}
+	must(t, broker.NATS.GlobalAccount().UpdateJetStreamLimits(map[string]server.JetStreamAccountLimits{"": limits}))
+	p := start(t, on(broker.URL()), orders)
+	var accepted uint64
+	err := p.Publish(t.Context(), "orders.a", make([]byte, 100_000), bus.WithDelay(time.Hour))
+	for ; err == nil && accepted < 1000; err = p.Publish(t.Context(), "orders.a", make([]byte, 100_000), bus.WithDelay(time.Hour)) {
+		accepted++
+	}
+	if stored := p.ownStream("KEELSON_DELAYED").CachedInfo().State.Msgs; !errors.Is(err, bus.ErrFull) || accepted == 0 || stored != accepted {
+		t.Errorf("%d were accepted and %d are stored; then %v", accepted, stored, err)
+	}
+}
+
+// The first replica's acknowledgements are lost, as if it died just after storing the message.
+func TestADueMessageIsStoredOnceThoughItsRelayDies(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	filter := natstest.NewFilter(t, broker.URL())
+	filter.Drop(func(f natstest.Frame) bool { return strings.HasPrefix(f.Subject, "$JS.ACK.") && f.ToServer })
+	first := start(t, on(filter.URL), orders)
+	seen := first.collect("seen", "orders.a", bus.AtMostOnce())
+	must(t, first.Publish(t.Context(), "orders.a", nil, bus.WithDelay(time.Millisecond), bus.WithHeader("traceparent", "00-1")))
+	receive(t, seen)
+	first.app.RequireStop()
+
+	second := start(t, on(broker.URL()), orders)
+	second.awaitNothingDelayed()
+	m := receive(t, second.collect("mailer", "orders.a"))
+	if stored := second.ownStream("ORDERS").CachedInfo().State.Msgs; stored != 1 || m.Header.Get("traceparent") != "00-1" {
+		t.Errorf("%d are stored, the first as %+v", stored, m)
+	}
+}
+
+func TestDelayedMessagesOutliveARestartAndHoldNoOthersBack(t *testing.T) {
+	t.Parallel()
+	store := kernel.Set("nats.store-dir", t.TempDir())
+	p := start(t, embedded(t), store, orders)
+	delayMany(t, p.Bus, 500)
+	p.roundTrip("orders.a", "now", p.collect("mailer", "orders.a"))
+	p.delay("orders.b", "after the restart", time.Second)
+	p.app.RequireStop()
+
+	p = start(t, embedded(t), store, orders)
+	if m := receive(t, p.collect("other", "orders.b")); m.ID != "after the restart" {
+		t.Errorf("got %+v", m)
+	}
+	must(t, p.CancelDelayed(t.Context(), "orders.a", "499"))
+}
+
+func TestAClusterDelaysAcrossTheLossOfItsLeader(t *testing.T) {
+	t.Parallel()
+	cluster := natstest.StartCluster(t, 3)
+	p := start(t, on(cluster.URL()), orders, kernel.Set("nats.replicas", 3))
+	got := p.collect("mailer", "orders.a", bus.AckWait(2*time.Second))
+	p.delay("orders.a", "survivor", 2*time.Second)
+	leader := p.ownStream("KEELSON_DELAYED").CachedInfo().Cluster.Leader
+	for _, s := range cluster {
+		if s.NATS.Name() == leader {
+			s.Stop()
+		}
+	}
+	if m := receive(t, got); m.ID != "survivor" {
+		t.Errorf("got %+v", m)
+	}
+}
