@@ -47,11 +47,11 @@ func (b *Bus) addControls(health *probes.Registry) error {
 		},
 		{
 			Name: controlReplay, Label: "Replay a letter", Help: "give one dead letter to its handler again",
-			Params: nameAndNumber, Run: b.forOneLetter("replayed", b.Replay),
+			Params: nameAndNumber, Run: b.forOneLetter("replayed", b.replayAnywhere),
 		},
 		{
 			Name: controlReplayAll, Label: "Replay all letters", Help: "give each dead letter of a subscription to its handler again",
-			Params: name, Run: b.forEachLetter("replayed", b.Replay), Confirm: "Run the handler again for every dead letter of this subscription?",
+			Params: name, Run: b.forEachLetter("replayed", b.replayAnywhere), Confirm: "Run the handler again for every dead letter of this subscription?",
 		},
 		{
 			Name: controlDrop, Label: "Drop a letter", Help: "delete one dead letter without handling it",

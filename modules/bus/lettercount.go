@@ -70,19 +70,24 @@ func (b *Bus) countLetter(name string, change int64) {
 	}
 }
 
-// keepLetterCounts recounts until ctx ends.
+// keepLetterCounts recounts until ctx ends. While this replica's subscriptions have letters, it
+// also replays them for other replicas.
 func (b *Bus) keepLetterCounts(ctx context.Context, store Store) {
+	server := newReplayServer(b)
+	defer server.setListening(ctx, false)
 	for {
 		select {
 		case <-time.After(recountEvery):
-			b.recountLetters(ctx, store)
+			hasLetters := b.recountLetters(ctx, store)
+			server.setListening(ctx, hasLetters)
 		case <-ctx.Done():
 			return
 		}
 	}
 }
 
-func (b *Bus) recountLetters(ctx context.Context, store Store) {
+// recountLetters reports whether any attached subscription has dead letters.
+func (b *Bus) recountLetters(ctx context.Context, store Store) bool {
 	c := &b.letters
 	c.mu.Lock()
 	before := c.changes
@@ -97,6 +102,7 @@ func (b *Bus) recountLetters(ctx context.Context, store Store) {
 		c.byName = counts
 	}
 	b.reportLetters()
+	return c.degrading
 }
 
 // reportLetters updates the check. It needs the lock of b.letters.

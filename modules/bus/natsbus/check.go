@@ -123,5 +123,8 @@ func describePause(info *jetstream.ConsumerInfo) string {
 	if !pausedByOperator(info) || info.Config.PauseUntil == nil {
 		return ""
 	}
+	if time.Until(*info.Config.PauseUntil) > 365*24*time.Hour { // as Bus.Pause has it
+		return "it is paused on every replica, until it is resumed"
+	}
 	return "its consumer is paused on the server until " + info.Config.PauseUntil.Format(time.RFC3339)
 }

@@ -137,6 +137,30 @@ func TestTheLettersOfADetachedSubscriptionStayInView(t *testing.T) {
 	}
 }
 
+func TestAReplayReachesTheOneReplicaThatHasTheSubscription(t *testing.T) {
+	t.Parallel()
+	url := natstest.Start(t).URL()
+	var cured atomic.Bool
+	owner := start(t, on(url), orders, bus.Subscription("acme", "orders.a", func(_ context.Context, m bus.Message) error {
+		if cured.Load() && m.Sequence > 1 {
+			return nil
+		}
+		return bus.Permanent(errors.New("no stock"))
+	}))
+	for range 3 {
+		must(t, owner.Publish(t.Context(), "orders.a", nil))
+	}
+	owner.awaitDegradedBy("acme: 3 dead letters")
+	cured.Store(true)
+	_, _, err := start(t, on(url), orders).control("replay-dead-letters", "acme")
+	if err == nil || !strings.Contains(err.Error(), "replayed 2 of 3 dead letters; 1 failed") || !strings.Contains(err.Error(), "no stock") {
+		t.Errorf("got %v", err)
+	}
+	if s, _ := owner.StatusOf("acme"); s.Handled != 2 || s.DeadLetters != 1 {
+		t.Errorf("got %+v", s)
+	}
+}
+
 func TestAPauseHoldsForEveryReplicaAndOutlastsARestart(t *testing.T) {
 	t.Parallel()
 	url := natstest.Start(t).URL()

@@ -3,6 +3,8 @@ package natsbus_test
 import (
 	"errors"
 	"fmt"
+	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -167,6 +169,26 @@ func TestDelayedMessagesOutliveARestartAndHoldNoOthersBack(t *testing.T) {
 		t.Errorf("got %+v", m)
 	}
 	must(t, p.CancelDelayed(t.Context(), "orders.a", "499"))
+}
+
+// The permissions are read from the manual.
+func TestDelaysWorkUnderTheLeastPermissions(t *testing.T) {
+	t.Parallel()
+	contract, err := os.ReadFile("../../../docs/bus-guarantees.md")
+	must(t, err)
+	page, err := os.ReadFile("../../../docs/bus-delays.md")
+	must(t, err)
+	forDelays := regexp.MustCompile(`(?s)"keelson\.delayed\..*"\n`).Find(page)
+	permissions := regexp.MustCompile(`(?s)permissions: \{.*?\n\}`).Find(contract)
+	broker := configuredBroker(t, userWith(strings.Replace(string(permissions), "publish: [", "publish: [\n"+string(forDelays), 1)))
+	p := start(t, on(broker.URL()), orders, kernel.Set("nats.inbox-prefix", "_INBOX_mailer"))
+	got := p.collect("mailer", "orders.a")
+	p.delay("orders.a", "cancelled", time.Hour)
+	must(t, errors.Join(p.CancelDelayed(t.Context(), "orders.a", "cancelled"), p.Pause(t.Context(), "mailer"), p.Resume(t.Context(), "mailer")))
+	p.delay("orders.a", "kept", time.Millisecond)
+	receive(t, got)
+	p.awaitNothingDelayed()
+	must(t, p.client.State().Conn.NATS.LastError())
 }
 
 func TestAClusterDelaysAcrossTheLossOfItsLeader(t *testing.T) {
