@@ -52,8 +52,6 @@ type Gateway struct {
 	// latest is the configuration of the last generation that has been built. It is for
 	// the mux's callbacks that are given no request.
 	latest atomic.Pointer[Config]
-	// checksRemote is fixed when the gateway is built, as a service's checks are.
-	checksRemote bool
 
 	mu       sync.Mutex // guards the rest
 	started  bool
@@ -74,7 +72,7 @@ func newGateway(live *config.Live[Config], opts Options) (*Gateway, error) {
 	}
 	g := &Gateway{
 		config: live, name: cfg.Name, log: cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name), tracer: opts.Tracer,
-		local: opts.Local, checksRemote: cfg.Remote != "", owners: map[string]string{},
+		local: opts.Local, owners: map[string]string{},
 	}
 	g.latest.Store(&cfg)
 	if g.local != nil {
@@ -87,11 +85,8 @@ func newGateway(live *config.Live[Config], opts Options) (*Gateway, error) {
 }
 
 func (g *Gateway) checkBackend(cfg Config) error {
-	switch {
-	case cfg.Remote == "" && g.local == nil:
+	if cfg.Remote == "" && g.local == nil {
 		return fmt.Errorf("%[1]s needs a local gRPC server, or an address in %[1]s.remote", g.name)
-	case cfg.Remote != "" && !g.checksRemote:
-		return fmt.Errorf("%s.remote was empty when the program started, so setting it needs a restart of the program", g.name)
 	}
 	return nil
 }
@@ -148,13 +143,18 @@ func (g *Gateway) change(f func() error) error {
 // LifecycleOptions implements [lifecycle.Configured]. With a remote server, the program
 // is ready only while that can be reached.
 func (g *Gateway) LifecycleOptions() []lifecycle.Option {
-	opts := []lifecycle.Option{lifecycle.InPhase(lifecycle.Ingress), lifecycle.Provides(&g.current)}
-	if g.checksRemote {
-		opts = append(opts, lifecycle.Checks(probes.Check{Name: "remote", Interval: remoteCheckInterval, Run: func(ctx context.Context) error {
-			return g.current.Use(ctx, func(gen *generation) error { return gen.reach(ctx) })
-		}}))
-	}
-	return opts
+	// The check is there even with a local server, since a reload can name a remote one.
+	remote := probes.Check{Name: "remote", Interval: remoteCheckInterval, Run: g.checkRemote}
+	return []lifecycle.Option{lifecycle.InPhase(lifecycle.Ingress), lifecycle.Provides(&g.current), lifecycle.Checks(remote)}
+}
+
+func (g *Gateway) checkRemote(ctx context.Context) error {
+	return g.current.Use(ctx, func(gen *generation) error {
+		if gen.remote == nil {
+			return nil
+		}
+		return gen.reach(ctx)
+	})
 }
 
 // Run implements [lifecycle.Service]. A change to the gateway's section restarts it, and

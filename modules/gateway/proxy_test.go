@@ -22,7 +22,7 @@ func reportClient() *echotest.Echo {
 	return &echotest.Echo{OnSay: func(ctx context.Context, _ *message) (*message, error) {
 		from, _ := peer.FromContext(ctx)
 		md, _ := metadata.FromIncomingContext(ctx)
-		forged := strings.Contains(fmt.Sprint(md["x-forwarded-host"], md["x-real-ip"]), "forged")
+		forged := strings.Contains(fmt.Sprint(md["x-forwarded-host"], md["x-real-ip"], md["true-client-ip"]), "forged")
 		return &message{Text: fmt.Sprint(from.Addr.(*net.TCPAddr).IP, md["x-forwarded-for"], forged)}, nil
 	}}
 }
@@ -54,7 +54,7 @@ func TestForwardingHeadersCountOnlyFromATrustedProxy(t *testing.T) {
 }
 
 func TestAGRPCClientCannotForgeItsAddress(t *testing.T) {
-	ctx := metadata.AppendToOutgoingContext(echotest.Context(t), "x-forwarded-for", "198.51.100.1", "x-real-ip", "forged")
+	ctx := metadata.AppendToOutgoingContext(echotest.Context(t), "x-forwarded-for", "198.51.100.1", "x-real-ip", "forged", "true-client-ip", "forged")
 	viaProxy := grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 		if err == nil {

@@ -24,6 +24,7 @@ import (
 	"github.com/keelson/keelson/modules/internal/echopb"
 	"github.com/keelson/keelson/modules/internal/echotest"
 	"github.com/keelson/keelson/modules/internal/tlstest"
+	"github.com/keelson/keelson/probes"
 )
 
 // reloadable is an application whose keys a test changes while it runs.
@@ -128,6 +129,17 @@ func TestNewValuesAreInForceWhenAReloadReturns(t *testing.T) {
 	say().expect(t, 413, "60")
 	a.Set("http.max-request-size", 50)
 	say().expect(t, 413, "50")
+}
+
+func TestAGatewayThatStartedLocalCanBeGivenARemoteServer(t *testing.T) {
+	other := echotest.Start(t, backOptions(&echotest.Echo{OnSay: func(context.Context, *message) (*message, error) { return &message{Text: "other"}, nil }}))
+	a := startReloadable(t, backOptions(&echotest.Echo{}))
+	a.Set("gateway.remote", other.Address("grpc"))
+	a.rest().open("GET /v1/say/hi", nil).expect(t, 200, "other")
+	if err := echotest.Await(t, other.Stop()); err != nil {
+		t.Fatal(err)
+	}
+	a.WaitFor("the loss of the remote server to show", func() bool { return !a.Controller.Probes().Report(probes.Readiness).Passes() })
 }
 
 func TestAServerMovesOnlyToAnAddressThatItCanBind(t *testing.T) {

@@ -11,12 +11,12 @@ import (
 	"github.com/keelson/keelson/modules/serving"
 )
 
-const forwardedForKey, realIPKey = "x-forwarded-for", "x-real-ip"
+const forwardedForKey, realIPKey, trueClientIPKey = "x-forwarded-for", "x-real-ip", "true-client-ip"
 
 // resolveClient returns the context of a call from a socket, with a peer and metadata
 // that the client cannot have forged.
 func resolveClient(ctx context.Context, proxies serving.Proxies, from *peer.Peer) context.Context {
-	forwardingKeys := []string{forwardedForKey, realIPKey, "x-forwarded-host", "x-forwarded-proto", "forwarded"}
+	forwardingKeys := []string{forwardedForKey, realIPKey, trueClientIPKey, "x-forwarded-host", "x-forwarded-proto", "forwarded"}
 	// Most calls have none of them, and are spared a copy of their metadata.
 	if !slices.ContainsFunc(forwardingKeys, func(key string) bool { return metadata.ValueFromIncomingContext(ctx, key) != nil }) {
 		return ctx
@@ -32,8 +32,10 @@ func resolveClient(ctx context.Context, proxies serving.Proxies, from *peer.Peer
 	delete(md, forwardedForKey)
 	if found {
 		md.Set(forwardedForKey, client.Addr().String())
-		if md[realIPKey] != nil { // a proxy that does not set it passes on the client's own
-			md.Set(realIPKey, client.Addr().String())
+		for _, key := range []string{realIPKey, trueClientIPKey} {
+			if md[key] != nil { // a proxy that does not set it passes on the client's own
+				md.Set(key, client.Addr().String())
+			}
 		}
 		resolved := *from
 		resolved.Addr = net.TCPAddrFromAddrPort(client)

@@ -88,6 +88,9 @@ func newServer(live *config.Live[Config], opts Options) (*Server, error) {
 		unknown:   method{name: "unknown"},
 		catalog:   catalog{methods: map[string]*method{}},
 	}
+	if err := s.listener.Report(opts.Registerer, opts.Probes); err != nil {
+		return nil, err
+	}
 	own := &builtIn{catalog: &s.catalog, mark: func(m *method) { m.probe = true }}
 	healthpb.RegisterHealthServer(own, s.health)
 	s.health.addService(healthpb.Health_ServiceDesc.ServiceName)

@@ -40,7 +40,7 @@ type Server struct {
 
 // Options are what a [Server] can do without.
 type Options struct {
-	Probes     *probes.Registry      // whose status reports overload; by default, none does
+	Probes     *probes.Registry      // whose status reports overload and cut calls; by default, none does
 	Logger     *zap.Logger           // by default, nothing is logged
 	Registerer prometheus.Registerer // by default, there are no metrics
 	Tracer     spans.Tracer          // from package tracing; by default, there are no spans
@@ -66,6 +66,9 @@ func newServer(live *config.Live[Config], opts Options) (*Server, error) {
 		config: live, name: cfg.Name, log: log, tracer: opts.Tracer, limiter: limiter,
 		restartOn: withoutOverload(live), noRoute: route{admission: limiter.Route(unmatched)},
 		listener: serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log, Overload: limiter}),
+	}
+	if err := s.listener.Report(opts.Registerer, opts.Probes); err != nil {
+		return nil, err
 	}
 	if opts.Registerer != nil {
 		s.metrics = newMetrics(cfg.Name)

@@ -68,7 +68,7 @@ func newServer(cfg *config.Live[Config], c *lifecycle.Controller, opts Options) 
 	s.mux.Handle("GET /status", status.Handler(c, status.Program{Name: program, Version: readBuild().version}, s.hasToken))
 	s.mux.Handle("GET /metrics", metricsHandler(registry, log))
 	s.mux.HandleFunc("GET /{$}", toStatus)
-	return s, s.addControls(opts.Level)
+	return s, errors.Join(listener.Report(registry, c.Probes()), s.addControls(opts.Level))
 }
 
 func (s *Server) addControls(level *zap.AtomicLevel) error {

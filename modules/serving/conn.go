@@ -33,8 +33,10 @@ const (
 // conn is a raw connection, known to its generation until it is closed.
 type conn struct {
 	stream
-	gen  *Generation
-	peer net.Addr // a pointer that is this connection's alone
+	listener *Listener
+	gen      atomic.Pointer[Generation] // it changes with a handover
+	handover atomic.Pointer[handover]   // nil unless it may speak HTTP/1
+	peer     net.Addr                   // a pointer that is this connection's alone
 
 	// reader is the stream or, for a proxy, a wrapper that takes the PROXY header off it.
 	reader     net.Conn
@@ -46,7 +48,7 @@ type conn struct {
 	active      atomic.Bool  // the protocol has work beyond the calls, such as a reply to finish
 	readsFail   atomic.Bool  // see StopReading
 	closed      atomic.Bool  // and so no longer known to the generation
-	since       atomic.Int64 // by the generation's clock: when it was accepted, or last had work
+	since       atomic.Int64 // by the listener's clock: when it was accepted, or last had work
 	beforeClose atomic.Pointer[func() bool]
 }
 
@@ -75,7 +77,8 @@ func (c *conn) mayClose() bool {
 
 // track makes an accepted connection known to the generation.
 func (g *Generation) track(raw net.Conn) *conn {
-	c := &conn{gen: g, peer: raw.RemoteAddr(), reader: raw}
+	c := &conn{listener: g.listener, peer: raw.RemoteAddr(), reader: raw}
+	c.gen.Store(g)
 	c.stream, _ = raw.(stream)
 	if c.peer == nil {
 		c.peer = &net.UnixAddr{Net: raw.LocalAddr().Network()}
@@ -89,16 +92,42 @@ func (g *Generation) track(raw net.Conn) *conn {
 	return c
 }
 
+// moveTo makes the connection known to another generation instead.
+func (c *conn) moveTo(g *Generation) {
+	client := c.client.Load()
+	g.conns.Store(c.peer, c)
+	if client != nil {
+		g.clients.Store(client, c)
+	}
+	c.gen.Swap(g).forget(c)
+	// Either may have happened too early to find the connection in its new place.
+	if c.closed.Load() || isClosed(g.draining) {
+		c.Close()
+	}
+}
+
+func (g *Generation) forget(c *conn) {
+	g.conns.Delete(c.peer)
+	if client := c.client.Load(); client != nil {
+		g.clients.Delete(client)
+	}
+}
+
 // rawConn returns the connection under c, if a generation's listener has accepted it.
 func rawConn(c net.Conn) *conn {
-	if secure, is := c.(*tls.Conn); is {
-		c = secure.NetConn()
+	switch wrapper := c.(type) {
+	case *tls.Conn:
+		c = wrapper.NetConn()
+	case secureConn:
+		c = wrapper.NetConn()
+	case plainConn:
+		c = wrapper.conn
 	}
 	raw, _ := c.(*conn)
 	return raw
 }
 
-func (c *conn) touch() { c.since.Store(int64(c.gen.clock())) }
+func (c *conn) touch() { c.since.Store(int64(c.listener.clock())) }
 
 // quietSince is when the connection last had work, unless it has some now. Whoever
 // ends work calls touch first.
@@ -110,7 +139,7 @@ func (c *conn) quietSince() (since time.Duration, quiet bool) {
 // IdleFor implements overload.Conn.
 func (c *conn) IdleFor() time.Duration {
 	if since, quiet := c.quietSince(); quiet {
-		return c.gen.clock() - since
+		return c.listener.clock() - since
 	}
 	return 0
 }
@@ -134,9 +163,10 @@ func (c *conn) RemoteAddr() net.Addr {
 		// Without a header, the wrapper gives the peer's own address.
 		if client, isTCP := proxied.RemoteAddr().(*net.TCPAddr); isTCP && net.Addr(client) != c.peer {
 			c.client.Store(client)
-			c.gen.clients.Store(client, c)
+			g := c.gen.Load()
+			g.clients.Store(client, c)
 			if c.closed.Load() {
-				c.gen.clients.Delete(client)
+				g.forget(c)
 			}
 		}
 	})
@@ -163,10 +193,7 @@ func (c *conn) ReadFrom(r io.Reader) (int64, error) { return io.Copy(c.stream, r
 func (c *conn) Close() error {
 	err := c.stream.Close()
 	c.closed.Store(true)
-	c.gen.conns.Delete(c.peer)
-	c.gen.limiter.RemoveConn(c)
-	if client := c.client.Load(); client != nil {
-		c.gen.clients.Delete(client)
-	}
+	c.gen.Load().forget(c)
+	c.listener.limiter.RemoveConn(c)
 	return err
 }

@@ -42,7 +42,7 @@ func (g *Generation) drain(stop context.Context) error {
 		limited, cancel = context.WithDeadline(stop, g.deadline)
 		defer cancel()
 	}
-	await(limited, g.closeQuietUntold)
+	await(limited, func() bool { return g.closeQuietUntold(began) })
 
 	asked, shutDown := g.clock(), background(g.server.Shutdown)
 	if await(limited, func() bool { return g.closeQuiet(began, asked) && g.calls.Load() == 0 }) {
@@ -51,6 +51,7 @@ func (g *Generation) drain(stop context.Context) error {
 		defer cancel()
 		_ = shutDown.wait(flushing) // it is asked again below
 	} else if calls, conns := g.calls.Load(), g.busyConns(); calls > 0 || conns > 0 {
+		g.listener.losses.addCut(max(calls, int64(conns))) // a connection can be busy with a reply whose handler has returned
 		g.log.Warn("the drain ran out of time: cutting what is still in flight",
 			zap.Int64("calls", calls), zap.Int("connections", conns), zap.Duration("after", g.clock()-began))
 	}
@@ -68,6 +69,7 @@ func (g *Generation) drain(stop context.Context) error {
 	last, cancel := context.WithTimeout(stop, returnTime)
 	defer cancel()
 	if !await(last, func() bool { return g.calls.Load() == 0 }) {
+		g.listener.losses.addStuck(g)
 		return g.stuckCalls()
 	}
 	return errors.Join(shutDown.wait(last), closed.wait(last))
@@ -94,11 +96,13 @@ func (g *Generation) each(yield func(*conn) bool) {
 }
 
 // closeQuietUntold deals with the connections whose peers cannot be told to leave, and
-// whose requests a shutdown would therefore drop. It closes those that are idle between
-// requests, and reports whether none of the others has a request on its way.
-func (g *Generation) closeQuietUntold() (safe bool) {
+// whose requests a shutdown would therefore drop. It gives those that are idle to the next
+// generation, or else closes them, and reports whether none of the others has a request
+// on its way.
+func (g *Generation) closeQuietUntold(began time.Duration) (safe bool) {
 	now, wait, safe := g.clock(), restartAllowance, true
-	if g.service.Err() != nil {
+	restarting := g.service.Err() == nil
+	if !restarting {
 		wait = allowance
 	}
 	for c := range g.each {
@@ -106,9 +110,19 @@ func (g *Generation) closeQuietUntold() (safe bool) {
 		if use != unused && use != serial {
 			continue
 		}
-		if since, quiet := c.quietSince(); !quiet || now < since+wait {
+		isIdle := func() bool {
+			since, quiet := c.quietSince()
+			return quiet && now >= since+wait
+		}
+		handover := c.handover.Load()
+		mayMove := restarting && handover != nil
+		switch {
+		case !isIdle(), mayMove && now < began+wait && handover.awaitsNextGeneration():
 			safe = false
-		} else if use == serial { // or a long call on another connection would keep it in service
+		case mayMove && handover.move():
+		case !isIdle(): // a request has come in the meantime
+			safe = false
+		case use == serial: // or a long call on another connection would keep it in service
 			c.Close()
 		}
 	}

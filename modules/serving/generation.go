@@ -18,13 +18,13 @@ import (
 // Generation is the connections and calls of one [Listener.Run]. After a restart it
 // lives on until its drain has ended.
 type Generation struct {
+	listener     *Listener
 	config       Config
 	log          *zap.Logger
 	limiter      *overload.Limiter
 	proxies      Proxies
 	certificates *certificates // nil if TLS is off
 	server       Server
-	began        time.Time
 
 	service context.Context // ends when no generation can follow
 	release func()          // lets the service's stop go on
@@ -45,7 +45,7 @@ func (l *Listener) newGeneration(ctx context.Context) (*Generation, error) {
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
-	g := &Generation{config: cfg, log: l.log, limiter: l.limiter, began: time.Now(), draining: make(chan struct{}), ended: make(chan struct{})}
+	g := &Generation{listener: l, config: cfg, log: l.log, limiter: l.limiter, draining: make(chan struct{}), ended: make(chan struct{})}
 	g.proxies, _ = parseProxies(cfg.TrustedProxies) // Validate has checked them
 	if cfg.TLS.Enabled() {
 		// Those in use are kept, so that a restart survives files that are half replaced.
@@ -99,7 +99,7 @@ func (g *Generation) TLSConfig(protocols ...string) *tls.Config {
 	return g.certificates.config(protocols)
 }
 
-func (g *Generation) clock() time.Duration { return time.Since(g.began) }
+func (g *Generation) clock() time.Duration { return g.listener.clock() }
 
 // Call is a call in flight, which the drain waits for.
 type Call struct {

@@ -2,7 +2,6 @@ package serving
 
 import (
 	"context"
-	"crypto/tls"
 	"log"
 	"net"
 	"net/http"
@@ -29,23 +28,23 @@ func (l *Listener) RunHTTP(ctx context.Context, ready func(), server *http.Serve
 		}
 		secure := g.TLSConfig(protocols...)
 		server.TLSConfig = secure
-		h := &httpHandler{listener: l, gen: g, next: server.Handler, stopping: lifecycle.ProgramStopping(ctx)}
+		h := &httpHandler{listener: l, gen: g, server: server, next: server.Handler, stopping: lifecycle.ProgramStopping(ctx)}
 		if h.next == nil { // never http.DefaultServeMux
 			h.next = http.NotFoundHandler()
 		}
-		l.latestHTTP.Store(h)
 		server.Handler, server.ConnState = h, g.connState
 		server.ErrorLog = log.New(errorLog{l.log}, "", 0)
 		server.BaseContext = func(net.Listener) context.Context { return g.ctx }
 		server.ConnContext = func(ctx context.Context, c net.Conn) context.Context {
 			return context.WithValue(ctx, connKey{}, &httpConn{rawConn(c), h})
 		}
+		l.latestHTTP.Store(h) // from here on, earlier generations may give the server connections
 		return Server{
 			Serve: func(accepting net.Listener) error {
 				if secure != nil {
-					accepting = tls.NewListener(accepting, secure)
+					return h.serveTLS(accepting, secure)
 				}
-				return server.Serve(accepting)
+				return server.Serve(plainListener{accepting, h})
 			},
 			Shutdown: func() {
 				// This sends GOAWAY and closes idle connections. The drain does the waiting.
@@ -87,6 +86,9 @@ func (g *Generation) connState(nc net.Conn, state http.ConnState) {
 		if c.usage.Load() != unused { // HTTP/2's preface passes through both states
 			c.touch()
 		}
+		if use := c.handover.Load(); use != nil && c.usage.Load() == serial {
+			use.state.Store(betweenRequests)
+		}
 		c.active.Store(false)
 	case http.StateHijacked: // it stays active until it is closed
 		c.usage.Store(hijacked)
@@ -96,6 +98,7 @@ func (g *Generation) connState(nc net.Conn, state http.ConnState) {
 type httpHandler struct {
 	listener *Listener
 	gen      *Generation
+	server   *http.Server
 	next     http.Handler
 	stopping <-chan struct{}
 }
@@ -129,8 +132,8 @@ func BeginStream(r *http.Request) (end func()) {
 		return func() {}
 	}
 	c.calls.Add(1)
-	c.gen.calls.Add(1)
-	return Call{c.gen, c.conn}.End
+	c.handler.gen.calls.Add(1)
+	return Call{c.handler.gen, c.conn}.End
 }
 
 // closing spares HTTP/2 until the drain, since there the header means GOAWAY.

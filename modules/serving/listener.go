@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -40,6 +41,8 @@ type Listener struct {
 	log     *zap.Logger
 	tracer  spans.Tracer // may be nil
 	limiter *overload.Limiter
+	made    time.Time
+	losses  losses
 
 	latestHTTP      atomic.Pointer[httpHandler] // of the last generation of RunHTTP that has been built
 	untrustedNotice sync.Once
@@ -63,8 +66,10 @@ func NewListener(cfg *config.Live[Config], opts Options) *Listener {
 		// The defaults are valid, and nothing is registered.
 		opts.Overload, _ = overload.New(cfg.Current().Name, config.Fixed(overload.DefaultConfig()), overload.Options{Logger: opts.Logger, Reserved: opts.Reserved})
 	}
-	return &Listener{config: cfg, log: cmp.Or(opts.Logger, zap.NewNop()), tracer: opts.Tracer, limiter: opts.Overload}
+	return &Listener{config: cfg, log: cmp.Or(opts.Logger, zap.NewNop()), tracer: opts.Tracer, limiter: opts.Overload, made: time.Now()}
 }
+
+func (l *Listener) clock() time.Duration { return time.Since(l.made) }
 
 // Addr returns the address that was last bound, or nil if none has been.
 func (l *Listener) Addr() net.Addr {
