@@ -6,6 +6,7 @@ package kernel
 
 import (
 	"reflect"
+	"sync/atomic"
 
 	"go.uber.org/fx"
 
@@ -59,7 +60,7 @@ type core struct {
 
 	edits    []settings.Edit // in the order written
 	store    *configuration
-	config   ownConfig
+	config   atomic.Pointer[ownConfig] // the last good values
 	reloader *Reloader
 }
 
@@ -114,10 +115,12 @@ func newBasics(p basicsParams) (basics, error) {
 			return basics{}, err
 		}
 	}
-	if err := k.config.read(k.store); err != nil {
+	own := &ownConfig{}
+	if err := own.read(k.store); err != nil {
 		return basics{}, err
 	}
-	if err := k.logs.configure(k.config.log); err != nil {
+	k.config.Store(own)
+	if err := k.logs.configure(own.log); err != nil {
 		return basics{}, err
 	}
 	k.reloader = newReloader(k)

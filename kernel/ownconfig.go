@@ -63,6 +63,9 @@ type ownConfig struct {
 	stop   stopConfig
 	log    logConfig
 	reload reloadConfig
+
+	// Whether a source has given the key a value. The defaults give way to other limits.
+	startTimeoutSet, stopTimeoutSet, drainDelaySet bool
 }
 
 // read loads the configuration, unless Main has already, and takes the kernel's sections
@@ -82,7 +85,8 @@ func (c *ownConfig) decode(values *settings.Values) error {
 	c.stop, errs[1] = config.Decode[stopConfig](store, "stop")
 	c.log, errs[2] = config.Decode[logConfig](store, "log")
 	c.reload, errs[3] = config.Decode[reloadConfig](store, "reload")
-	if store.IsSet("stop.drain-delay") && c.stop.DrainDelay >= c.stop.Timeout {
+	c.startTimeoutSet, c.stopTimeoutSet, c.drainDelaySet = store.IsSet("start.timeout"), store.IsSet("stop.timeout"), store.IsSet("stop.drain-delay")
+	if c.drainDelaySet && c.stop.DrainDelay >= c.stop.Timeout {
 		return fmt.Errorf("stop.drain-delay (%v) must be shorter than stop.timeout (%v), which includes it", c.stop.DrainDelay, c.stop.Timeout)
 	}
 	return errors.Join(errs[:]...)

@@ -57,8 +57,9 @@ var errReloadStopped = fmt.Errorf("the configuration is not reloaded, because th
 
 func newReloader(k *core) *Reloader {
 	r := &Reloader{core: k, wake: make(chan struct{}, 1), changed: make(chan struct{})}
-	k.store.inForce.Follow(settings.SectionID{Name: "log", Type: reflect.TypeFor[logConfig]()})
-	k.store.inForce.Follow(settings.SectionID{Name: "reload", Type: reflect.TypeFor[reloadConfig]()})
+	for _, own := range ownSections() {
+		k.store.inForce.Follow(settings.SectionID{Name: own.name, Type: reflect.TypeOf(own.defaults)})
+	}
 	registry := k.controller.Probes()
 	r.report = registry.Source(r.results)
 	// None of these can fail, since nothing of the program's has been given the registry yet.
@@ -176,6 +177,7 @@ func (r *Reloader) perform(ctx context.Context, e *reloadEngine, cause reloadCau
 	}
 	before := r.update(func(s *ReloadStatus) { s.Started++ })
 	result := e.reload(ctx, cause)
+	r.core.useLimits(e.good.own)
 	e.logResult(result, cause, before)
 	r.update(result.record)
 	request.answer(result)

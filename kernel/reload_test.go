@@ -190,6 +190,40 @@ func TestKeysThatCannotChangeWaitForARestartOfTheProgram(t *testing.T) {
 	})
 }
 
+func TestTheLimitsOfTheStartAndTheStopAreLive(t *testing.T) {
+	reloadTest(t, func(t *testing.T, r *reloadRig) {
+		var hangsAtStart atomic.Bool
+		failures, stopLimits := make(chan time.Time, 10), make(chan time.Duration, 10)
+		r.start(kernel.Service("a", func() lifecycle.Func {
+			return func(ctx context.Context, ready func()) error {
+				if hangsAtStart.Swap(false) {
+					<-ctx.Done()
+					failures <- time.Now()
+					return nil
+				}
+				ready()
+				<-ctx.Done()
+				deadline, _ := lifecycle.StopContext(ctx).Deadline()
+				stopLimits <- time.Until(deadline)
+				return nil
+			}
+		}))
+		r.must(r.reload("{start.timeout: 7s, stop: {timeout: 1h, drain-delay: 3m}}"))
+		r.expectHealth("")
+
+		hangsAtStart.Store(true)
+		began := time.Now()
+		_ = r.controller.Restart(t.Context(), "a") // its first try runs out of time
+		expect(t, <-stopLimits > 30*time.Minute, true)
+		expect(t, (<-failures).Sub(began), 7*time.Second)
+		r.pass(time.Minute)
+
+		began = time.Now()
+		r.must(r.app.Stop(context.Background()))
+		expect(t, time.Since(began), 3*time.Minute)
+	})
+}
+
 func TestTheLogLevelIsLive(t *testing.T) {
 	reloadTest(t, func(t *testing.T, r *reloadRig) {
 		r.start()

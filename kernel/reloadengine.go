@@ -197,7 +197,7 @@ func (e *reloadEngine) read() (*candidate, error) {
 	e.needRestart = nil
 	for _, c := range e.good.values.ChangesTo(values) {
 		change := ConfigChange{Key: c.Key, From: c.From, To: c.To}
-		if c.Fixed || !inForce.CanChange(c.Section) {
+		if c.Fixed || !inForce.CanChange(c.Section, values) {
 			e.needRestart = append(e.needRestart, change)
 			continue
 		}

@@ -26,7 +26,7 @@ func (k *core) start(ctx context.Context) error {
 	k.logs.sink.SetStopping(false)
 	log := k.buildLogger()
 	startLimit, stopLimit := k.limits()
-	startLimit = k.raisedByCaller(ctx, "start.timeout", startLimit)
+	startLimit = raisedByCaller(ctx, startLimit, k.config.Load().startTimeoutSet)
 
 	notice := &stopNotice{core: k, begun: make(chan struct{})}
 	err := k.controller.Configure(
@@ -64,7 +64,7 @@ func (k *core) stop(ctx context.Context) error {
 	defer k.logs.flush()
 	defer k.reloader.stop()
 	_, limit := k.limits()
-	k.controller.SetStopLimit(k.raisedByCaller(ctx, "stop.timeout", limit))
+	k.controller.SetStopLimit(raisedByCaller(ctx, limit, k.config.Load().stopTimeoutSet))
 	return k.hooks.Stop(ctx)
 }
 
@@ -77,19 +77,30 @@ func (k *core) logsStopping() {
 // fx.StartTimeout or fx.StopTimeout takes its place.
 func (k *core) limits() (start, stop time.Duration) {
 	fxStart, fxStop := k.fx.Timeouts()
-	limit := func(key string, own, fxOwn time.Duration) time.Duration {
-		if k.store.IsSet(key) || fxOwn <= fx.DefaultTimeout {
+	limit := func(own time.Duration, isSet bool, fxOwn time.Duration) time.Duration {
+		if isSet || fxOwn <= fx.DefaultTimeout {
 			return own
 		}
 		return max(own, fxOwn)
 	}
-	return limit("start.timeout", k.config.start.Timeout, fxStart), limit("stop.timeout", k.config.stop.Timeout, fxStop)
+	own := k.config.Load()
+	return limit(own.start.Timeout, own.startTimeoutSet, fxStart), limit(own.stop.Timeout, own.stopTimeoutSet, fxStop)
+}
+
+// useLimits puts the sections "start" and "stop" in force after a reload.
+func (k *core) useLimits(own ownConfig) {
+	before := *k.config.Swap(&own)
+	before.log, before.reload = own.log, own.reload
+	if before != own { // or a limit that the caller of the start has raised would be lost
+		start, stop := k.limits()
+		k.controller.SetLimits(start, stop, k.drainDelay())
+	}
 }
 
 // raisedByCaller returns the time until the deadline of ctx if that is longer than limit,
 // unless the limit's key has been set.
-func (k *core) raisedByCaller(ctx context.Context, key string, limit time.Duration) time.Duration {
-	if deadline, limited := ctx.Deadline(); limited && !k.store.IsSet(key) {
+func raisedByCaller(ctx context.Context, limit time.Duration, isSet bool) time.Duration {
+	if deadline, limited := ctx.Deadline(); limited && !isSet {
 		return max(limit, time.Until(deadline))
 	}
 	return limit
@@ -112,11 +123,12 @@ func (k *core) startDeadline(ctx context.Context, limit time.Duration) time.Time
 
 // drainDelay is what was set; or else, under Main, the default if there is ingress.
 func (k *core) drainDelay() time.Duration {
-	stop := k.config.stop
+	own := k.config.Load()
+	stop := own.stop
 	if k.main != nil && k.main.command != nil {
 		return 0 // no load balancer sends work to a command
 	}
-	if k.store.IsSet("stop.drain-delay") {
+	if own.drainDelaySet {
 		return stop.DrainDelay
 	}
 	ingress := func(s lifecycle.ServiceStatus) bool { return s.Phase == lifecycle.Ingress }

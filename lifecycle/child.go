@@ -126,7 +126,7 @@ func (c *child) startLimit() time.Duration {
 	if firstStart || c.spec.task {
 		return 0
 	}
-	return c.scope.startLimit
+	return c.scope.limits.start()
 }
 
 func (c *child) whyNeverUp(*generation) string {

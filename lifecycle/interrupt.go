@@ -72,7 +72,7 @@ func (u *unit) fail(f *failure) bool {
 
 // ownStopTimes are the times of a generation that is stopped while the program runs on.
 func (u *unit) ownStopTimes() stopTimes {
-	return stopWithin(time.Now(), cmp.Or(u.spec.stopTimeout, u.scope.stopLimit))
+	return stopWithin(time.Now(), cmp.Or(u.spec.stopTimeout, u.scope.limits.stop()))
 }
 
 // interrupt cancels the running generation, and abandons it unless it returns in time.

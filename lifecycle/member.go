@@ -100,7 +100,7 @@ func (m *member) startLimit() time.Duration {
 	if m.inFirstStart() {
 		return 0 // Start itself keeps to the limit
 	}
-	return m.scope.startLimit
+	return m.scope.limits.start()
 }
 
 // blocker goes only by the needs that were named: that a service was merely registered

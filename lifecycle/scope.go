@@ -4,7 +4,6 @@ import (
 	"context"
 	"runtime/pprof"
 	"sync"
-	"time"
 )
 
 // group is what the units of one controller or one supervisor share.
@@ -27,11 +26,10 @@ type scope struct {
 	service    string      // the controller's service above them
 	prefix     string      // the path of the supervisor below that service
 
-	startLimit time.Duration // of a restart
-	stopLimit  time.Duration // of a service that is stopped alone
-	stopping   chan struct{} // closed when the controller begins to stop
-	stream     *eventStream
-	profiler   *profiler
+	limits   *limits
+	stopping chan struct{} // closed when the controller begins to stop
+	stream   *eventStream
+	profiler *profiler
 }
 
 // names returns [Event.Service] and [Event.Child] for one of the group's units.

@@ -57,7 +57,7 @@ func Yield(ctx context.Context, cause error, stopTimeout time.Duration) {
 	if u.gen != g || !u.state.running() {
 		return
 	}
-	times := stopWithin(time.Now(), cmp.Or(u.spec.stopTimeout, stopTimeout, u.scope.stopLimit))
+	times := stopWithin(time.Now(), cmp.Or(u.spec.stopTimeout, stopTimeout, u.scope.limits.stop()))
 	if u.state.stopping() {
 		u.interrupt(u.state, cause, times)
 		return

@@ -85,7 +85,7 @@ func (c *Controller) beginCycle(ctx context.Context) error {
 
 	values := pprof.WithLabels(context.WithoutCancel(ctx), pprof.Labels(labelLifecycle, c.ID()))
 	c.scope = &scope{
-		ctx: values, id: c.ID(), controller: c, startLimit: c.settings.startLimit, stopLimit: c.settings.stopLimit,
+		ctx: values, id: c.ID(), controller: c, limits: newLimits(c.settings.startLimit, c.settings.stopLimit),
 		stopping: make(chan struct{}), stream: &c.stream, profiler: &c.profiler,
 	}
 	cy.began, cy.order, cy.log = time.Now(), order, c.openLog(values)

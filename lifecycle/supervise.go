@@ -56,7 +56,7 @@ func (s *Supervisor) startChildren(ctx context.Context) error {
 
 // newScope returns the scope for the children of a supervisor that is run with ctx.
 func (s *Supervisor) newScope(ctx context.Context) *scope {
-	sc := scope{id: fmt.Sprintf("%p", s), startLimit: DefaultStartLimit, stopLimit: DefaultStopLimit, stream: &eventStream{}, profiler: &profiler{}}
+	sc := scope{id: fmt.Sprintf("%p", s), limits: newLimits(DefaultStartLimit, DefaultStopLimit), stream: &eventStream{}, profiler: &profiler{}}
 	host := generationOf(ctx)
 	if host != nil {
 		sc = *host.scope
@@ -144,7 +144,7 @@ func (s *Supervisor) childStopTimes() (times stopTimes, hostChanged <-chan struc
 		times, hostChanged = s.scope.host.clock.read()
 	}
 	if times.deadline.IsZero() {
-		return stopWithin(time.Now(), s.scope.stopLimit), hostChanged
+		return stopWithin(time.Now(), s.scope.limits.stop()), hostChanged
 	}
 	return times.forChildren(), hostChanged
 }

@@ -40,4 +40,8 @@ func (l *Live[T]) Settled() <-chan struct{} { return (*live.View[T])(l).Settled(
 
 // Freeze makes every key of the section wait for a restart of the program. It is for a
 // constructor that finds its module turned off, and so will never read a new value.
-func (l *Live[T]) Freeze() { (*live.View[T])(l).Freeze() }
+func (l *Live[T]) Freeze() { l.FreezeIf(func(T) bool { return true }) }
+
+// FreezeIf is [Live.Freeze] for only some new values, such as those that would need other
+// services than the program was built with. Each reload of the section calls the condition.
+func (l *Live[T]) FreezeIf(condition func(next T) bool) { (*live.View[T])(l).FreezeIf(condition) }

@@ -20,8 +20,12 @@ var (
 	// password whose "@" is missing.
 	notAPort = regexp.MustCompile(`^\s*` + scheme + `[^/:@\[?;]*:(\d*[^\d/?;,#\s].*)`)
 	// secretParameter matches the name of a secret, up to where its value begins.
-	secretParameter = regexp.MustCompile(`(?i)(?:pass|pwd|secret|token|key|sig|credential|auth|jwt)[\w.-]*\s*(?:=|%3D)\s*` +
+	secretParameter = regexp.MustCompile(`(?i)(?:pass|pwd|secret|token|key|sig|credential|auth|jwt|\bcode\b)[\w.-]*\s*(?:=|%3D)\s*` +
 		`|(?:^|[\s{,;"'])[\w-]*(?:password|passwd|pwd|secret|token)["']?\s*:\s*`)
+	// webPath matches the path of a web address, and pathToken a part of it that may be a
+	// token, as in the address of a webhook.
+	webPath   = regexp.MustCompile(`(?i)\b(?:https?|wss?)://[^/?#\s]*(/[^?#,\s]*)`)
+	pathToken = regexp.MustCompile(`[\w-]{20,}`)
 	// plainParameter matches the beginning of a parameter that is known not to be a secret.
 	plainParameter = regexp.MustCompile(`(?i)[&;,\s](?:host|hostaddr|server|port|user|username|user id|uid|db|dbname|database|` +
 		`ssl|sslmode|tls|encrypt|timeout|connect_timeout|application_name)=`)
@@ -44,6 +48,7 @@ func (u URL) String() string {
 	}
 	hideUserInfo(text[begin:], hidden[begin:])
 	hideParameters(text, hidden)
+	hidePathTokens(text, hidden)
 
 	var shown strings.Builder
 	for i := range len(text) {
@@ -82,6 +87,18 @@ func hideParameters(text string, hidden []bool) {
 		length := secretLength(text[from:])
 		hide(hidden[from : from+length])
 		from += length
+	}
+}
+
+// hidePathTokens marks the long parts of a path as hidden, unless they are words in lower case.
+func hidePathTokens(text string, hidden []bool) {
+	for _, path := range webPath.FindAllStringSubmatchIndex(text, -1) {
+		for _, token := range pathToken.FindAllStringIndex(text[path[2]:path[3]], -1) {
+			begin, end := path[2]+token[0], path[2]+token[1]
+			if strings.Trim(text[begin:end], "abcdefghijklmnopqrstuvwxyz-_") != "" {
+				hide(hidden[begin:end])
+			}
+		}
 	}
 }
 

@@ -32,6 +32,10 @@ type params struct {
 }
 
 func provide(p params) (*Client, error) {
+	// The embedded server runs only if the program starts with no URL. The other keys wait
+	// with the URL, since they may hold the credentials for the other broker.
+	embedded := p.Config.Current().URL == ""
+	p.Config.FreezeIf(func(next Config) bool { return (next.URL == "") != embedded })
 	named := config.Derive(p.Config, func(cfg Config) Config {
 		cfg.Name = cmp.Or(cfg.Name, string(p.Program))
 		return cfg

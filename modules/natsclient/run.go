@@ -23,9 +23,6 @@ const newSettingsWait = time.Second
 // It is restarted when the settings of the connection change.
 func (c *Client) Run(ctx context.Context, ready func()) error {
 	cfg := c.connection.Get(ctx)
-	if (cfg.URL == "") != (c.embedded != nil) {
-		return errors.New("nats.url cannot change between the embedded server and another broker without a restart of the program")
-	}
 	// A reload returns to the last good settings only if new ones fail before ready.
 	untried := c.worked != nil && *c.worked != cfg && c.reloading()
 	readyEarly := cfg.StartUnready && !untried

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/keelson/keelson/kernel/config"
@@ -14,7 +13,7 @@ import (
 // Config is the server's part of the section "nats". The zero value is a server with
 // no port and no JetStream.
 type Config struct {
-	Listen         string        `help:"address at which the embedded server takes other clients; empty opens no port"`
+	Listen         string        `help:"host:port or systemd:NAME at which the embedded server takes other clients; empty opens no port"`
 	ListenUser     string        `help:"user that those clients must give, with nats.listen-password"`
 	ListenPassword config.Secret `help:"password of nats.listen-user"`
 	ListenToken    config.Secret `help:"token that those clients must give"`
@@ -50,13 +49,10 @@ func (c Config) address() (host string, port int, err error) {
 	if c.Listen == "" {
 		return "", 0, nil
 	}
-	if strings.HasPrefix(c.Listen, "systemd:") {
-		return "", 0, errors.New("nats.listen cannot name a socket from systemd, because NATS opens its own: give a host and a port")
-	}
 	host, text, err := net.SplitHostPort(c.Listen)
 	number, notNumber := strconv.ParseUint(text, 10, 16)
 	if err != nil || notNumber != nil {
-		return "", 0, fmt.Errorf("nats.listen must be a host and a port, such as 127.0.0.1:4222, and is %q", c.Listen)
+		return "", 0, fmt.Errorf("nats.listen must be a host and a port, such as 127.0.0.1:4222, or systemd:NAME, and is %q", c.Listen)
 	}
 	return host, int(number), nil
 }

@@ -36,6 +36,11 @@ func (s *Server) run(ctx context.Context, ready func()) error {
 	if last := s.bound.Load(); last != nil && opts.Port == server.RANDOM_PORT {
 		opts.Port = last.Port
 	}
+	relay, err := s.newRelay()
+	if err != nil {
+		return err
+	}
+	defer relay.close()
 	g := &generation{options: opts}
 	if opts.JetStream {
 		g.store, err = store.Open(opts.StoreDir, versionIsTested())
@@ -59,7 +64,13 @@ func (s *Server) run(ctx context.Context, ready func()) error {
 		return err
 	}
 
-	if addr, listens := g.nats.Addr().(*net.TCPAddr); listens {
+	relay.start(g.nats)
+	defer relay.stopAccepting()
+	listensAt := g.nats.Addr()
+	if len(relay.sockets) > 0 {
+		listensAt = relay.sockets[0].Addr()
+	}
+	if addr, listens := listensAt.(*net.TCPAddr); listens {
 		s.bound.Store(addr)
 		lifecycle.Announce(ctx, addr.String())
 	}

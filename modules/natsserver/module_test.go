@@ -103,6 +103,22 @@ func TestWithAURLNothingIsStartedAndTheStoreIsIgnored(t *testing.T) {
 	}
 }
 
+func TestAChangeBetweenTheEmbeddedServerAndAnotherWaitsForARestartAndHoldsUpNoOtherSection(t *testing.T) {
+	t.Parallel()
+	url := natstest.Start(t).URL()
+	for from, to := range map[string]string{"": url, url: ""} {
+		var reloader *kernel.Reloader
+		app := kerneltest.Start(t, natsserver.Module, natsclient.Module, kernel.Set("nats.url", from), fx.Populate(&reloader))
+		app.Set("nats.url", to)
+		app.Set("nats.name", "other")
+		app.Set("log.level", "error")
+		status := reloader.Status()
+		if !slices.Equal(status.NeedRestart, []string{"nats.name", "nats.url"}) || len(status.Changes) != 1 || app.Service("nats").Generation != 1 {
+			t.Errorf("from %q: %+v", from, status)
+		}
+	}
+}
+
 func TestTheClientRidesOutARestartOfTheServer(t *testing.T) {
 	t.Parallel()
 	var c *lifecycle.Controller

@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/keelson/keelson/modules/serving"
 )
 
 // urlCredentials finds them in an error of NATS, which quotes a URL that it cannot parse.
@@ -48,6 +50,10 @@ func (c Config) setListener(o *server.Options) error {
 			return errors.New("nats.server-config has credentials of its own, so nats.listen-user and nats.listen-token cannot apply")
 		}
 		o.Username, o.Password, o.Authorization = c.ListenUser, string(c.ListenPassword), string(c.ListenToken)
+	}
+	if _, fromSystemd := c.socketName(); fromSystemd {
+		o.Port, o.DontListen = 0, true
+		return cmp.Or(serving.ValidateAddress("nats.listen", c.Listen), checkRelayable(o))
 	}
 	host, port, err := c.address()
 	if c.Listen != "" {

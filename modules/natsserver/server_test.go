@@ -252,7 +252,8 @@ func TestSettingsThatCannotWorkOrAreUnsafeAreRefused(t *testing.T) {
 	}{
 		{natsserver.Config{Listen: "4222"}, "nats.listen must be"},
 		{natsserver.Config{Listen: "127.0.0.1:70000"}, "nats.listen must be"},
-		{natsserver.Config{Listen: "systemd:nats"}, "cannot name a socket from systemd"},
+		{natsserver.Config{Listen: "systemd:"}, "FileDescriptorName"},
+		{natsserver.Config{Listen: "systemd:nats", ServerConfig: file(t, `authorization {users: [{user: u, password: p, allowed_connection_types: ["IN_PROCESS"]}]}`)}, "needs a host and a port"},
 		{natsserver.Config{Listen: ":0"}, anyone},
 		{natsserver.Config{Listen: "0.0.0.0:0"}, anyone},
 		{natsserver.Config{ListenUser: "u"}, "need each other"},

@@ -21,6 +21,8 @@ const (
 	maxAnswer     = 64 << 20
 )
 
+var errOtherToken = errors.New("another ops.admin-token")
+
 // client is how the commands reach the running instance that has the same configuration.
 // It uses no proxy and follows no redirect.
 type client struct {
@@ -40,7 +42,7 @@ func (c client) get(ctx context.Context, path string) (code int, body []byte, er
 	}
 	defer resp.Body.Close()
 	if resp.StatusCode == http.StatusUnauthorized {
-		return 0, nil, fmt.Errorf("the instance at %s has another ops.admin-token", c.listen)
+		return 0, nil, fmt.Errorf("the instance at %s has %w", c.listen, errOtherToken)
 	}
 	if resp.StatusCode != http.StatusOK && resp.StatusCode != http.StatusServiceUnavailable {
 		return 0, nil, fmt.Errorf("GET %s at %s: %s", path, c.listen, status.Printable(resp.Status))

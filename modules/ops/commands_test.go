@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"go.uber.org/fx"
@@ -48,6 +49,23 @@ func commandWithInput(t *testing.T, input, listen, args string, code int, texts 
 	}
 	contains(t, string(out), texts...)
 	return string(out)
+}
+
+func TestReloadWaitsForTheInstanceToNoticeANewToken(t *testing.T) {
+	t.Parallel()
+	var asked atomic.Int64
+	instance := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case asked.Add(1) == 1:
+			w.WriteHeader(http.StatusUnauthorized)
+		case r.Method == http.MethodGet:
+			fmt.Fprint(w, `[{"name":"reload"}]`)
+		default:
+			fmt.Fprint(w, `{"message":"reloaded"}`)
+		}
+	}))
+	defer instance.Close()
+	command(t, instance.Listener.Addr().String(), "reload --ops.admin-token new", 0, "reloaded")
 }
 
 func TestProbeExitsAsTheProbeAnswers(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 
 // Config is the section "ops".
 type Config struct {
-	Listen          string        `help:"host:port or unix:PATH for probes, status and metrics; empty serves nothing"`
+	Listen          string        `help:"host:port, unix:PATH or systemd:NAME for probes, status and metrics; empty serves nothing"`
 	AdminToken      config.Secret `help:"bearer token for the controls, such as restart and reload; empty turns them off"`
 	ReadTimeout     time.Duration `help:"limit on reading a request"`
 	WriteTimeout    time.Duration `help:"limit on writing an answer"`

@@ -12,7 +12,9 @@ import (
 	"net/url"
 	"os"
 	"strings"
+	"syscall"
 	"text/tabwriter"
+	"time"
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
@@ -59,8 +61,18 @@ func controlCommand(ctx context.Context, store *config.Store, args []string) err
 	return printReply(resp.Body)
 }
 
+// watchTime is how long an instance may take to notice by itself that a file has changed.
+const watchTime = 2 * time.Second
+
+// reloadCommand usually runs just after an edit. If that has changed the token or the
+// address, the instance cannot be asked until it has noticed the edit by itself.
 func reloadCommand(ctx context.Context, store *config.Store, _ []string) error {
-	return controlCommand(ctx, store, []string{"reload"})
+	err := controlCommand(ctx, store, []string{"reload"})
+	if errors.Is(err, errOtherToken) || errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, os.ErrNotExist) {
+		time.Sleep(watchTime)
+		err = controlCommand(ctx, store, []string{"reload"})
+	}
+	return err
 }
 
 func printControls(controls []probes.Control) error {

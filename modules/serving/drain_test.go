@@ -23,7 +23,7 @@ func TestAConnectionWithNoCallInFlightDelaysADrainByAtMostTheAllowance(t *testin
 			synctest.Test(t, func(t *testing.T) {
 				stopped, stop := context.WithCancel(t.Context())
 				stop()
-				g := &Generation{limiter: NewListener(config.Fixed(DefaultConfig("test")), Options{}).limiter, service: stopped, draining: make(chan struct{}), listener: &Listener{made: time.Now()}, cancel: func() {}}
+				g := &Generation{listener: NewListener(config.Fixed(DefaultConfig("test")), Options{}), service: stopped, draining: make(chan struct{}), cancel: func() {}}
 				c := g.track(silentConn{})
 				c.usage.Store(use)
 				time.Sleep(age)

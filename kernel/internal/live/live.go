@@ -40,7 +40,9 @@ type Section struct {
 	store *Store // nil if the section is fixed
 	// Each version of the struct has an address of its own, which identifies it.
 	current atomic.Pointer[any]
-	frozen  atomic.Bool
+	// frozenFor holds the conditions, on a new struct, under which the section stays as it is.
+	// The store's lock guards it.
+	frozenFor []func(next any) bool
 }
 
 // Fixed returns a section that always holds value.

@@ -61,18 +61,39 @@ func (s *Store) prune() {
 	}
 }
 
-// CanChange reports whether a section is followed and not frozen, and every service that has read it can
-// be restarted.
-func (s *Store) CanChange(id SectionID) bool {
+// CanChange reports whether a section can take its struct in next: it is followed and not
+// frozen, and every service that has read it can be restarted.
+func (s *Store) CanChange(id SectionID, next Values) bool {
+	frozenFor, restartable := s.restrictionsOf(id)
+	if !restartable {
+		return false
+	}
+	value, _ := next.Section(id)
+	// The conditions are the program's code. One that panics counts as holding.
+	err := <-lifecycle.Go(func() error {
+		if slices.ContainsFunc(frozenFor, func(holds func(any) bool) bool { return holds(value) }) {
+			return errFrozen
+		}
+		return nil
+	})
+	return err == nil
+}
+
+var errFrozen = errors.New("frozen")
+
+func (s *Store) restrictionsOf(id SectionID) (frozenFor []func(any) bool, restartable bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	section := s.sections[id]
+	if section == nil {
+		return nil, false
+	}
 	for service, r := range s.readers {
 		if !service.Restartable() && !service.Gone() && slices.ContainsFunc(r.reads, func(r read) bool { return r.section == section }) {
-			return false
+			return nil, false
 		}
 	}
-	return section != nil && !section.frozen.Load()
+	return section.frozenFor, true
 }
 
 // Put puts a version in force, and returns the services that have read something which that

@@ -40,5 +40,11 @@ func (v *View[T]) differs(a, b *any) bool {
 // Settled returns a channel that is closed when no reload is under way.
 func (v *View[T]) Settled() <-chan struct{} { return v.section.settled() }
 
-// Freeze keeps the section as it is until the program restarts.
-func (v *View[T]) Freeze() { v.section.frozen.Store(true) }
+// FreezeIf keeps the section as it is for as long as the condition holds for its new values.
+func (v *View[T]) FreezeIf(condition func(next T) bool) {
+	if store := v.section.store; store != nil {
+		store.mu.Lock()
+		defer store.mu.Unlock()
+		v.section.frozenFor = append(v.section.frozenFor, func(next any) bool { return condition(v.of(next)) })
+	}
+}
