@@ -138,7 +138,7 @@ func (a accepted[T]) constructor(given any) (*constructor, error) {
 // other.
 //
 // While a readiness check fails, services that fail spend no restarts. The exceptions are
-// those that the constructor was given, and what starts before them.
+// those that the constructor was given, and the services that those were built from.
 func Check(name string, given any) fx.Option {
 	label := fmt.Sprintf("kernel.Check(%q)", name)
 	return contribute(label, given, accepting[any](checkFunc(nil)), reflect.TypeFor[*core](), func(to reflect.Value, built any, args []reflect.Value) error {

@@ -24,7 +24,7 @@ type generation struct {
 	clock  stopClock
 
 	ended       atomic.Bool  // it has returned or been abandoned
-	handleWaits atomic.Int32 // how many of its goroutines are waiting on a handle
+	handleWaits atomic.Int32 // how many of its goroutines are waiting on the handle of another service
 	failure     *failure     // set, under the unit's lock, if it failed before Run returned
 }
 

@@ -169,14 +169,15 @@ func (h *Handle[T]) wait(ctx context.Context, caller *generation) error {
 	h.mu.Lock()
 	published := h.published.next()
 	h.mu.Unlock()
-	providerChanged, serviceChanged, never := watchProvider(h.provider.Load(), caller)
+	provider := h.provider.Load()
+	providerChanged, serviceChanged, never := watchProvider(provider, caller)
 	if h.live() != nil {
 		return nil
 	}
 	if never != "" {
 		return neverPublished(never)
 	}
-	if caller != nil {
+	if caller != nil && caller.unit != provider {
 		caller.handleWaits.Add(1)
 		defer caller.handleWaits.Add(-1)
 	}

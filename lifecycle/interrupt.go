@@ -61,6 +61,7 @@ func (u *unit) fail(f *failure) bool {
 	if !u.state.running() || u.state.stopping() {
 		return false
 	}
+	// A generation that is waiting on another service's handle is held up by that service.
 	f.unavailable = f.unavailable || u.gen.handleWaits.Load() > 0
 	u.gen.failure = f
 	if u.layer.inFirstStart() {

@@ -65,11 +65,12 @@ func (m *member) findDependencies() *dependencies {
 	for _, service := range d.services {
 		d.checks = append(d.checks, service.checks()...)
 	}
-	// A check that is built from m, or from a service that starts after it, may be down
-	// only because m is. It would then excuse m for ever.
+	// A check that is built from m, or from a service that is After it, may be down only
+	// because m is. It would then excuse m for ever. That a service merely starts later than
+	// m is no sign that it uses m.
 	needsM := func(name string) bool {
 		other := c.byName[name]
-		return other == m || other != nil && slices.Contains(other.startsAfter(), m)
+		return other == m || other != nil && slices.Contains(other.reach(namedNeeds), m)
 	}
 	for _, check := range c.checks {
 		if !slices.ContainsFunc(check.builtFrom, needsM) {

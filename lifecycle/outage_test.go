@@ -89,6 +89,11 @@ func TestAnOutageOfADependencySpendsNoRestarts(t *testing.T) {
 			w.ok(w.c.AddCheck(db.check()))
 			w.register("user", db.user(boom), oneRestart)
 		},
+		"a check that is built from a service that only starts later": func(w *fixture, db *database) {
+			w.ok(w.c.AddCheck(db.check(), "api"))
+			w.register("user", db.user(boom), oneRestart)
+			w.register("api", idle, inWorkers)
+		},
 		"a check that hangs": func(w *fixture, db *database) {
 			w.ok(w.c.AddCheck(probes.Check{Name: "ping", Run: func(ctx context.Context) error {
 				if db.away.Load() {
@@ -177,6 +182,41 @@ func TestWhatExcusesNoFailure(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestADependencyThatIsBackBeforeEachFailureStillExcusesIt(t *testing.T) {
+	withController(t, func(w *fixture) {
+		db := &database{}
+		w.register("db", idle, lifecycle.Checks(db.check()))
+		slowToFail := db.user(func() error {
+			time.Sleep(15 * time.Second)
+			return errBoom
+		})
+		w.register("user", slowToFail, oneRestart, lifecycle.After("db"))
+		w.start()
+		for range 20 {
+			db.away.Store(true)
+			time.Sleep(8 * time.Second)
+			db.away.Store(false)
+			time.Sleep(12 * time.Second)
+		}
+		equal(w, "the program", w.c.State(), lifecycle.Up)
+	})
+}
+
+func TestWaitingOnItsOwnHandleExcusesNoRestart(t *testing.T) {
+	withController(t, func(w *fixture) {
+		var own lifecycle.Handle[int]
+		service := upOnlyOnce()
+		w.register("svc", lifecycle.Func(func(ctx context.Context, ready func()) error {
+			go own.Use(ctx, func(int) error { return nil }) //nolint:errcheck // it waits until ctx ends
+			return service.Run(ctx, ready)
+		}), oneRestart, lifecycle.Provides(&own))
+		w.start()
+		w.ok(w.c.Fail("svc", errBoom))
+		time.Sleep(time.Hour)
+		equal(w, "the program", w.c.State(), lifecycle.Stopped)
+	})
 }
 
 func TestASiblingExcusesNoChild(t *testing.T) {

@@ -58,6 +58,11 @@ type failure struct {
 // applyRestartRule decides what follows a generation that has failed and returned.
 func (u *unit) applyRestartRule(g *generation, f *failure) {
 	r := u.ensureRecord()
+	if r.inARow > 0 {
+		// A dependency that keeps coming and going may be back by the time that its user fails.
+		f.began = r.lastFailedAt
+	}
+	r.lastFailedAt = time.Now()
 	r.failures++
 	r.inARow++
 	r.lastErr, r.retryErr, r.lastFailed = f.err, f.err, u.number
@@ -69,7 +74,7 @@ func (u *unit) applyRestartRule(g *generation, f *failure) {
 		u.giveUp("failed to start", f.err)
 	case u.spec.noRestart:
 		u.giveUp("failed", f.err)
-	case u.spec.policy.Limit < 0, len(r.trials) > 0:
+	case u.spec.policy.Limit < 0, len(r.trials) > 0: // nothing counts, so the cause does not matter
 		u.backOff()
 	case f.panicked:
 		u.countFailure(f.err)

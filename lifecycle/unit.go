@@ -75,12 +75,13 @@ type layer interface {
 type record struct {
 	restarts, failures, panics, abandonments int
 
-	inARow     int    // failures since it was last stable, which set the delay
-	counted    int    // those of them that count toward the limit
-	lastFailed uint32 // the number of the latest generation that failed
-	lastErr    error  // the latest error of any kind
-	retryErr   error  // the latest failure, until a generation comes up
-	trials     []*trial
+	lastFailedAt time.Time
+	inARow       int      // failures since it was last stable, which set the delay
+	counted      int      // those of them that count toward the limit
+	lastFailed   uint32   // the number of the latest generation that failed
+	lastErr      error    // the latest error of any kind
+	retryErr     error    // the latest failure, until a generation comes up
+	trials       []*trial // see Ref.Trial; while there is one, no failure counts
 
 	changingTurn bool // it is between Standby or Yield and being up again
 
