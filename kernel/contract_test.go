@@ -167,6 +167,26 @@ func TestAReplacementRunsInPlaceOfTheOriginal(t *testing.T) {
 	}
 }
 
+func TestAReplacementStartsAfterWhatItsDecoratorUsedAndBeforeItsDependents(t *testing.T) {
+	for name, place := range map[string]func(...fx.Option) fx.Option{
+		"at the top level": fx.Options,
+		"in a module":      func(opts ...fx.Option) fx.Option { return fx.Module("app", opts...) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				d := &diary{}
+				fxtest.New(t, quiet, place(
+					fx.Invoke(func(lc fx.Lifecycle, _ database) { lc.Append(d.hook("user")) }),
+					kernel.Service("db", func() database { return &part[original]{d} }),
+					fx.Provide(func(lc fx.Lifecycle) plain { lc.Append(d.hook("files")); return plain{} }),
+					fx.Decorate(func(database, plain) database { return &part[fake]{d} }),
+				)).RequireStart().RequireStop()
+				expect(t, d.String(), "+files +fake +user -user -fake -files")
+			})
+		})
+	}
+}
+
 func TestAReplacedServiceNeedsNoneOfTheOriginalsDependencies(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		d := &diary{}

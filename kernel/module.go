@@ -151,6 +151,6 @@ func (k *core) catchUp() {
 	if built := k.fx.BuiltCount(); built != k.built {
 		k.built = built
 		k.noticeLogger()
-		k.noticeReplacements()
 	}
+	k.noticeReplacements()
 }

@@ -17,7 +17,9 @@ import (
 // This file is how a [Service] comes to be registered. Its constructor registers what it
 // has built, so that it is registered before its dependents. fx.Decorate may then change
 // that value, and under fx.Replace the constructor is not called at all. So an invoke asks
-// for the value as a dependent would, and puts any replacement in the original's place.
+// for the value as a dependent would, and registers any replacement instead of the original.
+// Other invokes may come before that one, so noticeReplacements also looks for replacements
+// before anything else is registered.
 
 // declaration is one call of [Service]. Applications may share it, so it never changes.
 type declaration struct {
@@ -35,7 +37,7 @@ type registrar struct {
 	core         *core
 	after        []predecessor
 	wrapperNeeds reflect.Value // zero unless it is a [WrappedService]
-	partial      bool          // it has only the core
+	partial      bool          // it has only the core, as in noticeReplacements
 }
 
 // registrarType returns an fx.In struct for a registrar. It asks for the lifecycle so that
@@ -90,10 +92,16 @@ func (d *declaration) follow() fx.Option {
 
 // replacements is what one application knows of its declarations.
 type replacements struct {
-	declared    []*declaration
-	registered  map[*declaration]*registration
-	disabled    map[*declaration]bool // its constructor returned ErrDisabled
-	decorations int                   // how many values had been decorated when they were last looked at
+	declared   []*declaration // until noticeReplacements has looked at them
+	awaited    []awaitedReplacement
+	registered map[*declaration]*registration
+	disabled   map[*declaration]bool // its constructor returned ErrDisabled
+}
+
+// awaitedReplacement is a declaration whose decorator has yet to run.
+type awaitedReplacement struct {
+	declaration *declaration
+	value       func() (_ reflect.Value, made bool)
 }
 
 type registration struct {
@@ -134,12 +142,20 @@ func (r registrar) registerReplacement(d *declaration, value reflect.Value) erro
 		return nil
 	}
 	o.from = slices.Clone(old.origin.from)
-	if !canCompare && !r.core.fx.HasDecorator(d.key) {
+	if !canCompare && r.core.fx.Replacement(d.key) == nil {
 		o.unknown = old.origin.unknown // it is most likely the original
 	}
 	opts := d.options
 	if _, configured := svc.(lifecycle.Configured); !configured {
 		opts = slices.Concat([]lifecycle.Option{lifecycle.InPhase(old.origin.phase)}, opts)
+	}
+	if r.partial {
+		// Nothing that was given the replacement is registered yet, and all that the decorator
+		// used is. So the replacement belongs at the end, and not in the original's place.
+		if err := r.core.controller.Unregister(d.name); err != nil {
+			return err
+		}
+		delete(r.core.replacements.registered, d)
 	}
 	return r.register(d, svc, opts, o)
 }
@@ -175,14 +191,18 @@ func (r registrar) register(d *declaration, svc lifecycle.Service, opts []lifecy
 // before the services' own invokes have run.
 func (k *core) noticeReplacements() {
 	r := &k.replacements
-	if len(r.declared) == 0 || r.decorations == k.fx.Decorations() {
-		return
-	}
-	r.decorations = k.fx.Decorations()
 	for _, d := range r.declared {
-		if value, decorated := k.fx.Decorated(d.key); decorated && d.wrap == nil {
-			// The invoke registers it again, and reports any error.
-			_ = registrar{core: k, partial: true}.registerReplacement(d, value)
+		if value := k.fx.Replacement(d.key); value != nil && d.wrap == nil {
+			r.awaited = append(r.awaited, awaitedReplacement{d, value})
 		}
 	}
+	r.declared = nil
+	r.awaited = slices.DeleteFunc(r.awaited, func(awaited awaitedReplacement) bool {
+		value, made := awaited.value()
+		if made {
+			// The invoke registers it again, and reports any error.
+			_ = registrar{core: k, partial: true}.registerReplacement(awaited.declaration, value)
+		}
+		return made
+	})
 }

@@ -114,6 +114,24 @@ func (c *Controller) Replace(name string, svc Service, opts ...Option) error {
 	return c.register(name, svc, opts, true)
 }
 
+// Unregister removes a service from a controller that is not running, and frees its name.
+func (c *Controller) Unregister(name string) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	m := c.byName[name]
+	switch {
+	case m == nil:
+		return &ServiceError{Service: name, Err: ErrNotFound}
+	case c.state.running():
+		return m.errorf("cannot unregister", errors.New("the controller is running"))
+	}
+	m.removeChecks()
+	c.members = slices.DeleteFunc(c.members, func(other *member) bool { return other == m })
+	delete(c.byName, name)
+	c.probesChanged()
+	return nil
+}
+
 func (c *Controller) register(name string, svc Service, opts []Option, replacing bool) error {
 	m := &member{controller: c}
 	if err := m.init(&c.group, m, name, svc, opts); err != nil {
@@ -154,7 +172,7 @@ func (c *Controller) register(name string, svc Service, opts []Option, replacing
 //
 // While a readiness check is down, the failures of services are [Excused]. builtFrom
 // names the services that the check uses, if any: it excuses neither them nor the
-// services that start before them.
+// services that they are [After].
 func (c *Controller) AddCheck(check probes.Check, builtFrom ...string) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -223,3 +223,17 @@ func TestAReplacementTakesThePlaceAndTheChecksName(t *testing.T) {
 		w.saw("+fake", "+api")
 	})
 }
+
+func TestAServiceThatIsRegisteredAgainComesLast(t *testing.T) {
+	withController(t, func(w *fixture) {
+		check := lifecycle.Checks(new(database).check())
+		w.register("db", w.service("real", 0), check)
+		w.register("files", w.service("files", time.Second))
+		w.ok(w.c.Unregister("db"))
+		w.fails(w.c.Unregister("db"), lifecycle.ErrNotFound)
+		w.register("db", w.service("fake", 0), check, lifecycle.AfterEarlier())
+		w.start()
+		w.saw("+files", "+fake")
+		w.fails(w.c.Unregister("db"), nil, "the controller is running")
+	})
+}

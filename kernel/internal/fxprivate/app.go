@@ -7,6 +7,7 @@ package fxprivate
 import (
 	"errors"
 	"reflect"
+	"sync"
 	"time"
 
 	"go.uber.org/dig"
@@ -43,6 +44,20 @@ func (a App) Timeouts() (start, stop time.Duration) {
 func (a App) EventLogger() fxevent.Logger {
 	logger, _ := read[fxevent.Logger](field(a.app, "root", "log"))
 	return logger
+}
+
+// HandlesSignals reports whether the program has let fx take the process's signals, by
+// calling Run, Wait or Done, or else false.
+func (a App) HandlesSignals() bool {
+	lock := field(a.app, "receivers", "m")
+	if !lock.IsValid() || lock.Type() != reflect.TypeFor[sync.Mutex]() {
+		return false
+	}
+	mu, _ := reflect.TypeAssert[*sync.Mutex](lock.Addr())
+	mu.Lock()
+	defer mu.Unlock()
+	_, receiving := read[chan struct{}](field(a.app, "receivers", "shutdown"))
+	return receiving
 }
 
 // FilterHookEvents keeps fx from logging the events of its own lifecycle's hooks that

@@ -17,21 +17,35 @@ type Key struct {
 // has been built. It builds nothing. Without dig's fields, nothing has been built.
 func (a App) Built(key Key) (reflect.Value, bool) {
 	if a.HasDecorator(key) {
-		return a.Decorated(key)
+		return a.decoratedValue(key)
 	}
 	return read[reflect.Value](a.lookUp("values", key))
 }
 
-// Decorated is [App.Built] for a value that fx.Decorate or fx.Replace has made.
-func (a App) Decorated(key Key) (reflect.Value, bool) {
+func (a App) decoratedValue(key Key) (reflect.Value, bool) {
 	return read[reflect.Value](a.lookUp("decoratedValues", key))
 }
 
 // HasDecorator reports whether key is decorated or replaced at the top level, or else false.
 func (a App) HasDecorator(key Key) bool { return a.lookUp("decorators", key).IsValid() }
 
-// Decorations returns how many values the top level's decorators have made, or else 0.
-func (a App) Decorations() int { return length(a.decorated) }
+// Replacement returns a function that tells what fx.Decorate or fx.Replace has made of key,
+// once it has, in the module that provides key. It returns nil if key is not decorated
+// there or in a module around it, and if it cannot tell.
+func (a App) Replacement(key Key) func() (reflect.Value, bool) {
+	scope := a.scope
+	if providers := a.lookUp("providers", key); providers.Kind() == reflect.Slice && providers.Len() > 0 {
+		if own := field(providers.Index(0), "origS"); own.IsValid() {
+			scope = own
+		}
+	}
+	for ; scope.IsValid(); scope = field(scope, "parentScope") {
+		if module := (App{scope: scope}); module.HasDecorator(key) {
+			return func() (reflect.Value, bool) { return module.decoratedValue(key) }
+		}
+	}
+	return nil
+}
 
 // BuiltCount returns how many values have been built, or else 0. It is much cheaper than
 // [App.Built], whose answers stay the same for as long as it does.
@@ -114,7 +128,7 @@ func keysOf(t reflect.Type, tag reflect.StructTag) []Key {
 	return keys
 }
 
-// lookUp returns the entry for key in one of the root scope's maps, or the zero Value.
+// lookUp returns the entry for key in one of the scope's maps, or the zero Value.
 func (a App) lookUp(mapName string, key Key) reflect.Value {
 	entries := field(a.scope, mapName)
 	if entries.Kind() != reflect.Map || entries.Len() == 0 {
