@@ -3,6 +3,7 @@
 package kernel_test
 
 import (
+	"bufio"
 	"context"
 	"fmt"
 	"io"
@@ -167,5 +168,46 @@ func awaitFull(t *testing.T, w *os.File) {
 		}
 		expect(t, t.Context().Err(), nil)
 		time.Sleep(time.Millisecond)
+	}
+}
+
+// printsLate writes to stdout during its stop, once its stdin has been closed.
+func printsLate() fx.Option {
+	return hooks(
+		fx.StopHook(func() { report("stopped") }),
+		fx.StopHook(func() {
+			fmt.Println("stopping")
+			_, _ = io.Copy(io.Discard, os.Stdin)
+			fmt.Println("to no reader")
+		}),
+	)
+}
+
+func TestAReaderThatGoesDuringTheStopDoesNotCutIt(t *testing.T) {
+	for _, program := range []string{"late print", "fx: late print"} {
+		t.Run(program, func(t *testing.T) {
+			t.Parallel()
+			logReader, logWriter := pipe(t)
+			reports, reportWriter := pipe(t)
+			stdin, proceed := pipe(t)
+			cmd := exec.CommandContext(t.Context(), os.Args[0])
+			cmd.Env = []string{"KERNEL_TEST_PROGRAM=" + program, "GORACE=atexit_sleep_ms=0", "GOCOVERDIR=" + t.TempDir()}
+			cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = stdin, logWriter, logWriter, []*os.File{reportWriter}
+			expect(t, cmd.Start(), nil)
+			logWriter.Close()
+			reportWriter.Close()
+
+			lines := bufio.NewScanner(logReader)
+			for lines.Scan() && lines.Text() != "stopping" {
+				if strings.Contains(lines.Text(), `"started"`) {
+					expect(t, cmd.Process.Signal(syscall.SIGTERM), nil)
+				}
+			}
+			logReader.Close()
+			proceed.Close()
+			expect(t, cmd.Wait(), nil)
+			rest, _ := io.ReadAll(reports)
+			expect(t, string(rest), "stopped")
+		})
 	}
 }

@@ -99,6 +99,7 @@ func programs() map[string]fx.Option {
 		"gives up":   fx.Options(shutdownOnStop(0), dying),
 		"patient":    fx.Options(fx.StartTimeout(time.Hour), fx.StopTimeout(time.Hour), fx.Invoke(printDeadlines)),
 		"chatty":     chatty(),
+		"late print": printsLate(),
 		"chatty zap": fx.Options(chatty(), fx.Provide(zap.NewProduction), fx.WithLogger(func() fxevent.Logger { return &fxevent.ConsoleLogger{W: os.Stderr} })),
 		"needy":      kernel.Service("x", newNeedy),
 		"supervisor": fx.Invoke(func(*lifecycle.Supervisor) {}),

@@ -60,6 +60,11 @@ func (k *core) start(ctx context.Context) error {
 
 // stop is the OnStop that fx runs.
 func (k *core) stop(ctx context.Context) error {
+	if k.fx.HandlesSignals() {
+		// With `app | tee` and Ctrl-C, the reader goes at about the time that the stop begins.
+		release := logsink.DiscardSIGPIPE()
+		defer release()
+	}
 	k.logsStopping()
 	defer k.logs.flush()
 	defer k.reloader.stop()

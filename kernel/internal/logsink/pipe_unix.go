@@ -3,6 +3,7 @@
 package logsink
 
 import (
+	"os"
 	"os/signal"
 
 	"golang.org/x/sys/unix"
@@ -19,5 +20,16 @@ func SurviveClosedOutput() {
 	}
 	if (outputs[0].Revents|outputs[1].Revents)&(unix.POLLERR|unix.POLLHUP) != 0 {
 		signal.Ignore(unix.SIGPIPE)
+	}
+}
+
+// DiscardSIGPIPE keeps a write to stdout or stderr from killing the process until release
+// is called, even if their reader goes away meanwhile.
+func DiscardSIGPIPE() (release func()) {
+	discarded := make(chan os.Signal, 1)
+	signal.Notify(discarded, unix.SIGPIPE)
+	return func() {
+		signal.Stop(discarded)
+		SurviveClosedOutput()
 	}
 }
