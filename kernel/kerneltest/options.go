@@ -25,7 +25,11 @@ type settings struct {
 func defaultSettings() settings {
 	return settings{
 		patience: 30 * time.Second, stopWithin: 3 * time.Second, generations: 4,
-		ignored: []string{"os/signal.loop"}, // the first signal.Notify begins it, for the whole process
+		ignored: []string{
+			// Each of these serves the whole process, and is begun by whichever test needs it first.
+			"os/signal.loop",
+			"nats-server/v2/server/ats.Register",
+		},
 	}
 }
 
