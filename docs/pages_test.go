@@ -54,7 +54,8 @@ func readPage(path string) page {
 			fence = strings.TrimSuffix(bare, next.language)
 		case bare != "":
 			prose.WriteString(line)
-			if next.lead = bare; strings.HasPrefix(line, "#") {
+			next.lead = bare
+			if strings.HasPrefix(line, "#") {
 				next.heading = strings.TrimLeft(bare, "# ")
 				p.headings = append(p.headings, next.heading)
 			}

@@ -68,7 +68,8 @@ func startAll(t *testing.T) (*kerneltest.App, func(context.Context) error) {
 		if err != nil {
 			return err
 		}
-		if response.Body.Close(); response.StatusCode != http.StatusOK {
+		response.Body.Close()
+		if response.StatusCode != http.StatusOK {
 			return fmt.Errorf("got %s", response.Status)
 		}
 		app.WaitFor("the handler", func() bool { _, ok := heard.Load(text); return ok })

@@ -109,7 +109,8 @@ type flow struct {
 func (f flow) counter(done *sync.WaitGroup) func() {
 	n := 0
 	return func() {
-		if n++; n%f.window == 0 {
+		n++
+		if n%f.window == 0 {
 			done.Done()
 		}
 	}
@@ -136,7 +137,8 @@ func (f flow) run(m *meter, subscribe func(i int, got func()), publish func([]by
 func (f flow) drain(m *meter, conn *natsclient.Conn, subscribe func(got func())) {
 	data := make([]byte, f.size)
 	for i := 1; i <= f.count; i++ {
-		if must(conn.JetStream.PublishAsync(f.subject, data)); i%min(1000, 8<<20/f.size) == 0 || i == f.count {
+		must(conn.JetStream.PublishAsync(f.subject, data))
+		if i%min(1000, 8<<20/f.size) == 0 || i == f.count {
 			<-conn.JetStream.PublishAsyncComplete()
 		}
 	}

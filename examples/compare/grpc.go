@@ -169,7 +169,8 @@ func fromRESTClient(m *meter, url string) {
 		resp, err := client.Get(url + orderPath)
 		check(err)
 		defer resp.Body.Close()
-		if must(io.Copy(io.Discard, resp.Body)); resp.StatusCode != http.StatusOK {
+		must(io.Copy(io.Discard, resp.Body))
+		if resp.StatusCode != http.StatusOK {
 			panic(resp.Status)
 		}
 	})

@@ -79,7 +79,8 @@ func getItems(m *meter, callers int, base string) {
 		reply, err := client.RoundTrip(req)
 		check(err)
 		defer reply.Body.Close()
-		if must(io.Copy(io.Discard, reply.Body)); reply.StatusCode != http.StatusOK {
+		must(io.Copy(io.Discard, reply.Body))
+		if reply.StatusCode != http.StatusOK {
 			panic(reply.Status)
 		}
 	})

@@ -69,7 +69,8 @@ func fetch(url string) {
 	resp, err := http.Get(url)
 	check(err)
 	defer resp.Body.Close()
-	if must(io.Copy(io.Discard, resp.Body)); resp.StatusCode != http.StatusOK {
+	must(io.Copy(io.Discard, resp.Body))
+	if resp.StatusCode != http.StatusOK {
 		panic(url + ": " + resp.Status)
 	}
 }

@@ -127,7 +127,8 @@ func TestTheSourceRetriesForEverAndOnlyAnOpenStreamResetsItsBackoff(t *testing.T
 		var attempts []time.Time
 		done := make(chan struct{})
 		c := start(t, chain.Config{}, chain.SourceFunc[int](func(ctx context.Context, f *feed) error {
-			switch attempts = append(attempts, time.Now()); len(attempts) {
+			attempts = append(attempts, time.Now())
+			switch len(attempts) {
 			case 20:
 				time.Sleep(time.Minute) // a slow refusal is no success
 			case 30:

@@ -102,7 +102,8 @@ func (m *model) plugin(t *testing.T, name string, random *rand.Rand) plugin {
 			batch = nil
 		}
 		return plugin{Name: name, Drain: flush, Handle: func(e event, l *link) {
-			if batch = append(batch, e); len(batch) == every {
+			batch = append(batch, e)
+			if len(batch) == every {
 				flush(l)
 			}
 		}}
@@ -119,7 +120,8 @@ func (m *model) checkCommands(t *testing.T, in []event) {
 	open := false
 	for i, e := range in {
 		if e.Command == chain.Connected || e.Command == chain.Disconnected {
-			if open = !open; open != (e.Command == chain.Connected) {
+			open = !open
+			if open != (e.Command == chain.Connected) {
 				t.Fatalf("event %d is a second %s", i, e.Command)
 			}
 		}

@@ -151,7 +151,8 @@ func TestATakenPortNamesTheKey(t *testing.T) {
 	must(t, err)
 	defer taken.Close()
 	app := fx.New(fx.NopLogger, kernel.Module, ops.Module, kernel.Set("ops.listen", taken.Addr().String()), kernel.Set("log.level", "error"))
-	if err = app.Start(t.Context()); err == nil {
+	err = app.Start(t.Context())
+	if err == nil {
 		t.Fatal("it started")
 	}
 	contains(t, err.Error(), taken.Addr().String(), "ops.listen")

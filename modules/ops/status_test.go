@@ -118,7 +118,8 @@ func TestACrashLoopIsOneFindingAndOneEvent(t *testing.T) {
 	a := start(t, withTenants)
 	crashes := 0
 	must(t, tenants.Attach("acme", lifecycle.Worker(func(ctx context.Context) error {
-		if crashes++; crashes <= 5 {
+		crashes++
+		if crashes <= 5 {
 			return errors.New("no schema")
 		}
 		return until(nil)(ctx)
@@ -309,7 +310,8 @@ func TestNoSectionCostsTheOperatorThePage(t *testing.T) {
 func TestARestartThatHangsIsFirstInTheTree(t *testing.T) {
 	starts := 0
 	a := start(t, service("db", lifecycle.Hooks(func(ctx context.Context) error {
-		if starts++; starts > 1 {
+		starts++
+		if starts > 1 {
 			return until(nil)(ctx)
 		}
 		return nil

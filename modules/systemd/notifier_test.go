@@ -47,7 +47,8 @@ func underManager(t *testing.T, watchdog time.Duration) *manager {
 
 func (m *manager) listen() *manager {
 	var err error
-	if m.conn, err = net.ListenPacket("unixgram", m.path); err != nil {
+	m.conn, err = net.ListenPacket("unixgram", m.path)
+	if err != nil {
 		m.t.Fatal(err)
 	}
 	m.t.Cleanup(func() { m.conn.Close() })
@@ -67,7 +68,8 @@ func (m *manager) until(text string) (lines []string) {
 		if n > 4096 || !utf8.ValidString(message) {
 			m.t.Errorf("systemd would drop this message of %d bytes: %.80q", n, message)
 		}
-		if lines = append(lines, strings.Split(message, "\n")...); strings.Contains(message, text) {
+		lines = append(lines, strings.Split(message, "\n")...)
+		if strings.Contains(message, text) {
 			return lines
 		}
 	}

@@ -98,7 +98,8 @@ func (c *collector) span(t *testing.T, name string) *tracepb.Span {
 	t.Helper()
 	var names []string
 	for _, s := range c.all() {
-		if names = append(names, s.Name); s.Name == name {
+		names = append(names, s.Name)
+		if s.Name == name {
 			return s
 		}
 	}

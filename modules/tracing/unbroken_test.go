@@ -67,7 +67,8 @@ func TestOneTraceRunsFromRESTToTheHandler(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if response.Body.Close(); response.StatusCode != http.StatusOK {
+	response.Body.Close()
+	if response.StatusCode != http.StatusOK {
 		t.Fatal(response.Status)
 	}
 	app.WaitFor("the handler", func() bool { return len(handled) > 0 })

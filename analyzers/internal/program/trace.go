@@ -22,7 +22,8 @@ func (m *model) refs(at ssa.Instruction, v ssa.Value, path ...Step) []Ref {
 
 // trace is refs with a count of the values visited, which bounds the search.
 func (m *model) trace(at ssa.Instruction, v ssa.Value, path []Step, visited *int) []Ref {
-	if *visited++; *visited > maxVisited || len(path) > maxPath {
+	*visited++
+	if *visited > maxVisited || len(path) > maxPath {
 		return nil
 	}
 	from := func(x ssa.Value, steps ...Step) []Ref { return m.trace(at, x, slices.Concat(steps, path), visited) }

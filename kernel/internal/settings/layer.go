@@ -84,7 +84,8 @@ func (l *layer) putKey(k *key, tree any, source string) (err error) {
 		return l.putOptionalSection(k, tree, source)
 	}
 	if l.expander != nil {
-		if tree, err = l.expander.expand(tree); err != nil {
+		tree, err = l.expander.expand(tree)
+		if err != nil {
 			return fmt.Errorf("%s: %w", k.name, err)
 		}
 	}

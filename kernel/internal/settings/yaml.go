@@ -113,7 +113,8 @@ func (b *treeBuilder) build(node *yaml.Node, inAlias bool) (any, error) {
 	items := make([]any, len(node.Content))
 	for i, item := range node.Content {
 		var err error
-		if items[i], err = b.build(item, inAlias); err != nil {
+		items[i], err = b.build(item, inAlias)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -184,7 +185,10 @@ func (b *treeBuilder) mapping(node *yaml.Node, inAlias bool) (any, error) {
 		}
 		if key.ShortTag() != "!!merge" {
 			entries = append(entries, entry{key.Value, value, line})
-		} else if merged, err = entriesToMerge(value, line); err != nil {
+			continue
+		}
+		merged, err = entriesToMerge(value, line)
+		if err != nil {
 			return nil, err
 		}
 	}
