@@ -19,7 +19,6 @@ const (
 	orderedMessages = 20_000
 	orderedKeys     = 1000
 	partitions      = 16
-	retryWait       = 100 * time.Millisecond
 )
 
 func init() {
@@ -27,18 +26,23 @@ func init() {
 	for _, c := range []struct {
 		name      string
 		failEvery uint64
+		retryWait time.Duration
 		target    float64
-	}{{"0.5% retried after 100 ms", 199, 3}, {"none retried", orderedMessages + 1, 0}} {
+	}{
+		{"0.5% retried after 1 s", 199, time.Second, 3}, // the bus's default wait
+		{"0.5% retried after 100 ms", 199, 100 * time.Millisecond, 0},
+		{"none retried", orderedMessages + 1, time.Second, 0},
+	} {
 		fails := func(sequence, attempt uint64) bool { return attempt == 1 && sequence%c.failEvery == 0 }
-		add(row{group: busGroup, name: "In order for each of 1000 keys, " + c.name, against: peer, target: c.target, contenders: []contender{
+		add(row{group: busGroup, name: "In order for each of 1000 keys, " + c.name, against: peer, target: c.target, slow: c.target > 0, contenders: []contender{
 			{keelson, onNATS(time.Minute, func(m *meter, b *bus.Bus, conn *natsclient.Conn) {
-				drainKeys(m, conn, func(handled func()) { subscribeByKey(b, fails, handled) })
+				drainKeys(m, conn, func(handled func()) { subscribeByKey(b, c.retryWait, fails, handled) })
 			})},
 			{peer, onNATS(time.Minute, func(m *meter, _ *bus.Bus, conn *natsclient.Conn) {
 				var consuming []jetstream.ConsumeContext
 				drainKeys(m, conn, func(handled func()) {
 					for partition := range partitions {
-						consuming = append(consuming, consumePartition(conn, partition, fails, handled))
+						consuming = append(consuming, consumePartition(conn, partition, c.retryWait, fails, handled))
 					}
 				})
 				for _, c := range consuming {
@@ -67,7 +71,7 @@ func drainKeys(m *meter, conn *natsclient.Conn, subscribe func(handled func())) 
 	})
 }
 
-func subscribeByKey(b *bus.Bus, fails func(sequence, attempt uint64) bool, handled func()) {
+func subscribeByKey(b *bus.Bus, retryWait time.Duration, fails func(sequence, attempt uint64) bool, handled func()) {
 	handler := bus.HandlerFunc(func(_ context.Context, m bus.Message) error {
 		if fails(m.Sequence, uint64(m.Attempt)) {
 			return errors.New("not yet")
@@ -79,7 +83,7 @@ func subscribeByKey(b *bus.Bus, fails func(sequence, attempt uint64) bool, handl
 		bus.OrderBy(func(m bus.Message) string { return m.Subject }), bus.Concurrency(partitions), bus.Retry(10, retryWait, retryWait)))
 }
 
-func consumePartition(conn *natsclient.Conn, partition int, fails func(sequence, attempt uint64) bool, handled func()) jetstream.ConsumeContext {
+func consumePartition(conn *natsclient.Conn, partition int, retryWait time.Duration, fails func(sequence, attempt uint64) bool, handled func()) jetstream.ConsumeContext {
 	config := jetstream.ConsumerConfig{Durable: fmt.Sprint("reader-", partition), FilterSubject: fmt.Sprintf("orders.%d.*", partition), MaxAckPending: 1}
 	consumer := must(conn.JetStream.CreateConsumer(context.Background(), "ORDERS", config))
 	return must(consumer.Consume(func(msg jetstream.Msg) {

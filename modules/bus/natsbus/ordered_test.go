@@ -453,3 +453,22 @@ func TestAHandlerThatOutlastsItsTenureIsNamed(t *testing.T) {
 	close(finish)
 	natstest.Eventually(t, "health to recover", func() bool { return p.problems() == "" })
 }
+
+// The lease's heartbeat is a write, and only handling messages can make room for it.
+func TestAnOrderedWorkQueueDrainsFromAFullQuota(t *testing.T) {
+	t.Parallel()
+	p := start(t, on(configuredBroker(t, accountWith("max_file: 100KB")).URL()), workQueue)
+	var j journal
+	must(t, p.Subscribe(t.Context(), "w", "orders.*", j.handler(nil), bySubject))
+	natstest.Eventually(t, "an owner", func() bool { return p.owns("w") })
+	must(t, p.Unsubscribe(t.Context(), "w"))
+	stored := 0
+	for _, padding := range []int{5000, 200, 1} {
+		for p.Publish(t.Context(), "orders.a", fmt.Append(nil, stored), bus.WithHeader("Padding", strings.Repeat("x", padding))) == nil {
+			stored++
+		}
+	}
+	must(t, p.Subscribe(t.Context(), "w", "orders.*", j.handler(nil), bySubject))
+	j.expect(t, "orders.a", stored)
+	natstest.Eventually(t, "the leases to work again", func() bool { return !strings.Contains(p.problems(), "leases") })
+}

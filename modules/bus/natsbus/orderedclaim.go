@@ -3,6 +3,7 @@ package natsbus
 import (
 	"context"
 	"fmt"
+	"strconv"
 	"time"
 )
 
@@ -39,10 +40,10 @@ func (c orderedClaim) Keep() {
 // Ack waits for the server's answer. If the key's next message began sooner and this
 // acknowledgement were lost, the next owner would handle this message after that one.
 func (c orderedClaim) Ack(ctx context.Context) error {
-	c.mu.Lock()
-	c.acknowledging = true
-	c.mu.Unlock()
-	err := c.confirmAck(ctx)
+	var err error
+	if !c.ackOnInbox() {
+		err = c.ackByRequest(ctx)
+	}
 	if err != nil {
 		c.order.end()
 	}
@@ -58,7 +59,43 @@ func (c orderedClaim) Ack(ctx context.Context) error {
 	return err
 }
 
-func (c orderedClaim) confirmAck(ctx context.Context) error {
+// ackOnInbox has the answer sent to the puller's own inbox, which costs less than a request.
+// It reports whether the answer came in time.
+func (c orderedClaim) ackOnInbox() bool {
+	s, confirmed := c.order, make(chan struct{})
+	reply := c.replyPrefix + "ack" + strconv.FormatUint(c.sequence, 10)
+	c.mu.Lock()
+	c.acknowledging = true
+	s.unconfirmed[reply] = confirmed
+	c.mu.Unlock()
+	if s.begin.Err() != nil || c.nc.PublishRequest(c.msg.Reply, reply, nil) != nil {
+		return false
+	}
+	limit := time.NewTimer(confirmLimit)
+	defer limit.Stop()
+	select {
+	case <-confirmed:
+		return true
+	case <-limit.C:
+	case <-s.begin.Done(): // the inbox is being closed
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(s.unconfirmed, reply)
+	return false
+}
+
+// noteConfirmed takes the server's answer to an acknowledgement.
+func (s *sequencer) noteConfirmed(reply string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if confirmed := s.unconfirmed[reply]; confirmed != nil {
+		delete(s.unconfirmed, reply)
+		close(confirmed)
+	}
+}
+
+func (c orderedClaim) ackByRequest(ctx context.Context) error {
 	for n := 1; ; n++ {
 		// Once the lease is lost, the next owner counts on the message staying unacknowledged.
 		if c.order.run.Err() != nil {

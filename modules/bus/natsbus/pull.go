@@ -204,9 +204,13 @@ func (p *puller) receive(msg *nats.Msg) {
 // askAgainAfter is the wait before a new pull, when the server could not take the last one.
 const askAgainAfter = 200 * time.Millisecond
 
-// receiveStatus handles the end of a pull.
+// receiveStatus handles the end of a pull, or the answer to an acknowledgement.
 func (p *puller) receiveStatus(msg *nats.Msg) {
 	status, description := msg.Header.Get("Status"), msg.Header.Get("Description")
+	if status == "" && p.order != nil {
+		p.order.noteConfirmed(msg.Subject)
+		return
+	}
 	unfilled, countErr := strconv.Atoi(msg.Header.Get("Nats-Pending-Messages"))
 	unusedBytes, _ := strconv.ParseInt(msg.Header.Get("Nats-Pending-Bytes"), 10, 64) // zero if there is none
 

@@ -52,6 +52,8 @@ type sequencer struct {
 	staged  []stagedMessage
 	missing int // how many messages may be fetched beyond the window, to find those that are missing
 
+	unconfirmed map[string]chan struct{} // acknowledgements, by the subject of their answer
+
 	active   int           // messages and replays that have begun and are not over
 	whenIdle chan struct{} // if set, it is closed when active reaches zero
 }
@@ -62,7 +64,7 @@ type stagedMessage struct {
 }
 
 func newSequencer(ctx context.Context, held *lease.Lease) *sequencer {
-	s := &sequencer{leased: held != nil}
+	s := &sequencer{leased: held != nil, unconfirmed: map[string]chan struct{}{}}
 	s.run, s.abort = context.WithCancelCause(context.Background())
 	if held == nil {
 		s.begin, s.end = context.WithCancel(ctx)
