@@ -2,6 +2,7 @@ package gateway_test
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -204,6 +205,25 @@ func TestAReloadCannotOpenAWayRoundClientCertificates(t *testing.T) {
 	a := startReloadable(t, backOptions(&echotest.Echo{}), certificate("grpc", ca.Issue("server")))
 	a.refuses("grpc.tls.client-ca-file", ca.File, "REST would get round them")
 	a.rest().open("GET /v1/say/hi", nil).expect(t, 200, "hi")
+}
+
+func TestAnIdleConnectionDoesNotOutlastAReloadThatDemandsClientCertificates(t *testing.T) {
+	ca := tlstest.New(t)
+	a := startReloadable(t, backOptions(&echotest.Echo{}), certificate("http", ca.Issue("server")))
+	conn, err := tls.Dial("tcp", a.Address("http"), ca.Client())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	fmt.Fprint(conn, "GET /v1/say/hi HTTP/1.1\r\nHost: x\r\n\r\n")
+	if _, err := conn.Read(make([]byte, 1)); err != nil {
+		t.Fatal(err)
+	}
+	a.Set("http.tls.client-ca-file", ca.File)
+	_ = echotest.Await(t, lifecycle.Go(func() error { // it may end with an error or without
+		_, err := io.Copy(io.Discard, conn)
+		return err
+	}))
 }
 
 func TestAReloadReplacesTheCertificateUnlessItIsUnusable(t *testing.T) {

@@ -132,7 +132,7 @@ func TestSpansAndTheAccessLogTellOfEachRequest(t *testing.T) {
 	a.want(t, http.StatusBadGateway, "abc")
 
 	want := map[string]any{"name": "GET /items/{id}", "http.route": "/items/{id}", "http.request.method": "GET",
-		"http.response.status_code": 502, "url.path": "/items/1", "url.scheme": "http", "failed": true}
+		"http.response.status_code": 502, "url.path": "/items/1", "url.scheme": "http", "error.type": "502", "failed": true}
 	if got := receive(t, ended).facts; !maps.Equal(got, want) {
 		t.Errorf("got the span %v, want %v", got, want)
 	}
