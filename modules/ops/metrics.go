@@ -38,14 +38,14 @@ func (l scrapeLog) Println(v ...any) {
 // it cannot miss an event or disagree with the probes.
 type collector struct {
 	controller *lifecycle.Controller
-	reloader *kernel.Reloader // may be nil
-	build      []string // the label values of buildInfo
+	reloader   *kernel.Reloader // may be nil
+	build      []string         // the label values of buildInfo
 	all        []*prometheus.Desc
 
 	buildInfo, programState, startDuration, ready, live, checkStatus metric
 	state, restarts, panics, abandoned, serviceStart, serviceStop    metric
 	children, troubled, childRestarts, childPanics, childAbandoned   metric
-	reloads, configRefused, configWaiting metric
+	reloads, configRefused, configWaiting                            metric
 }
 
 type metric struct {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"sync/atomic"
@@ -103,8 +104,19 @@ func TestMetricsTellWhatHappenedWithoutNamingAChild(t *testing.T) {
 	}
 	rules, err := os.ReadFile("alerts.yml")
 	must(t, err)
+	pages, err := filepath.Glob("../../docs/*.md")
+	must(t, err)
+	var documented []byte
+	for _, page := range pages {
+		text, err := os.ReadFile(page)
+		must(t, err)
+		documented = append(documented, text...)
+	}
+	// This program does not have every module, so the metrics of the others are known from their pages.
 	for _, name := range regexp.MustCompile(`keelson_\w+`).FindAllString(string(rules), -1) {
-		contains(t, metrics, "# TYPE "+name+" ")
+		if !strings.Contains(metrics, "# TYPE "+name+" ") && !strings.Contains(string(documented), "`"+name) {
+			t.Errorf("an alert uses %s, which is neither served nor documented", name)
+		}
 	}
 }
 

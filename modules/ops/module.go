@@ -57,7 +57,7 @@ func AdminRoute(pattern string, handler any) fx.Option {
 type params struct {
 	fx.In
 	Config     *config.Live[Config]
-	Reloader *kernel.Reloader
+	Reloader   *kernel.Reloader
 	Controller *lifecycle.Controller
 	Metrics    metricsParams
 	Logger     kernel.Logger

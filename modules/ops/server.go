@@ -27,7 +27,7 @@ const idleTimeout = 2 * time.Minute
 // Server is the ops server. It is a [lifecycle.Service] of the Ops phase.
 type Server struct {
 	config     *config.Live[Config]
-	restartOn *config.Live[Config] // without the token, which is read for each request
+	restartOn  *config.Live[Config] // without the token, which is read for each request
 	controller *lifecycle.Controller
 	log        *zap.Logger
 	level      *logLevel // nil if the level cannot be set
@@ -41,7 +41,7 @@ type Options struct {
 	Registry *prometheus.Registry // served with Prometheus's default one; by default, a new one
 	Logger   *zap.Logger          // by default, nothing is logged
 	Level    *zap.AtomicLevel     // Logger's; without it, there is no /log/level
-	Reloader *kernel.Reloader // adds the metrics of reloads
+	Reloader *kernel.Reloader     // adds the metrics of reloads
 }
 
 // New returns a server that reports on c, with which it is then to be registered.

@@ -120,7 +120,7 @@ func (g *Generation) closeQuietUntold(began time.Duration) (safe bool) {
 		case !isIdle(), mayMove && now < began+wait && handover.awaitsNextGeneration():
 			safe = false
 		case mayMove && handover.move():
-		case !isIdle(): // a request has come in the meantime
+		case mayMove && !isIdle(): // a request has come in the meantime
 			safe = false
 		case use == serial: // or a long call on another connection would keep it in service
 			c.Close()
