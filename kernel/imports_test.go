@@ -17,6 +17,7 @@ func TestABinaryLinksOnlyWhatItLists(t *testing.T) {
 		natsClient = `github\.com/nats-io/`
 		natsServer = `github\.com/nats-io/nats-server`
 		otel       = `go\.opentelemetry\.io/`
+		postgres   = `github\.com/(jackc|pressly)/`
 		prometheus = `github\.com/prometheus/`
 		outside    = `[^/]+\.`
 		profiling  = `net/http/pprof`
@@ -27,7 +28,9 @@ func TestABinaryLinksOnlyWhatItLists(t *testing.T) {
 		`modules/(ops|httpserver|httpclient|systemd|chain|bus|bus/membus)`: {grpc, natsClient, otel, profiling},
 		`modules/(grpcserver|grpcclient|gateway)`:                          {natsClient, otel, profiling},
 		`modules/(natsclient|fleet|cron|bus/natsbus|chain/[a-z]+)`:         {natsServer, grpc, otel},
-		`modules/tracing`: {natsClient},
+		`modules/postgres(/outbox)?`:                                       {grpc, natsClient, otel, profiling},
+		`(kernel|modules/[^p]).*`:                                          {postgres},
+		`modules/tracing`:                                                  {natsClient},
 	}
 	layers := []string{"probes", "lifecycle", "kernel", "modules", "examples"}
 	layerOf := func(pkg string) int { return slices.Index(layers, strings.Split(pkg, "/")[0]) }

@@ -37,6 +37,7 @@ type Bus struct {
 	letters  letterCounts
 	suspect  chan struct{} // is held by the one suspect that may run; see suspect.go
 
+	opening       atomic.Bool  // the bus is up, and has yet to reach its optional broker
 	stuckHandlers atomic.Int64 // subscriptions that are degraded by a handler that runs too long
 	replaying     sync.Map     // holds the numbers of the dead letters that are being replayed
 
@@ -126,6 +127,12 @@ func (b *Bus) LifecycleOptions() []lifecycle.Option {
 func (b *Bus) Run(ctx context.Context, ready func()) error {
 	if b.controller == nil {
 		return errors.New("a bus is two services: add it to a controller with Bus.Register")
+	}
+	if remote, ok := b.backend.(Remote); ok && remote.Optional() {
+		b.opening.Store(true)
+		b.expectSubscriptions(ctx)
+		ready()
+		ready = func() { b.opening.Store(false) }
 	}
 	conn, err := b.backend.Open(ctx, Setup{
 		Streams: b.streams, Timeout: b.timeout, Log: b.log,

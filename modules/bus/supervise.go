@@ -93,6 +93,9 @@ func (b *Bus) awaitFirstTries(ctx context.Context, all []*subscription, durable 
 // awaitSubscriptions returns when a publish may go ahead. Before the Workers phase, during the
 // program's stop, and for a handler that is being stopped, that is at once.
 func (b *Bus) awaitSubscriptions(ctx context.Context) error {
+	if err := b.awaitOpening(ctx); err != nil {
+		return err
+	}
 	for p := b.parent.Load(); p != nil; p = b.parent.Load() {
 		hold := p.hold.Load()
 		if hold == nil || isClosed(p.programStopping) || isClosed(stopOf(ctx)) || p.placeholder && !b.supervising() {

@@ -107,6 +107,7 @@ func newClient(live *config.Live[Config], embedded nats.InProcessConnProvider, l
 	}
 	connection := config.Derive(live, func(cfg Config) Config {
 		cfg.Replicas = 0
+		cfg.StartUnready = cfg.StartUnready || cfg.Optional
 		return cfg
 	})
 	c := &Client{config: live, connection: connection, embedded: embedded, log: cmp.Or(log, zap.NewNop()), recheck: make(chan struct{}, 1)}
@@ -125,8 +126,14 @@ func (c *Client) check(context.Context) error {
 	if problem := c.fileProblem.Load(); err == nil && problem != nil {
 		return *problem
 	}
+	if err != nil && c.Optional() {
+		return fmt.Errorf("%w: %w", probes.ErrDegraded, err)
+	}
 	return err
 }
+
+// Optional is nats.optional, which modules that need the broker to come up may follow too.
+func (c *Client) Optional() bool { return c.config.Current().Optional }
 
 // Replicas is nats.replicas, for the streams and buckets that the program creates.
 func (c *Client) Replicas() int { return c.config.Current().Replicas }

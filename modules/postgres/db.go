@@ -7,6 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"go.uber.org/zap"
 
@@ -130,6 +131,7 @@ func (failedRows) Next() bool                                   { return false }
 func (failedRows) CommandTag() pgconn.CommandTag                { return pgconn.CommandTag{} }
 func (failedRows) FieldDescriptions() []pgconn.FieldDescription { return nil }
 func (failedRows) RawValues() [][]byte                          { return nil }
+func (failedRows) TypeMap() *pgtype.Map                         { return nil }
 func (failedRows) Conn() *pgx.Conn                              { return nil }
 
 // failedBatch is the result of a batch that was never sent.
@@ -138,4 +140,5 @@ type failedBatch struct{ err error }
 func (b failedBatch) Exec() (pgconn.CommandTag, error) { return pgconn.CommandTag{}, b.err }
 func (b failedBatch) Query() (pgx.Rows, error)         { return failedRows(b), b.err }
 func (b failedBatch) QueryRow() pgx.Row                { return failedRows(b) }
+func (failedBatch) Tx() pgx.Tx                         { return nil }
 func (b failedBatch) Close() error                     { return b.err }
