@@ -86,11 +86,7 @@ func (db *DB) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
 // SendBatch is [pgxpool.Pool.SendBatch].
 func (db *DB) SendBatch(ctx context.Context, batch *pgx.Batch) pgx.BatchResults {
 	results, err := withPool(ctx, db, func(pool *pgxpool.Pool) (pgx.BatchResults, error) {
-		conn, err := pool.Acquire(ctx) // the pool's own SendBatch would not tell of this error yet
-		if err != nil {
-			return nil, err
-		}
-		return &batchResults{conn.SendBatch(ctx, batch), conn}, nil
+		return pool.SendBatch(ctx, batch), nil
 	})
 	if err != nil {
 		return failedBatch{err}
@@ -109,16 +105,6 @@ type classifiedRow struct {
 }
 
 func (r classifiedRow) Scan(dest ...any) error { return r.db.classify(r.row.Scan(dest...)) }
-
-type batchResults struct {
-	pgx.BatchResults
-	conn *pgxpool.Conn
-}
-
-func (b *batchResults) Close() error {
-	defer b.conn.Release()
-	return b.BatchResults.Close()
-}
 
 // failedRows is the result of a query that was never sent.
 type failedRows struct{ err error }

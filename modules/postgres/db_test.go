@@ -1,0 +1,237 @@
+package postgres_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/prometheus/client_golang/prometheus"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"go.opentelemetry.io/otel/trace"
+	"go.uber.org/fx"
+
+	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/kernel/kerneltest"
+	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/postgres"
+	"github.com/keelson/keelson/modules/tracing"
+	"github.com/keelson/keelson/probes"
+)
+
+// sqlcDBTX is the interface that sqlc generates for pgx/v5, with batches and copies.
+type sqlcDBTX interface {
+	Exec(context.Context, string, ...any) (pgconn.CommandTag, error)
+	Query(context.Context, string, ...any) (pgx.Rows, error)
+	QueryRow(context.Context, string, ...any) pgx.Row
+	CopyFrom(context.Context, pgx.Identifier, []string, pgx.CopyFromSource) (int64, error)
+	SendBatch(context.Context, *pgx.Batch) pgx.BatchResults
+}
+
+func TestItHasWhatSqlcNeeds(t *testing.T) {
+	t.Parallel()
+	p, ctx := start(t, server.Database(t), postgres.Migrations(files("CREATE TABLE n (n int);"))), t.Context()
+	var db sqlcDBTX = p.db
+	_, err := db.CopyFrom(ctx, pgx.Identifier{"n"}, []string{"n"}, pgx.CopyFromRows([][]any{{1}, {2}}))
+	must(t, err)
+	var batch pgx.Batch
+	batch.Queue("INSERT INTO n VALUES ($1)", 3)
+	must(t, db.SendBatch(ctx, &batch).Close())
+	rows, _ := db.Query(ctx, "SELECT n FROM n ORDER BY n")
+	all, err := pgx.CollectRows(rows, pgx.RowTo[int])
+	must(t, err)
+	equal(t, fmt.Sprint(all), "[1 2 3]")
+	equal(t, db.QueryRow(ctx, "SELECT n FROM n WHERE n > 3").Scan(new(int)), pgx.ErrNoRows)
+
+	p.Restartable("postgres", kerneltest.Exercise(func(ctx context.Context) error { return db.QueryRow(ctx, "SELECT 1").Scan(new(int)) }))
+	must(t, p.Stop().Err())
+	rows, _ = db.Query(ctx, "SELECT 1")
+	_, err = pgx.CollectRows(rows, pgx.RowTo[int])
+	equal(t, errors.Is(err, lifecycle.ErrStopped), true)
+	equal(t, errors.Is(db.SendBatch(ctx, &batch).Close(), lifecycle.ErrStopped), true)
+}
+
+func TestTxRetriesSerializationFailures(t *testing.T) {
+	t.Parallel()
+	p, ctx := start(t, server.Database(t), postgres.Migrations(files("CREATE TABLE n AS SELECT 0 AS n;"))), t.Context()
+	const writers = 6
+	var allHaveRead, done sync.WaitGroup
+	allHaveRead.Add(writers)
+	for range writers {
+		meet := sync.OnceFunc(func() { allHaveRead.Done(); allHaveRead.Wait() })
+		done.Go(func() {
+			err := p.db.TxWith(ctx, pgx.TxOptions{IsoLevel: pgx.Serializable}, func(tx pgx.Tx) error {
+				var n int
+				err := tx.QueryRow(ctx, "SELECT n FROM n").Scan(&n)
+				meet()
+				if err == nil {
+					_, err = tx.Exec(ctx, "UPDATE n SET n = $1", n+1)
+				}
+				return err
+			})
+			if err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	done.Wait()
+	equal(t, number(t, p.db.QueryRow(ctx, "SELECT n FROM n")), writers)
+}
+
+func TestTxRollsBackAfterAnErrorOrAPanic(t *testing.T) {
+	t.Parallel()
+	p := start(t, server.Database(t), postgres.Migrations(files("CREATE TABLE n (n int);")), kernel.Set("postgres.max-connections", "1"))
+	ctx, own := t.Context(), errors.New("the caller's")
+	insertThen := func(end func() error) error {
+		return p.db.Tx(ctx, func(tx pgx.Tx) error {
+			_, err := tx.Exec(ctx, "INSERT INTO n VALUES (1)")
+			must(t, err)
+			return end()
+		})
+	}
+	equal(t, insertThen(func() error { return own }), own)
+	equal(t, errors.Is(<-lifecycle.Go(func() error { return insertThen(func() error { panic(own) }) }), own), true)
+	equal(t, number(t, p.db.QueryRow(ctx, "SELECT count(*) FROM n")), 0)
+}
+
+func TestASlowQueryAndAFullPoolAreNoOutage(t *testing.T) {
+	t.Parallel()
+	p := start(t, server.Database(t), kernel.Set("postgres.max-connections", "1"))
+	must(t, p.db.Tx(t.Context(), func(pgx.Tx) error {
+		must(t, p.db.Check(t.Context()))
+		return nil
+	}))
+	brief, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	_, err := p.db.Exec(brief, "SELECT pg_sleep(10)")
+	if err == nil || errors.Is(err, lifecycle.ErrUnavailable) {
+		t.Fatalf("got %v, want a plain timeout", err)
+	}
+}
+
+func TestADatabaseThatIsDownAtTheStartIsWaitedFor(t *testing.T) {
+	url := server.Database(t)
+	server.Stop()
+	defer func() { must(t, server.Start()) }()
+	failsWith(t, build(t, url, kernel.Set("start.timeout", "500ms")).Start(), "connection refused")
+
+	p := build(t, url, postgres.Migrations(files("CREATE TABLE n (n int);")))
+	restarted := lifecycle.Go(func() error {
+		time.Sleep(300 * time.Millisecond)
+		return server.Start()
+	})
+	must(t, p.Start())
+	must(t, <-restarted)
+	equal(t, number(t, p.db.QueryRow(t.Context(), "SELECT count(*) FROM n")), 0)
+}
+
+func TestAnOutageMakesTheProgramUnreadyAndSpendsNoRestart(t *testing.T) {
+	failures := make(chan error, 1000)
+	poller := func(db *postgres.DB) lifecycle.Service {
+		return lifecycle.Worker(func(ctx context.Context) error {
+			for {
+				if _, err := db.Exec(ctx, "SELECT pg_sleep(0.01)"); err != nil {
+					failures <- err
+					return err
+				}
+			}
+		})
+	}
+	p := start(t, server.Database(t), kernel.Service("poller", poller, lifecycle.Restart(lifecycle.Policy{Initial: 10 * time.Millisecond, Max: 50 * time.Millisecond, Limit: 1})))
+	server.Stop()
+	defer func() { must(t, server.Start()) }()
+	for range 5 {
+		if err := <-failures; !errors.Is(err, lifecycle.ErrUnavailable) {
+			t.Fatalf("%v does not tell of an outage", err)
+		}
+	}
+	p.waitProblem(probes.Down, "connection refused")
+	equal(t, p.Controller.Probes().Report(probes.Liveness).Passes(), true)
+	must(t, server.Start())
+	p.WaitReady()
+	equal(t, p.Service("postgres").Restarts, 0)
+}
+
+func TestAWrongPasswordFailsTheStartAtOnce(t *testing.T) {
+	t.Parallel()
+	err := build(t, server.Database(t), kernel.Set("postgres.password", "hunter2"), kernel.Set("start.timeout", "1h")).Start()
+	failsWith(t, err, "password authentication failed")
+	equal(t, strings.Contains(err.Error(), "hunter2"), false)
+}
+
+func TestABadURLIsRefusedWithoutItsPassword(t *testing.T) {
+	for _, url := range []config.URL{"postgres://u:hun/ter2@db/x", "postgres://u:hunter2@db:port/x", "postgres://u:hunter2@db/x?sslmode=maybe", "password='hunter2"} {
+		err := postgres.Config{URL: url, MaxConnections: 1}.Validate()
+		failsWith(t, err, "postgres.url")
+		if strings.Contains(err.Error(), "hun") || strings.Contains(err.Error(), "ter2") {
+			t.Errorf("%v shows the password", err)
+		}
+	}
+}
+
+func TestThePasswordMayChangeInEitherOrder(t *testing.T) {
+	t.Parallel()
+	url, ctx := server.Database(t), t.Context()
+	admin, user := connect(t, url), withUser(t, url, "first")
+	p := start(t, url, kernel.Set("postgres.user", user), kernel.Set("postgres.password", "first"))
+	works := func() bool { return p.db.QueryRow(ctx, "SELECT 1").Scan(new(int)) == nil }
+
+	// The database changes first. An open transaction outlasts the reload, and may use the new pool.
+	must(t, p.db.Tx(ctx, func(tx pgx.Tx) error {
+		execute(t, admin, "ALTER USER "+user+" PASSWORD 'second'")
+		equal(t, errors.Is(p.db.QueryRow(ctx, "SELECT 1").Scan(new(int)), lifecycle.ErrUnavailable), true)
+		p.waitProblem(probes.Degraded, "password authentication failed")
+		p.Set("postgres.password", "second")
+		equal(t, works(), true)
+		return tx.QueryRow(ctx, "SELECT 1").Scan(new(int))
+	}))
+
+	// The configuration changes first, and is taken up once the database has followed.
+	failsWith(t, p.TrySet("postgres.password", "third"), "password authentication failed")
+	equal(t, works(), true)
+	execute(t, admin, "ALTER USER "+user+" PASSWORD 'third'")
+	p.WaitFor("the refused password is in force", func() bool { return p.report().Status == probes.OK })
+	equal(t, works(), true)
+}
+
+func TestQueriesJoinTheTraceAndThePoolIsMeasured(t *testing.T) {
+	t.Parallel()
+	recorder, registry := tracetest.NewSpanRecorder(), prometheus.NewPedanticRegistry()
+	traces := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(recorder))
+	p := start(t, server.Database(t), tracing.Module, fx.Decorate(func() trace.TracerProvider { return traces }),
+		fx.Provide(func() prometheus.Registerer { return registry }))
+	equal(t, number(t, p.db.QueryRow(t.Context(), "SELECT 1")), 1) // it has no trace to join
+	ctx, parent := traces.Tracer("test").Start(t.Context(), "request")
+	_, err := p.db.Exec(ctx, "-- name: Divide :exec\nSELECT length($1) / 0", "private")
+	failsWith(t, err, "division by zero")
+
+	var found []string
+	for _, span := range recorder.Ended() {
+		if span.SpanKind() == trace.SpanKindClient {
+			equal(t, span.Parent().SpanID(), parent.SpanContext().SpanID())
+			found = append(found, span.Name())
+			for _, a := range span.Attributes() {
+				if a.Key == "db.response.status_code" || strings.Contains(a.Value.AsString(), "private") {
+					found = append(found, a.Value.AsString())
+				}
+			}
+		}
+	}
+	equal(t, fmt.Sprint(found), "[Divide 22012]")
+
+	families, err := registry.Gather()
+	must(t, err)
+	values := map[string]float64{}
+	for _, f := range families {
+		values[f.GetName()] = f.GetMetric()[0].GetGauge().GetValue() + f.GetMetric()[0].GetCounter().GetValue()
+	}
+	equal(t, values["keelson_postgres_connections_max"], 10)
+	equal(t, values["keelson_postgres_acquires_total"], 2)
+}
