@@ -61,6 +61,9 @@ func (b *Bus) streamForPrepared(m *Message) (string, error) {
 	if m.ID == "" {
 		return "", invalid("message id", m.ID, errors.New("a prepared message needs one, since it may be sent twice"))
 	}
+	if m.IfFirst {
+		return "", fmt.Errorf("IfFirst needs the broker's answer at once: %w", errors.ErrUnsupported)
+	}
 	stream := b.streams.covering(m.Subject)
 	if stream == "" {
 		return "", fmt.Errorf("%w (declare one with bus.Stream)", ErrNoStream)

@@ -25,6 +25,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv("POSTGRES_TEST_PROGRAM") != "" {
 		kernel.Main("demo", postgres.Module, postgres.Migrations(files("CREATE TABLE notes (text text); SELECT pg_sleep(0.2);")))
 	}
+	os.Setenv("OTEL_TRACES_EXPORTER", "none") // tracing.Module then makes spans, and sends none
 	defer server.Close()
 	m.Run()
 }

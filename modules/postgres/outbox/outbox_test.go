@@ -170,6 +170,7 @@ func TestWhatTheBusWouldRefuseFailsInTheTransaction(t *testing.T) {
 		refused(bus.ErrInvalid, "events.a", 0, bus.WithHeader("Nats-Rollup", "all"))
 		refused(bus.ErrInvalid, "events.a", 0, bus.WithID("a\x00b"))
 		refused(bus.ErrInvalid, "events.a", 0, bus.WithHeader("Name", "\xff"))
+		refused(errors.ErrUnsupported, "events.a", 0, bus.IfFirst())
 		refused(bus.ErrNoStream, "other.a", 0)
 		return r.add(tx, "good")
 	}))

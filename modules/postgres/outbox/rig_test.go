@@ -3,6 +3,7 @@ package outbox_test
 import (
 	"context"
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -27,6 +28,7 @@ import (
 var server postgrestest.Server
 
 func TestMain(m *testing.M) {
+	os.Setenv("OTEL_TRACES_EXPORTER", "none") // tracing.Module then makes spans, and sends none
 	defer server.Close()
 	m.Run()
 }
