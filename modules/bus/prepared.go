@@ -107,9 +107,15 @@ func (b *Bus) appendSome(ctx context.Context, conn Conn, messages []Message) (in
 	if err != nil {
 		return 0, err
 	}
+	if messages[0].Delay > 0 {
+		if _, err := b.appendLater(ctx, conn, messages[0]); err != nil {
+			return 0, err
+		}
+		return 1, nil
+	}
 	end := 1
 	for ; end < len(messages); end++ {
-		if next, _ := b.streamForPrepared(&messages[end]); next != stream { // a bad one is refused in its turn
+		if next, _ := b.streamForPrepared(&messages[end]); next != stream || messages[end].Delay > 0 { // a bad one is refused in its turn
 			break
 		}
 	}

@@ -116,3 +116,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A handler of {{ $labels.subscription }} on {{ $labels.instance }} does not return; /status has its stack"
+
+      - alert: KeelsonOutboxBehind
+        expr: max by (job) (keelson_outbox_backlog_age_seconds) > 60
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Messages that {{ $labels.job }} has committed are not reaching the bus; its /status says why"
+
+      - alert: KeelsonOutboxSetAside
+        expr: max by (job) (keelson_outbox_set_aside_messages) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The bus has refused messages of {{ $labels.job }} for good; its control outbox-set-aside lists them"

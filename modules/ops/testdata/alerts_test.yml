@@ -104,3 +104,18 @@ tests:
           - {labels: '{alertname="KeelsonDeadLetters"}', value: 1}
           - {labels: '{alertname="KeelsonSubscriptionLagging"}', value: 2}
           - {labels: '{alertname="KeelsonHandlerStuck"}', value: 1}
+
+  - name: an outbox that stays behind alerts once for the fleet, and one that catches up does not
+    interval: 1m
+    input_series:
+      - {series: 'keelson_outbox_backlog_age_seconds{job="stuck",instance="a"}', values: 0+60x20}
+      - {series: 'keelson_outbox_backlog_age_seconds{job="stuck",instance="b"}', values: 0+60x20}
+      - {series: 'keelson_outbox_backlog_age_seconds{job="brief",instance="c"}', values: 0x17 60 120 180}
+      - {series: 'keelson_outbox_set_aside_messages{job="refused",instance="d"}', values: 0x19 1}
+      - {series: 'keelson_outbox_set_aside_messages{job="brief",instance="c"}', values: 1x10 0x9}
+    promql_expr_test:
+      - expr: 'count by (alertname, job) (ALERTS{alertstate="firing"})'
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KeelsonOutboxBehind",job="stuck"}', value: 1}
+          - {labels: '{alertname="KeelsonOutboxSetAside",job="refused"}', value: 1}

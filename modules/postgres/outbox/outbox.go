@@ -38,6 +38,7 @@ type Outbox struct {
 //
 // Messages are stored in the order in which one transaction published them, and after those of
 // any transaction that had committed by then. So change a row first, and then publish its event.
+// A [bus.WithDelay] counts from this call, and takes the message out of that order.
 //
 // It needs no broker. A message that the bus would refuse fails here, with [bus.ErrInvalid],
 // [bus.ErrTooLarge] or [bus.ErrNoStream], and leaves tx usable.
@@ -53,7 +54,8 @@ func (o *Outbox) Publish(ctx context.Context, tx pgx.Tx, subject string, data []
 	if m.Data == nil {
 		m.Data = []byte{} // nil would be NULL
 	}
-	_, err = tx.Exec(ctx, "INSERT INTO keelson_outbox (id, subject, header, data) VALUES ($1, $2, $3, $4)", m.ID, m.Subject, string(header), m.Data)
+	_, err = tx.Exec(ctx, "INSERT INTO keelson_outbox (id, subject, header, data, delay) VALUES ($1, $2, $3, $4, $5)",
+		m.ID, m.Subject, string(header), m.Data, max(m.Delay, 0))
 	if err != nil {
 		return fmt.Errorf("outbox: publish to %.80q: %w", subject, err)
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
@@ -197,6 +198,28 @@ func TestDeliveryGoesOnAfterADumpIsRestored(t *testing.T) {
 	must(t, restore.Run())
 	publish(s.start(receive), "after, in the same position")
 	got.expect(t, "after, in the same position")
+}
+
+func TestADelayCountsFromThePublish(t *testing.T) {
+	t.Parallel()
+	got, receive := receiver()
+	r, ctx := newSite(t).start(receive), t.Context()
+	began := time.Now()
+	must(t, r.db.Tx(ctx, func(tx pgx.Tx) error {
+		later := func(id string, d time.Duration) error {
+			return r.outbox.Publish(requestid.With(ctx, "request-7"), tx, "events.a", []byte(id), bus.WithID(id), bus.WithDelay(d))
+		}
+		must(t, errors.Join(later("soon", 1500*time.Millisecond), later("next month", 31*24*time.Hour), later("overdue", time.Hour), r.add(tx, "now")))
+		_, err := tx.Exec(ctx, "UPDATE keelson_outbox SET created_at = created_at - interval '2 hours' WHERE id = 'overdue'")
+		return err
+	}))
+	got.expect(t, "now")
+	for range 2 {
+		m := got.next(t)
+		equal(t, m.ID == "overdue" || m.ID == "soon" && time.Since(began) >= 1500*time.Millisecond, true)
+		equal(t, m.Header.Get(requestid.Header), "request-7")
+	}
+	must(t, r.bus.CancelDelayed(ctx, "events.a", "next month"))
 }
 
 func TestAPollFindsWhatNoWakeUpAnnounced(t *testing.T) {

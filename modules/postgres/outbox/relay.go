@@ -42,11 +42,14 @@ SET LOCAL synchronous_commit = off;
 SET LOCAL enable_seqscan = off;
 SELECT pg_advisory_xact_lock(1801807212, 'keelson_outbox'::regclass::oid::int)`
 
-// readOldest reads up to $1 rows, and stops once it has $2 bytes of data.
-const readOldest = `SELECT position, id, subject, header, data FROM (
+// readOldest reads up to $1 rows, and stops once it has $2 bytes of data. It gives what is left
+// of each delay, and puts the delayed rows last, so that they do not split the batch of the others.
+const readOldest = `SELECT position, id, subject, header, data,
+	CASE WHEN delay > '0' THEN greatest(created_at + delay - clock_timestamp(), '1 ms') ELSE '0' END
+FROM (
 	SELECT *, sum(octet_length(data)) OVER (ORDER BY position ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before
 	FROM (SELECT * FROM keelson_outbox ORDER BY position LIMIT $1) AS oldest
-) AS sized WHERE coalesce(before, 0) < $2 ORDER BY position`
+) AS sized WHERE coalesce(before, 0) < $2 ORDER BY delay > '0', position`
 
 const moveAside = `WITH moved AS (DELETE FROM keelson_outbox WHERE position = $1 RETURNING *)
 INSERT INTO keelson_outbox_set_aside (position, created_at, id, subject, header, data, delay, reason)
@@ -165,7 +168,7 @@ func read(ctx context.Context, tx pgx.Tx, limit int) (positions []int64, message
 	var m bus.Message
 	var header []byte
 	rows, _ := tx.Query(ctx, readOldest, limit, maxBytes) // the rows report its error
-	_, err = pgx.ForEachRow(rows, []any{&position, &m.ID, &m.Subject, &header, &m.Data}, func() error {
+	_, err = pgx.ForEachRow(rows, []any{&position, &m.ID, &m.Subject, &header, &m.Data, &m.Delay}, func() error {
 		if err := json.Unmarshal(header, &m.Header); err != nil {
 			return fmt.Errorf("the header of row %d of keelson_outbox: %w", position, err)
 		}
