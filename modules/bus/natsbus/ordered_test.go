@@ -457,15 +457,20 @@ func TestAHandlerThatOutlastsItsTenureIsNamed(t *testing.T) {
 // The lease's heartbeat is a write, and only handling messages can make room for it.
 func TestAnOrderedWorkQueueDrainsFromAFullQuota(t *testing.T) {
 	t.Parallel()
-	p := start(t, on(configuredBroker(t, accountWith("max_file: 100KB")).URL()), workQueue)
+	p := start(t, on(configuredBroker(t, accountWith("max_file: 2MB")).URL()), workQueue)
 	var j journal
 	must(t, p.Subscribe(t.Context(), "w", "orders.*", j.handler(nil), bySubject))
 	natstest.Eventually(t, "an owner", func() bool { return p.owns("w") })
 	must(t, p.Unsubscribe(t.Context(), "w"))
 	stored := 0
-	for _, padding := range []int{5000, 200, 1} {
-		for p.Publish(t.Context(), "orders.a", fmt.Append(nil, stored), bus.WithHeader("Padding", strings.Repeat("x", padding))) == nil {
-			stored++
+	for _, padding := range []int{50_000, 2000, 1} {
+		var err error
+		for ; err == nil; stored++ {
+			err = p.Publish(t.Context(), "orders.a", fmt.Append(nil, stored), bus.WithHeader("Padding", strings.Repeat("x", padding)))
+		}
+		stored--
+		if !errors.Is(err, bus.ErrFull) || stored == 0 {
+			t.Fatalf("after %d messages: %v", stored, err)
 		}
 	}
 	must(t, p.Subscribe(t.Context(), "w", "orders.*", j.handler(nil), bySubject))
