@@ -16,11 +16,14 @@ import (
 	"github.com/keelson/keelson/modules/ops"
 )
 
-// TestMain is also the programs that the tests run: orders itself, and outside brokers.
+// TestMain is also the programs that the tests run: orders itself, a replica for the
+// fleet's soak, and outside brokers.
 func TestMain(m *testing.M) {
 	switch os.Getenv("KEELSON_TEST_PROGRAM") {
 	case "orders":
 		main()
+	case "replica":
+		runReplica()
 	case "broker":
 		kernel.Main("broker", ops.Module, natsserver.Module)
 	}
