@@ -12,7 +12,7 @@ import (
 func (c *Copy) CatchUp(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout)
 	defer cancel()
-	target, err := c.latest.do(ctx, c.latestRevision)
+	target, err := c.latest.do(ctx, c.revisionToReach)
 	if err != nil {
 		return err
 	}
@@ -29,7 +29,27 @@ func (c *Copy) CatchUp(ctx context.Context) error {
 	}
 }
 
-// latestRevision asks the stream's leader for the latest write under the prefix.
+// revisionToReach first asks the stream's leader whether the copy lacks anything at all. That
+// is nearly always not so, and costs the same for any number of keys.
+func (c *Copy) revisionToReach(ctx context.Context) (uint64, error) {
+	c.mu.Lock()
+	position := c.position
+	c.mu.Unlock()
+	err := c.use(ctx, func(ctx context.Context, o *opened) error {
+		_, err := o.stream.GetMsg(ctx, position+1, jetstream.WithGetMsgSubject(c.subject(">")))
+		return err
+	})
+	switch {
+	case errors.Is(err, jetstream.ErrMsgNotFound):
+		return position, nil
+	case err != nil:
+		return 0, err
+	}
+	return c.latestRevision(ctx)
+}
+
+// latestRevision asks the stream's leader for the latest write under the prefix. The server
+// looks at every key to answer, which takes it several milliseconds for 100,000.
 func (c *Copy) latestRevision(ctx context.Context) (revision uint64, err error) {
 	err = c.use(ctx, func(ctx context.Context, o *opened) error {
 		msg, err := o.stream.GetLastMsgForSubject(ctx, c.subject(">"))

@@ -62,6 +62,13 @@ type follower struct {
 	loaded     func()
 	everLoaded bool
 	firstSeq   uint64 // tells one life of the bucket from the next
+	checked    checked
+}
+
+// checked is what the latest check of the current watch found.
+type checked struct {
+	lastSeq, messages uint64 // of the whole bucket
+	latest            uint64 // under the prefix
 }
 
 // watch reads all keys and then their changes, until something goes wrong.
@@ -69,6 +76,7 @@ func (f *follower) watch(ctx context.Context, conn *natsclient.Conn) error {
 	needs := f.needs()
 	needs.Inbox = true
 	f.opened.Store(nil)
+	f.checked = checked{}
 	return conn.WhilePermitted(ctx, needs, func(ctx context.Context) error {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
@@ -183,11 +191,13 @@ func (f *follower) finishLoading(missing map[string]struct{}, began uint64) {
 
 // check returns the revision that the watch must reach, and purges old removals.
 func (f *follower) check(ctx context.Context, seen uint64) (uint64, error) {
+	var state jetstream.StreamState
 	err := f.use(ctx, func(ctx context.Context, o *opened) error {
 		info, err := f.info(ctx, o)
 		if err != nil {
 			return err
 		}
+		state = info.State
 		if info.Config.FirstSeq != f.firstSeq {
 			return errWatchEnded
 		}
@@ -196,11 +206,18 @@ func (f *follower) check(ctx context.Context, seen uint64) (uint64, error) {
 	if err != nil {
 		return 0, err
 	}
+	if state.LastSeq == f.checked.lastSeq && state.Msgs == f.checked.messages {
+		return f.checked.latest, nil
+	}
 	latest, err := f.latestRevision(ctx)
-	if err == nil && latest < seen && f.hasValueAfter(latest, seen) {
+	if err != nil {
+		return 0, err
+	}
+	if latest < seen && f.hasValueAfter(latest, seen) {
 		return 0, errWatchEnded // someone has purged the bucket, which a watch does not show
 	}
-	return latest, err
+	f.checked = checked{state.LastSeq, state.Msgs, latest}
+	return latest, nil
 }
 
 // hasValueAfter reports whether a key that is in use was last written after from, and no later than to.
