@@ -24,7 +24,7 @@ lint: $(LINT) ## Run golangci-lint, go vet and keelsonvet
 generate: ## Regenerate the protobuf code
 	cd .tools && go run ./generate ..
 
-soak: ## Run the long tests: a million model steps, rollouts of the bus, and orders on a failing cluster
+soak: ## Run the long tests: a million model steps, rollouts of the bus, and orders and the fleet on a failing cluster
 	KEELSON_SOAK=1 go test -count=1 -p 1 -timeout 30m -v -run Soak ./lifecycle ./modules/bus/natsbus ./examples/orders/...
 
 bench: ## Compare with the peers; ARGS may name rows

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -113,4 +114,20 @@ func TestHooksCanBeASingletonTask(t *testing.T) {
 	migrate := lifecycle.Hooks(func(context.Context) error { return nil }, nil)
 	a := kerneltest.Start(t, replicaOptions(natstest.Start(t).URL(), longLease), fleet.Singleton("migrate", migrate, lifecycle.Task()))
 	a.WaitState("migrate", lifecycle.Done)
+}
+
+func TestAStartWaitsWhileTheClusterCannotMakeAWatch(t *testing.T) {
+	t.Parallel()
+	filter := natstest.NewFilter(t, natstest.Start(t).URL())
+	var refusals atomic.Int32
+	filter.Rewrite(func(f natstest.Frame) string {
+		if f.ToServer || !strings.Contains(f.Payload, "consumer_create_response") || refusals.Add(1) > 12 {
+			return f.Payload
+		}
+		return fmt.Sprintf("%-*s", len(f.Payload), `{"error":{"code":503,"err_code":10008,"description":"temporarily unavailable"}}`)
+	})
+	startReplica(t, filter.URL, longLease)
+	if refusals.Load() <= 12 {
+		t.Errorf("only %d watches were refused", refusals.Load())
+	}
 }

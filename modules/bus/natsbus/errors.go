@@ -20,7 +20,6 @@ import (
 const (
 	codeAccountFull         jetstream.ErrorCode = 10002
 	codeNoPeers             jetstream.ErrorCode = 10005
-	codeClusterNotReady     jetstream.ErrorCode = 10008
 	codeNotLeader           jetstream.ErrorCode = 10009
 	codeServerFull          jetstream.ErrorCode = 10023
 	codeInvalidJSON         jetstream.ErrorCode = 10025
@@ -33,12 +32,9 @@ const (
 	codeHeadersTooLarge     jetstream.ErrorCode = 10097
 	codeWorkQueueOverlap    jetstream.ErrorCode = 10100
 	codeMaxBytesRequired    jetstream.ErrorCode = 10113
-	codeStreamOffline       jetstream.ErrorCode = 10118
-	codeConsumerOffline     jetstream.ErrorCode = 10119
 	codeAckPendingLimit     jetstream.ErrorCode = 10121
 	codeDuplicateUnsure     jetstream.ErrorCode = 10158
 	codeSubjectBusy         jetstream.ErrorCode = 10164
-	codeTooManyRequests     jetstream.ErrorCode = 10167
 )
 
 // errBeingCreated is for a cluster that refuses to create a stream or consumer because another
@@ -82,12 +78,12 @@ func temporary(err error) bool {
 		return noResponders(err) || unanswered(err) || errors.Is(err, errBeingCreated)
 	}
 	switch answer.ErrorCode {
-	case codeNoPeers, codeClusterNotReady, codeNotLeader, codeStreamOffline, codeConsumerOffline, codeDuplicateUnsure, codeSubjectBusy, codeTooManyRequests:
+	case codeDuplicateUnsure, codeSubjectBusy:
 		return true
 	case codeSubjectHasMessage: // it gives the sequence 0 if it failed to read the subject's last
 		return strings.HasSuffix(answer.Description, ": 0")
 	}
-	return false
+	return natsclient.IsNotReady(err)
 }
 
 // classify adds the bus's own name for err.

@@ -12,11 +12,8 @@ import (
 	"github.com/keelson/keelson/modules/natsclient"
 )
 
-// The error codes of the JetStream API that the copy acts on.
-const (
-	codeMaxBytesRequired jetstream.ErrorCode = 10113
-	codeNoLeader         jetstream.ErrorCode = 10008
-)
+// codeMaxBytesRequired is the answer of an account that wants a size for each stream.
+const codeMaxBytesRequired jetstream.ErrorCode = 10113
 
 // clockStream exists for a moment, before a bucket is made, to learn the broker's time.
 const clockStream = "KEELSON_CLOCK"
@@ -63,7 +60,7 @@ func (c *Copy) describe(err error) error {
 	}
 	passing := errors.Is(err, context.DeadlineExceeded) || errors.Is(err, nats.ErrTimeout) ||
 		errors.Is(err, nats.ErrNoResponders) || errors.Is(err, jetstream.ErrNoStreamResponse) ||
-		hasCode(err, codeNoLeader)
+		natsclient.IsNotReady(err)
 	if passing && !errors.Is(err, lifecycle.ErrUnavailable) {
 		return fmt.Errorf("bucket %s is %w: %w", c.Bucket, lifecycle.ErrUnavailable, err)
 	}
