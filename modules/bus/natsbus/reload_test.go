@@ -34,7 +34,7 @@ func TestASubscriptionFollowsItsConfiguration(t *testing.T) {
 				},
 			}
 		}))
-	generation := func() int { return int(app.Service("bus.subscriptions/mailer").Generation) }
+	generation := func() int { return app.Service("bus.subscriptions/mailer").Generation }
 	app.Set("shop.other.concurrency", 3)
 	if generation() != 1 {
 		t.Error("another subscription's key restarted it")
