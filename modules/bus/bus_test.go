@@ -408,7 +408,7 @@ func TestATraceFollowsTheMessage(t *testing.T) {
 	must(t, err)
 	got := []string{<-tracer.ended, <-tracer.ended}
 	slices.Sort(got)
-	if !slices.Equal(got, []string{"/publish/process mailer: no mail", "/publish: <nil>"}) || len(header) != 1 || header.Get("Traceparent") != "old" {
+	if !slices.Equal(got, []string{"old/publish/process mailer: no mail", "old/publish: <nil>"}) || len(header) != 1 || header.Get("Traceparent") != "old" {
 		t.Errorf("got %q, and the caller's header is %v", got, header)
 	}
 }

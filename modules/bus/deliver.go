@@ -38,7 +38,7 @@ func (g *generation) deliver(ctx context.Context, d *delivery, h Handler, w *wor
 		if durable {
 			w.try.end(ctx, err)
 		} else {
-			g.finish(ctx, d, err)
+			g.endWithoutRetry(ctx, d, err)
 		}
 	})
 }
@@ -53,8 +53,9 @@ func (g *generation) handle(ctx context.Context, h Handler, m Message) error {
 	return h.Handle(ctx, m)
 }
 
-// finish counts the result of a message that is never retried, and tells a caller of Replay.
-func (g *generation) finish(ctx context.Context, d *delivery, err error) {
+// endWithoutRetry does for an at-most-once message or a replayed dead letter what try.end does
+// for a durable message. It counts the result, and tells a caller of Replay.
+func (g *generation) endWithoutRetry(ctx context.Context, d *delivery, err error) {
 	switch {
 	case d.replay != nil && lifecycle.Ended(g.ctx): // the handler was abandoned
 		err = lifecycle.ErrGenerationEnded

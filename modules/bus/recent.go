@@ -31,9 +31,9 @@ func (r *recent) put(d *delivery, tries Tries, recorded bool) {
 	r.newer[d.Sequence] = lastTry{d.Attempt, tries, recorded}
 }
 
-// take removes and returns what is known of d's message. justHere says that the delivery before
-// this one was to this process.
-func (r *recent) take(d *delivery) (last lastTry, justHere bool) {
+// take removes and returns what is known of d's message. failedHere says that the delivery
+// before this one ended in this process.
+func (r *recent) take(d *delivery) (last lastTry, failedHere bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	last, found := r.newer[d.Sequence]

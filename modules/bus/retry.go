@@ -23,25 +23,27 @@ type try struct {
 // message instead: postponed it, handed it back or made it a dead letter.
 func (t *try) begin() bool {
 	g, d := t.generation, t.delivery
+	// The first calls after a start are recorded, in case one kills the process; see suspect.go.
 	early := g.early.includes(d)
 	if d.Attempt == 1 {
 		g.fairness.reset()
-		if !early {
+		if !early { // the usual case: a new message has no tries, and costs no request
 			return true
 		}
 	}
-	last, justHere := g.recent.take(d)
-	if delay := g.fairness.postponement(d, g.Concurrency); delay > 0 {
-		if justHere {
+	// failedHere says that the delivery before this one ended in this process, with a retry.
+	last, failedHere := g.recent.take(d)
+	if delay := g.fairness.postponement(d, g.Concurrency); delay > 0 { // new messages go first
+		if failedHere {
 			g.recent.put(d, last.tries, last.recorded)
 		}
 		t.checkSettled(g.handlerCtx, d.claim.Retry(g.handlerCtx, delay))
 		return false
 	}
-	if g.retry.Limit < 0 { // nothing is counted
+	if g.retry.Limit < 0 { // it is retried for ever, so there is nothing to count
 		return true
 	}
-	if justHere && !last.recorded {
+	if failedHere && !last.recorded { // the broker knows nothing that this process does not
 		t.tries = last.tries
 		return true
 	}
@@ -50,19 +52,12 @@ func (t *try) begin() bool {
 	t.tries, err = d.claim.Tries(g.handlerCtx)
 	t.recorded = t.tries != Tries{}
 	t.tries.Failed = max(t.tries.Failed, last.tries.Failed) // a write may have failed
-	switch {
-	case err != nil:
+	if err != nil {
 		g.report(g.handlerCtx, d, "the message's earlier tries are not counted", err)
-	case justHere: // its last call returned, so it has killed no process
-	case t.tries.Unfinished >= maxUnfinished:
-		t.checkSettled(g.handlerCtx, t.giveUp(g.handlerCtx, errKillsProcess))
-		return false
-	case t.tries.Unfinished > 0, t.tries.Lasted > 0:
-		return t.beginSuspect()
-	case early, d.Attempt-1-t.tries.Failed >= maxUnexplained:
-		t.record(g.handlerCtx, Tries{Failed: t.tries.Failed, Unfinished: 1})
+		return true
 	}
-	return true
+	// If its last call returned here, it has killed no process.
+	return failedHere || t.checkForCrashes(early)
 }
 
 // end settles the message by what its handler returned.
@@ -91,6 +86,8 @@ func (t *try) fail(ctx context.Context, cause error) error {
 	if IsPermanent(cause) {
 		return t.giveUp(ctx, cause)
 	}
+	// The wait doubles with each failure that is counted. An excused one adds nothing to that
+	// count, so then the wait doubles with the deliveries, or an outage would be retried at full speed.
 	tries, step := Tries{Failed: t.tries.Failed}, d.Attempt
 	if g.retry.Limit > 0 && t.spendsAttempt(ctx, cause) {
 		tries.Failed++

@@ -53,6 +53,22 @@ func (e *earlyDeliveries) includes(d *delivery) bool {
 	return now.Before(*e.until.Load())
 }
 
+// checkForCrashes is the rest of begin, for a message that a process may have died with.
+func (t *try) checkForCrashes(early bool) bool {
+	ctx := t.generation.handlerCtx
+	unexplained := t.delivery.Attempt - 1 - t.tries.Failed // deliveries that ended in no counted failure
+	switch {
+	case t.tries.Unfinished >= maxUnfinished:
+		t.checkSettled(ctx, t.giveUp(ctx, errKillsProcess))
+		return false
+	case t.tries.Unfinished > 0, t.tries.Lasted > 0: // a process did die during a recorded call
+		return t.beginSuspect()
+	case early, unexplained >= maxUnexplained:
+		t.record(ctx, Tries{Failed: t.tries.Failed, Unfinished: 1})
+	}
+	return true
+}
+
 // beginSuspect is the rest of begin for a suspect. It hands the message back, and returns
 // false, if the subscription stops first.
 func (t *try) beginSuspect() bool {

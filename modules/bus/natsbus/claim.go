@@ -18,11 +18,11 @@ type place struct {
 type claim struct {
 	*puller
 	place
-	msg        *nats.Msg
-	attempt    int
-	extendedAt time.Time // when its deadline was last extended
-	began      time.Time
-	record     uint64 // the sequence at which its tries are stored, if that is known
+	msg           *nats.Msg
+	attempt       int
+	extendedAt    time.Time // when its deadline was last extended
+	began         time.Time
+	triesSequence uint64 // where its tries are stored, if that is known
 
 	// Only a [sequencer] uses these.
 	number        uint64 // of the delivery
@@ -52,8 +52,8 @@ func (c *claim) Backlog() (undelivered, unacknowledged int) {
 
 func (c *claim) Ack(ctx context.Context) error {
 	err := c.settle(ctx, nil)
-	if err == nil && c.record != 0 {
-		c.dropRecord(ctx)
+	if err == nil && c.triesSequence != 0 {
+		c.deleteTries(ctx)
 	}
 	return err
 }

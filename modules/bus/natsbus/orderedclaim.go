@@ -53,8 +53,8 @@ func (c orderedClaim) Ack(ctx context.Context) error {
 	c.order.leave()
 	c.refill()
 	c.mu.Unlock()
-	if err == nil && c.record != 0 {
-		c.dropRecord(ctx)
+	if err == nil && c.triesSequence != 0 {
+		c.deleteTries(ctx)
 	}
 	return err
 }

@@ -28,7 +28,7 @@ func (c *claim) Tries(ctx context.Context) (bus.Tries, error) {
 	} else if err != nil {
 		return bus.Tries{}, fmt.Errorf("reading from %s: %w", triesStream, err)
 	}
-	c.record = stored.Sequence
+	c.triesSequence = stored.Sequence
 	return bus.Tries{
 		Failed:     int(numberIn(stored, headerFailed)),
 		Unfinished: int(numberIn(stored, headerUnfinished)),
@@ -47,12 +47,12 @@ func (c *claim) Record(ctx context.Context, tries bus.Tries) error {
 	if err != nil {
 		return fmt.Errorf("writing to %s: %w", triesStream, err)
 	}
-	c.record = receipt.Sequence
+	c.triesSequence = receipt.Sequence
 	return nil
 }
 
-func (c *claim) dropRecord(ctx context.Context) {
+func (c *claim) deleteTries(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
 	defer cancel()
-	_ = c.conn.delete(ctx, triesStream, c.record) // one that is left behind expires
+	_ = c.conn.delete(ctx, triesStream, c.triesSequence) // one that is left behind expires
 }
