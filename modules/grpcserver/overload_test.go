@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync"
 	"testing"
 	"time"
 
@@ -68,6 +69,43 @@ func TestAShedCallIsUnavailableBeforeItsRequestWhileHealthAndOwnCallsPass(t *tes
 	a.awaitMetric(t, "keelson_overload_shed_total", map[string]string{"reason": "max-calls"}, 1)
 }
 
+func TestASaturatedMethodIsShedAndItsConnectionStaysInUse(t *testing.T) {
+	var busy sync.Mutex
+	a := start(t, &echotest.Echo{OnSay: func(_ context.Context, m *message) (*message, error) {
+		busy.Lock()
+		defer busy.Unlock()
+		time.Sleep(10 * time.Millisecond)
+		return m, nil
+	}})
+	conn := a.Dial("grpc")
+	var results []<-chan error
+	for ctx := echotest.Context(t); a.Counted("keelson_overload_shed_total", map[string]string{"reason": "pile-up"}) < 50 && ctx.Err() == nil; {
+		for range 4 {
+			limited, cancel := context.WithTimeout(ctx, 2*time.Second)
+			t.Cleanup(cancel)
+			results = append(results, lifecycle.Go(func() error {
+				_, err := echopb.NewEchoClient(conn).Say(limited, &message{})
+				return err
+			}))
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
+	outcomes := map[codes.Code]float64{}
+	for _, result := range results {
+		outcomes[status.Code(<-result)]++
+	}
+	if outcomes[codes.Unavailable] < 40 || outcomes[codes.OK] == 0 {
+		t.Fatalf("got %v", outcomes)
+	}
+	a.awaitMetric(t, "keelson_overload_calls", nil, 0)
+	if err := <-say(t, conn); err != nil {
+		t.Errorf("after the load: %v", err)
+	}
+	if counted := a.Counted("keelson_grpc_requests_total", map[string]string{"code": "Unavailable"}); counted < outcomes[codes.Unavailable] {
+		t.Errorf("%v were counted of %v", counted, outcomes)
+	}
+}
+
 func TestLargeMessagesWaitForMemoryWhileSmallOnesPassOnTheSameConnection(t *testing.T) {
 	release := make(chan struct{})
 	a := start(t, holding(release), kernel.Set("grpc.max-request-size", "1MiB"), kernel.Set("grpc.overload.request-memory", "4MiB"))
@@ -114,7 +152,7 @@ func TestAStreamThatIsNeverReadIsEnded(t *testing.T) {
 		return err
 	}}, kernel.Set("grpc.write-timeout", "300ms"))
 	watch(t.Context(), t, echopb.NewEchoClient(a.Dial("grpc", grpc.WithStaticStreamWindowSize(64<<10))))
-	_ = echotest.Await(t, ended) // any error will do
+	_ = echotest.Await(t, ended)                             // any error will do
 	a.awaitMetric(t, "keelson_overload_connections", nil, 0) // since the rest of the reply stays unread too
 }
 

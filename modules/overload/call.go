@@ -47,10 +47,8 @@ func (c *Call) Admit(ctx context.Context, route *Route) error {
 		c.refused.Store(true)
 		return err
 	}
-	var err error
-	if cfg.MaxWait > 0 && !l.scheduler.admit(now, cfg.MaxWait) {
-		err = l.refuse(reasonCPU)
-	} else {
+	err := route.awaitCPU(now, cfg.MaxWait)
+	if err == nil {
 		err = l.dropIfExpired(ctx, now)
 	}
 	if err != nil {
@@ -131,9 +129,8 @@ func (c *Call) leaveRoute() {
 // End gives back all that the call holds.
 func (c *Call) End() {
 	if route := c.route.Swap(nil); route != nil {
-		// A call that its caller gave up tells neither how long the work takes nor that any was done.
 		if c.ctx.Err() != nil {
-			route.leave()
+			route.abandon(c.began)
 		} else {
 			route.complete(c.began)
 		}

@@ -20,6 +20,8 @@ type Route struct {
 	limit       atomic.Int64 // zero unless the route is bounded
 	completed   atomic.Int64
 	latest      [maxSamples]struct{ began, took atomic.Int64 } // of the completed calls
+	yielding    atomic.Int64                                   // those in flight that wait for the CPU, and have not reached their handler
+	expiries    expiries
 	lastRefusal atomic.Int64
 	nextReview  atomic.Int64
 
@@ -28,6 +30,8 @@ type Route struct {
 	reviewed     int64         // the calls completed at the last review
 	lastProgress time.Duration // when a call last completed, or few were in flight
 	slowest      time.Duration // of all calls that were sampled
+	quickest     time.Duration // the lowest mean latency of any window; zero if there has been none
+	lastSurge    window        // of the last look for a surge; inFlight counts only calls in their handlers
 	trend        trend
 	bound        *bound // nil unless the route is bounded
 }
@@ -59,14 +63,18 @@ func (w window) rateSince(earlier window) float64 {
 	return float64(w.completed-earlier.completed) / (w.end - earlier.end).Seconds()
 }
 
+func (r *Route) refuse(now time.Duration) error {
+	r.lastRefusal.Store(int64(now))
+	return r.limiter.refuse(reasonPileUp)
+}
+
 func (r *Route) enter(now time.Duration, cfg Config) error {
 	r.reviewIfDue(now)
 	inFlight, limit := r.inFlight.Add(1), r.limit.Load()
 	switch {
 	case limit > 0 && inFlight > limit:
 		r.leave()
-		r.lastRefusal.Store(int64(now))
-		return r.limiter.refuse(reasonPileUp)
+		return r.refuse(now)
 	case cfg.MaxCalls > 0 && inFlight > int64(cfg.MaxCalls):
 		r.leave()
 		return r.limiter.refuse(reasonMaxCalls)
@@ -117,18 +125,29 @@ func (r *Route) review(now, maxWait time.Duration) int64 {
 		if r.bound != nil {
 			r.bound.update(w, r.previous, maxWait)
 		} else if rate, found := r.trend.pileUp(w, maxWait); found {
-			r.bound = newBound(now, r.trend.baseline(), rate, maxWait)
+			r.setBound(now, r.trend.baseline(), rate, maxWait)
+		} else if w.inFlight >= minPileUp && w.median > 2*r.quickest+maxWait && r.limiter.scheduler.isShedding(now) {
+			// The overload is beyond doubt. A call that waits for the CPU many times, as between
+			// the steps of its work, is slow even when each wait is short.
+			r.setBound(now, r.quickest, w.rateSince(r.previous), maxWait)
 		}
 		r.previous = w
+	}
+	if rate, found := r.expiries.prevail(w, maxWait); found && r.quickest > 0 {
+		r.setBound(now, r.quickest, rate, maxWait)
 	}
 	if r.bound == nil {
 		if w.inFlight < minPileUp {
 			r.lastProgress = now
 		}
+		if rate, found := r.surge(w, maxWait); found {
+			r.setBound(now, r.quickest, rate, maxWait)
+			return r.bound.calls()
+		}
 		if w.inFlight < minStall || r.slowest == 0 || now-r.lastProgress < max(2*maxWait, 4*r.slowest) {
 			return 0
 		}
-		r.bound = newBound(now, r.previous.mean, 0, maxWait)
+		r.setBound(now, r.previous.mean, 0, maxWait)
 		r.bound.limit = minStall
 	}
 	// Calls that never return may hold every place, so one more is tried now and then.
@@ -137,6 +156,31 @@ func (r *Route) review(now, maxWait time.Duration) int64 {
 		return max(r.bound.calls(), w.inFlight+1)
 	}
 	return r.bound.calls()
+}
+
+// awaitCPU lets a call that has entered wait for the CPU. The route may get a bound meanwhile.
+func (r *Route) awaitCPU(now, maxWait time.Duration) error {
+	l := r.limiter
+	if maxWait == 0 || !l.scheduler.mustYield(now, maxWait) {
+		return nil
+	}
+	r.yielding.Add(1)
+	admitted := l.scheduler.yieldAndJudge(now, maxWait)
+	yielding := r.yielding.Add(-1)
+	if !admitted {
+		return l.refuse(reasonCPU)
+	}
+	now = l.clock()
+	r.reviewIfDue(now)
+	if limit := r.limit.Load(); limit > 0 && r.inFlight.Load()-yielding > limit {
+		return r.refuse(now)
+	}
+	return nil
+}
+
+func (r *Route) setBound(now, baseline time.Duration, rate float64, maxWait time.Duration) {
+	r.bound = newBound(now, baseline, rate, maxWait)
+	r.expiries.from.Store(int64(now))
 }
 
 // sample fills in the latencies of w, from the latest of its calls.
@@ -154,4 +198,7 @@ func (r *Route) sample(w *window, fresh int64) {
 	w.median, w.mean = took[n/2], sum/time.Duration(n)
 	w.ordered = began[n-1]-began[(n-1)/2] < w.median/3
 	r.slowest = max(r.slowest, took[n-1], 1)
+	if r.quickest == 0 || w.mean < r.quickest {
+		r.quickest = max(w.mean, 1)
+	}
 }

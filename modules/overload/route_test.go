@@ -171,6 +171,31 @@ func TestCallersThatWaitForRepliesAreShedToo(t *testing.T) {
 	})
 }
 
+func TestAQueueWhoseGrowthWasMissedIsFoundByItsExpiredCalls(t *testing.T) {
+	forSeeds(t, "it forms while the dependency is frozen", func(t *testing.T, s *simulation) {
+		s.timeout = 2 * second
+		dependency := pool(1, func(context.Context) {
+			if now := time.Since(s.start); now > second && now < 3*second {
+				time.Sleep(3*second - now)
+			}
+			time.Sleep(10 * ms)
+		})
+		s.offer("r", 50, second, dependency)
+		s.offer("r", 300, 8*second, dependency)
+		if late := s.between(7*second, 9*second); late.served < 170 || late.p99 > 300*ms {
+			t.Errorf("%+v", late)
+		}
+	})
+	forSeeds(t, "long polls are no queue", func(t *testing.T, s *simulation) {
+		s.timeout = 20 * second
+		s.offer("r", 100, second, sleeps(ms))
+		s.offer("r", 45, 40*second, func(ctx context.Context) { <-ctx.Done() })
+		if got := s.all(); got.refused > 0 {
+			t.Errorf("%+v", got)
+		}
+	})
+}
+
 func TestSlowlyGrowingQueuesAreFound(t *testing.T) {
 	forSeeds(t, "a fifth over capacity", func(t *testing.T, s *simulation) {
 		s.offer("r", 240, 15*second, pool(2, sleeps(10*ms)))

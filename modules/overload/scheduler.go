@@ -29,6 +29,7 @@ type scheduler struct {
 
 	mu            sync.Mutex    // guards the rest
 	lateSince     time.Duration // since then, every call has waited longer than the target; or zero
+	tooLongUntil  time.Duration // a call has lately waited for longer than max-wait
 	lastLate      time.Duration
 	sheddingUntil time.Duration
 	floorDue      time.Duration // from then on, the floor admits another call
@@ -45,20 +46,26 @@ const (
 	floorBurst           = 500 * time.Millisecond
 )
 
-// admit reports whether a call that arrives now may run.
-func (s *scheduler) admit(now, maxWait time.Duration) bool {
-	slow := targetWait(maxWait) / 2
-	s.probeIfDue(now, slow)
-	if s.probeAge(now) < slow && int64(now) >= s.congestedUntil.Load() {
-		return true
-	}
+// slowWait is the wait from which the scheduler counts as congested.
+func slowWait(maxWait time.Duration) time.Duration { return targetWait(maxWait) / 2 }
+
+// mustYield reports whether a call that arrives now has to measure its wait.
+func (s *scheduler) mustYield(now, maxWait time.Duration) bool {
+	s.probeIfDue(now, slowWait(maxWait))
+	return s.probeAge(now) >= slowWait(maxWait) || s.isCongested(now)
+}
+
+func (s *scheduler) isCongested(now time.Duration) bool { return int64(now) < s.congestedUntil.Load() }
+
+// yieldAndJudge reports whether a call that arrives now may run.
+func (s *scheduler) yieldAndJudge(now, maxWait time.Duration) bool {
 	// The call has been through the queue once to get here. The last probe is only an estimate
 	// of how long that took, so it counts for half.
 	earlier := time.Duration(s.probeWait.Load()) / 2
 	s.yield()
 	after := s.clock()
 	wait := max(after-now, s.probeAge(after))
-	s.noteWait(after, wait, slow)
+	s.noteWait(after, wait, slowWait(maxWait))
 	return s.judge(after, earlier, wait, maxWait)
 }
 
@@ -107,10 +114,13 @@ func (s *scheduler) judge(now, earlier, wait, maxWait time.Duration) bool {
 		s.lateSince = now
 	}
 	s.lastLate = now
+	if earlier+wait > maxWait { // calls come in batches, and the first of each waits little
+		s.tooLongUntil = now + maxWait
+	}
 	// One long wait can be a pause of the whole process, and a short queue can be a burst of
 	// healthy calls, such as clients that all connect at once. Overload lasts.
 	lasts := now-s.lateSince >= maxWait/4 && now-time.Duration(s.congestedSince.Load()) >= maxWait*7/4
-	if now < s.sheddingUntil || earlier+wait > maxWait && lasts {
+	if now < s.sheddingUntil || now < s.tooLongUntil && lasts {
 		s.sheddingUntil = now + calmPeriod
 		if now < s.floorDue {
 			return false
@@ -118,6 +128,12 @@ func (s *scheduler) judge(now, earlier, wait, maxWait time.Duration) bool {
 	}
 	s.spendFloor(now)
 	return true
+}
+
+func (s *scheduler) isShedding(now time.Duration) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return now < s.sheddingUntil
 }
 
 // spendFloor counts an admitted call, so that the floor adds nothing while enough are.

@@ -69,6 +69,29 @@ func TestAQueueForTheCPUIsShedWithinASecondAndNoLongerThanItLasts(t *testing.T) 
 	}
 }
 
+func TestCallsThatNeedTheCPUManyTimesAreBoundedBeforeAnyCompletes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := simulate(t, 0)
+		s.onCPU(t)
+		var running, peak int // the simulated CPU guards them
+		steps := func(context.Context) {
+			running++
+			peak = max(peak, running)
+			for range 20 {
+				time.Sleep(ms / 20)
+				s.scheduler.yield()
+			}
+			running--
+		}
+		s.offer("r", 500, second, steps)
+		s.offer("r", 10_000, 600*ms, steps)
+		s.running.Wait()
+		if peak > 2*minStall {
+			t.Errorf("%d calls ran at once", peak)
+		}
+	})
+}
+
 func TestAFreezeOf200msShedsNothing(t *testing.T) {
 	forSeeds(t, "at 80% of capacity", func(t *testing.T, s *simulation) {
 		cpu := s.onCPU(t)
