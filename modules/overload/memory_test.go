@@ -75,11 +75,13 @@ func TestTheWaitForMemoryIsBoundedInTimeAndInNumber(t *testing.T) {
 			}()
 		}
 		time.Sleep(second)
-		if waiting := l.memory.waiting.Load(); waiting != 512 || refused.Load() != 600-512-3 {
+		// The budget holds 8 of them. How many get all they need depends on the order of their reads.
+		atOnce := refused.Load()
+		if waiting := l.memory.waiting.Load(); waiting != 512 || atOnce < 600-512-8 || atOnce > 600-512-3 {
 			t.Errorf("%d wait, and %d were refused at once", waiting, refused.Load())
 		}
 		time.Sleep(2 * time.Minute)
-		if refused.Load() != 600-3 || l.shed[reasonMemory].total.Load() != refused.Load() {
+		if refused.Load() != atOnce+512 || l.shed[reasonMemory].total.Load() != refused.Load() {
 			t.Errorf("%d were refused in the end, and %d counted", refused.Load(), l.shed[reasonMemory].total.Load())
 		}
 	})
