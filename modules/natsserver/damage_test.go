@@ -185,6 +185,39 @@ func TestDamageIsNamedAndTheRestIsKept(t *testing.T) {
 	}
 }
 
+func TestAWrongBitInTheStateOfAConsumerAtRestShowsAfterAKill(t *testing.T) {
+	t.Parallel()
+	original, _, _ := fill(t, jetstream.StreamConfig{})
+	var saved time.Time
+	natstest.Eventually(t, "the inventory has the state", func() bool {
+		dir, err := os.Stat(original.path("obs/c"))
+		must(t, err)
+		saved = dir.ModTime()
+		inventory, _ := os.ReadFile(filepath.Join(original.dir, "keelson.inventory"))
+		return bytes.Contains(inventory, fmt.Appendf(nil, `"c":{"DirTime":%d`, saved.UnixNano()))
+	})
+	for bit, says := range map[byte]string{0: "", 32: "state of consumer c"} {
+		s := original.copy(t)
+		s.edit("obs/c/o.dat", func(b []byte) []byte { b[5] ^= bit; return b })
+		must(t, os.Chtimes(s.path("obs/c"), saved, saved))
+		if loss := start(t, s.config()).loss(); (loss == "") != (says == "") || !strings.Contains(loss, says) {
+			t.Errorf("the check says %q, want %q", loss, says)
+		}
+	}
+}
+
+func TestADirectoryThatHeldEveryStreamIsMissed(t *testing.T) {
+	t.Parallel()
+	for _, dir := range []string{"jetstream", "jetstream/$G"} {
+		s, r, _ := fill(t, jetstream.StreamConfig{})
+		must(t, r.Stop(t.Context()))
+		must(t, os.RemoveAll(filepath.Join(s.dir, dir)))
+		if loss := start(t, s.config()).loss(); !strings.Contains(loss, "stream S has lost messages 1 to 100") {
+			t.Errorf("without %s, the check says %q", dir, loss)
+		}
+	}
+}
+
 func TestALossKeepsACopyUntilItIsAccepted(t *testing.T) {
 	t.Parallel()
 	original, _, _ := fill(t, jetstream.StreamConfig{})

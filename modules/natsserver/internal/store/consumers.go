@@ -46,7 +46,7 @@ func (in *inspection) readConsumers() error {
 		delivered, wellFormed := lastDelivered(state)
 		changed := recorded && sum != crc32.ChecksumIEEE(state) && !in.savedLate(dir)
 		switch {
-		case changed, state != nil && !wellFormed && s.tested:
+		case changed, in.changedAtRest(consumer, dir, state), state != nil && !wellFormed && s.tested:
 			in.noteDamagedConsumer(consumer, "the state of consumer %s is damaged, so it starts over", stateFile)
 		case delivered > max(in.now.highest(), in.oldHighest()) && !in.now.meta.skipsSequences():
 			// Either the state is wrong, or the stream's end was lost.

@@ -5,6 +5,7 @@ import (
 	"hash/crc32"
 	"io"
 	"path/filepath"
+	"slices"
 	"time"
 )
 
@@ -35,6 +36,8 @@ type stream struct {
 	Blocks  []block
 	// Consumers holds the CRC-32 of each durable consumer's state, in an exact inventory.
 	Consumers map[string]uint32 `json:",omitempty"`
+	// Resting holds the states that the server had not just replaced, by consumer.
+	Resting map[string]restingState `json:",omitempty"`
 
 	meta       meta
 	unloadable bool  // its settings are damaged, so the entry is kept as it was
@@ -80,11 +83,19 @@ func (s *Store) load() (inventory, bool, error) {
 	readable := json.Unmarshal(document[:length], &inv) == nil && inv.Format == inventoryFormat
 	// A server that keeps no inventory, such as an older release, has run here since.
 	lockTime, dirTime := s.times()
-	outdated := lockTime == inv.LockTime && dirTime != inv.DirTime
+	outdated := lockTime == inv.LockTime && dirTime != inv.DirTime && !s.lostAnAccount(inv)
 	if !readable || outdated {
 		return inventory{}, false, nil
 	}
 	return inv, true, nil
+}
+
+// lostAnAccount reports whether the directory of an account that had messages is gone. That
+// changes the time of NATS's directory too, and must not pass for the work of another server.
+func (s *Store) lostAnAccount(inv inventory) bool {
+	return slices.ContainsFunc(inv.Streams, func(st *stream) bool {
+		return st.highest() > 0 && modTime(filepath.Join(s.dir, "jetstream", st.Account)) == 0
+	})
 }
 
 func (s *Store) times() (lock, dir int64) {

@@ -17,6 +17,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"github.com/gofrs/flock"
 )
@@ -36,10 +37,11 @@ type Store struct {
 	verify  chan struct{} // asks for every block to be read
 	damaged chan error    // holds the first damage that was found while the server runs
 
-	mu        sync.Mutex // guards the rest
-	file      *os.File   // holds the inventory
-	inventory inventory
-	unread    []blockName // the blocks that Open trusted without reading them
+	mu         sync.Mutex // guards the rest
+	file       *os.File   // holds the inventory
+	inventory  inventory
+	unread     []blockName // the blocks that Open trusted without reading them
+	restingDue time.Time   // when the consumers' states are next looked at
 }
 
 // Open locks dir, and inspects and repairs what is in it. The server must not be running.

@@ -86,6 +86,7 @@ func (s *Store) update(save bool) (changed bool, pause time.Duration) {
 	defer s.mu.Unlock()
 	// After a failure, such as for lack of descriptors, the next turn tries again.
 	changed, err := s.refresh(false)
+	save = s.refreshResting() || save
 	_, dirTime := s.times()
 	if changed || err == nil && (save || dirTime != s.inventory.DirTime) {
 		s.save()
