@@ -46,6 +46,7 @@ type embeddedServer interface {
 	Credentials() nats.Option
 	NeedsCertificate() bool
 	StoreRoom() (free int64, known bool)
+	Forwards() bool
 }
 
 // Conn is the connection of one generation, or of part of one if the credential or TLS
@@ -145,6 +146,13 @@ func (c *Client) StoreRoom() (free int64, known bool) {
 		return server.StoreRoom()
 	}
 	return 0, false
+}
+
+// EmbeddedForwards reports whether the broker is the embedded server, and may pass messages on
+// to a leaf node or to another account.
+func (c *Client) EmbeddedForwards() bool {
+	server, ok := c.embedded.(embeddedServer)
+	return ok && server.Forwards()
 }
 
 // State returns the current state. It takes no lock and allocates nothing. To

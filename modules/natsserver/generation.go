@@ -20,6 +20,7 @@ type generation struct {
 	log     *logger
 
 	freeDisk int64 // before the server started
+	forwards bool  // see [Server.Forwards]
 }
 
 // Run is the service "natsserver". It is up once the store is recovered and the ports
@@ -41,7 +42,7 @@ func (s *Server) run(ctx context.Context, ready func()) error {
 		return err
 	}
 	defer relay.close()
-	g := &generation{options: opts}
+	g := &generation{options: opts, forwards: forwards(opts)}
 	if opts.JetStream {
 		g.store, err = store.Open(opts.StoreDir, versionIsTested())
 		if err != nil {

@@ -90,3 +90,21 @@ func (c Config) setStore(o *server.Options) error {
 	}
 	return nil
 }
+
+// Forwards reports whether a message may be passed on to a leaf node or to another account,
+// where a second stream can take its subject. It is true between generations.
+func (s *Server) Forwards() bool {
+	g := s.running.Load()
+	return g == nil || g.forwards
+}
+
+// forwards must be given options that no server has used, since a server adds its own accounts.
+func forwards(o *server.Options) bool {
+	accounts := 0
+	for _, account := range o.Accounts {
+		if account.Name != cmp.Or(o.SystemAccount, server.DEFAULT_SYSTEM_ACCOUNT) {
+			accounts++
+		}
+	}
+	return accounts > 1 || len(o.TrustedOperators) > 0 || o.LeafNode.Port != 0 || len(o.LeafNode.Remotes) > 0
+}

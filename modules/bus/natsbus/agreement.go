@@ -188,9 +188,6 @@ func (m *consumer) review(view *rosterView) {
 	}
 
 	others = slices.DeleteFunc(others, func(d declaration) bool { return d.Name == wholeStream })
-	if len(others) > 0 {
-		m.sawOtherVersion.Store(true)
-	}
 	asks := hasMore || len(others) > 0 || time.Now().Before(a.askUntil)
 	if m.asks.Swap(asks) != asks && asks && !question.Asks {
 		m.conn.roster.refreshSoon()
@@ -260,5 +257,7 @@ func (m *consumer) afterUpdate(ctx context.Context, l *link, before, after *jets
 	case !m.checked.IsZero() || m.spec.Reopened:
 		m.conn.Missed(m.spec.Name, 0, fmt.Sprintf("its consumer was changed to %s on the server, so messages of %s may have been skipped; the subject has been restored",
 			strings.Join(had.subjects, " and "), m.spec.Subject))
+	default:
+		m.reportSkippedWhileDropped(ctx, l, before, after)
 	}
 }

@@ -38,11 +38,13 @@ const (
 // A replicated stream checks the quotas before it commits a batch. Any other stops in the
 // middle at a quota, sends no answer, and stores the rest at its next start. It therefore gets
 // batches only while the quotas are known to be far away, which needs the embedded server.
+// A second stream that gets the same messages, in another account or behind a leaf node, refuses
+// those of a batch.
 func (c *committer) noteSettings(info *jetstream.StreamInfo) {
 	var limit int64
 	conn := c.stream.conn
 	l := conn.client.State().Conn
-	if l != nil && allowsBatches(info) && (info.Config.Replicas > 1 || conn.storedHere(l, info)) {
+	if l != nil && allowsBatches(info) && !conn.client.EmbeddedForwards() && (info.Config.Replicas > 1 || conn.storedHere(l, info)) {
 		limit = min(maxBatchedSize, l.NATS.MaxPayload()-batchHeaderRoom)
 	}
 	c.sizeLimit.Store(limit)

@@ -71,6 +71,12 @@ func TestBatchesAreSentOnlyWhereTheyAreKnownToBeSafe(t *testing.T) {
 		"near the server's quota": {broker: func(t *testing.T) fx.Option {
 			return embeddedWith(t, "jetstream {max_file_store: 100MB}")
 		}},
+		"a server with leaf nodes": {broker: func(t *testing.T) fx.Option {
+			return embeddedWith(t, `leafnodes {listen: "127.0.0.1:-1"}`)
+		}},
+		"a server with a second account": {broker: func(t *testing.T) fx.Option {
+			return embeddedWith(t, "accounts {A {jetstream: enabled, users: [{user: a, password: a}]}, B {}}\nno_auth_user: a")
+		}},
 		"a subject transform": {broker: embedded, edit: func(c *jetstream.StreamConfig) {
 			c.SubjectTransform = &jetstream.SubjectTransformConfig{Source: "orders.>", Destination: "orders.new.>"}
 		}},

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-// poolBytes is the size of each of a budget's two pools.
+// poolBytes is the size of each of a budget's pools.
 const poolBytes = 16 << 20
 
 // budget bounds the bytes that all the pulls on a connection can bring at once. A server
@@ -16,14 +16,25 @@ const poolBytes = 16 << 20
 //
 // An ordinary pull may wait for seconds, so it gets only a share of the first pool, however
 // small. When the server says that the next message is larger than that, the puller queues
-// for a grant from the second pool, and uses it for a pull that ends quickly.
+// for a grant from the second pool, and uses it for a pull that ends quickly. A third pool is
+// for the reads of single messages.
 type budget struct {
 	pullers atomic.Int64
 	shared  atomic.Int64        // what ordinary pulls have taken from the first pool
 	grants  *semaphore.Weighted // the second pool
+	reads   *semaphore.Weighted // the third
 }
 
-func newBudget() *budget { return &budget{grants: semaphore.NewWeighted(poolBytes)} }
+func newBudget() *budget {
+	return &budget{grants: semaphore.NewWeighted(poolBytes), reads: semaphore.NewWeighted(poolBytes)}
+}
+
+// awaitRead waits until the third pool has room for the largest answer to a read, which holds
+// its message in base64. done gives the room back.
+func (b *budget) awaitRead(ctx context.Context, maxPayload int64) (done func(), err error) {
+	taken := min(max(maxPayload, 1<<20)*4/3, poolBytes)
+	return func() { b.reads.Release(taken) }, b.reads.Acquire(ctx, taken)
+}
 
 // takeShare takes up to want bytes from the first pool. It does not wait, and may give none.
 func (b *budget) takeShare(want int64) int64 {

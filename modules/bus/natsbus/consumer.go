@@ -39,12 +39,11 @@ type consumer struct {
 	asks atomic.Bool
 	// checkSoon asks for the consumer to be read again without waiting for its turn.
 	checkSoon atomic.Bool
-	// sawOtherVersion says that a live replica has declared this subscription differently.
-	sawOtherVersion atomic.Bool
 	// leftover says that a work queue has delivered a message that the consumer no longer matches.
 	leftover    atomic.Bool
 	passedOver  atomic.Int64 // messages dropped from the consumer with their subject, and not yet reported
 	redelivered atomic.Uint64
+	puller      atomic.Pointer[puller] // the latest, if there has been one
 
 	mu        sync.Mutex // lets one check run at a time, and guards the rest
 	released  bool
@@ -155,7 +154,8 @@ func (m *consumer) update(ctx context.Context, l *link, view *rosterView) error 
 	if !m.needsUpdate(view) {
 		return nil
 	}
-	after, err := m.put(ctx, l, updateConsumer, before.Config, m.target(view))
+	want := m.target(view)
+	after, err := m.put(ctx, l, updateConsumer, noteDropped(before, want.subjects), want)
 	if err != nil {
 		return err
 	}

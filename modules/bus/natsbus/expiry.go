@@ -51,6 +51,9 @@ type expiry struct {
 	// opened is the consumer as it was before this process fetched anything.
 	opened     *jetstream.ConsumerInfo
 	unreported int64 // expired before they were handled, and not yet reported
+	discarded  int64 // had left the stream undelivered when the consumer was opened
+	away       awayMessages
+	foreseen   foreseenExpiries
 
 	reported atomic.Int64 // in all, since it was opened
 	// clockSkew is the server's time less this process's.
@@ -63,6 +66,9 @@ func (e *expiry) begin(info *jetstream.ConsumerInfo, stream *jetstream.StreamInf
 		Created: info.Created, Sequence: info.Delivered.Stream, Deliveries: info.Delivered.Consumer, Unacknowledged: info.NumAckPending,
 	}
 	e.opened = info
+	if info.Delivered.Consumer > 0 && stream.Config.Retention == jetstream.LimitsPolicy {
+		e.discarded = int64(stream.State.FirstSeq) - 1 - int64(info.Delivered.Stream)
+	}
 	e.clockSkew.Store(int64(time.Until(info.TimeStamp)))
 	if stream.Config.MaxAge > 0 && stream.State.FirstSeq > info.Delivered.Stream && stream.Config.Retention == jetstream.LimitsPolicy {
 		e.unreported = int64(info.NumAckPending) // they expired while the server was down
@@ -100,6 +106,9 @@ func (m *consumer) checkExpiry(ctx context.Context, l *link, info *jetstream.Con
 		}
 	}
 	e.last = now
+	if err := m.countExpiredAway(ctx, l, info, maxAge); err != nil {
+		return err
+	}
 	expired := e.unreported
 	e.unreported = 0
 	m.reportExpired(expired)
@@ -120,14 +129,10 @@ func (m *consumer) countExpired(ctx context.Context, l *link, info *jetstream.Co
 	filter, last := filterOf(info.Config), m.expiry.last
 	var next *jetstream.RawStreamMsg
 	if info.NumPending > 0 {
-		for _, subject := range filter {
-			first, err := m.stream.firstFrom(ctx, l, subject, now.Sequence+1)
-			if err != nil && !errors.Is(err, jetstream.ErrMsgNotFound) {
-				return err
-			}
-			if err == nil && (next == nil || first.Sequence < next.Sequence) {
-				next = first
-			}
+		var err error
+		next, err = m.stream.firstOfAny(ctx, l, filter, now.Sequence+1)
+		if err != nil {
+			return err
 		}
 	}
 	// This is read last, so that whatever has expired since info was read is counted now.
@@ -236,6 +241,7 @@ func (m *consumer) retrying(stored time.Time, delay time.Duration) {
 	maxAge := m.stream.maxAge()
 	due := time.Now().Add(time.Duration(m.expiry.clockSkew.Load()) + delay)
 	if maxAge > 0 && !due.Before(stored.Add(maxAge)) {
+		m.expiry.foreseen.add(stored)
 		m.reportExpired(1)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
@@ -155,5 +156,39 @@ func TestPullsKeepWithinTheConsumersLimits(t *testing.T) {
 	}
 	for range 100 {
 		receive(t, got)
+	}
+}
+
+func TestReadsUnderWayCannotBringMoreThanAConnectionHolds(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	nc, _ := natstest.Connect(t, broker.URL())
+	p := start(t, on(broker.URL()), orders)
+	must(t, p.Publish(t.Context(), "orders.a", make([]byte, 64<<10)))
+
+	var finished, mostUnderWay atomic.Int64
+	var sent int64
+	reads, err := nc.Subscribe("$JS.API.STREAM.MSG.GET.ORDERS", func(*nats.Msg) {
+		sent++
+		mostUnderWay.Store(max(mostUnderWay.Load(), sent-finished.Load()))
+	})
+	must(t, err)
+	must(t, nc.Flush())
+	const readers = 120
+	var results []<-chan error
+	for range readers {
+		results = append(results, lifecycle.Go(func() error {
+			defer finished.Add(1)
+			_, _, err := p.Last(t.Context(), "orders.a")
+			return err
+		}))
+	}
+	for _, result := range results {
+		must(t, receive(t, result))
+	}
+	must(t, reads.Unsubscribe())
+	// Fifty answers of the largest size would cut the connection.
+	if most := mostUnderWay.Load(); most == 0 || most > readers/4 {
+		t.Errorf("%d reads were under way at once", most)
 	}
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus/internal/subjects"
@@ -55,20 +54,6 @@ func (m *consumer) accepts(msg *nats.Msg, meta *nats.MsgMetadata) bool {
 
 func matches(filter []string, subject string) bool {
 	return slices.ContainsFunc(filter, func(pattern string) bool { return subjects.Overlap(pattern, subject) })
-}
-
-// reportPassedOver tells of the messages that were waiting when their subject was dropped.
-// That is a loss if a version that wanted them has gone, and otherwise it is what the change
-// of subject asked for.
-func (m *consumer) reportPassedOver() {
-	n := m.passedOver.Swap(0)
-	switch {
-	case n == 0:
-	case m.sawOtherVersion.Load():
-		m.conn.Missed(m.spec.Name, 0, fmt.Sprintf("%d messages were passed over, because the version that subscribed to their subjects has gone; they stay in stream %s", n, m.spec.Stream))
-	default:
-		m.conn.Log.Info("passed over messages of a subject that is no longer subscribed to", zap.String("subscription", m.spec.Name), zap.Int64("messages", n))
-	}
 }
 
 // rewindIfSkipped follows the addition of this replica's subject to the consumer of a work

@@ -57,6 +57,8 @@ const (
 	metadataFormat = "keelson.format"
 	// metadataOrder is "key" in a consumer whose subscription has OrderBy.
 	metadataOrder = "keelson.order"
+	// metadataDropped lists the subjects that a consumer had, and how far it had come with each.
+	metadataDropped = "keelson.dropped"
 
 	// These are in a declared stream's metadata.
 	metadataLiftedAges      = "keelson.lifted-max-ages"

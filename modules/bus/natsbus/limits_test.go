@@ -102,6 +102,19 @@ func TestNoLimitIsLoweredBesideAReplicaThatDeclaresALooserOne(t *testing.T) {
 	})
 }
 
+func TestLimitsReturnWhenAVersionThatCameLaterIsRolledBack(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	_, js := natstest.Connect(t, broker.URL())
+	strict := start(t, on(broker.URL()), ordersWith(bus.StreamConfig{MaxAge: time.Hour, MaxMessages: 100}))
+	canary := start(t, on(broker.URL()), ordersWith(bus.StreamConfig{MaxMessages: 200}))
+	natstest.Eventually(t, "the disagreement", func() bool { return strict.Status().StreamDisagreements != nil })
+	canary.app.RequireStop()
+	natstest.Eventually(t, "the limits of the replica that is left", func() bool {
+		return streamLimits(t, js) == "age=1h0m0s messages=100 bytes=-1 window=2m0s" && strict.Status().StreamDisagreements == nil
+	})
+}
+
 func TestMessagesThatMaxAgeRemovesUnhandledAreCounted(t *testing.T) {
 	t.Parallel()
 	const age = 2 * time.Second
@@ -175,6 +188,32 @@ func TestMessagesThatMaxAgeRemovesUnhandledAreCounted(t *testing.T) {
 		p.publishNumbers("orders.a", 3)
 		expect(3)
 	})
+	t.Run("due for a retry behind a slow handler", func(t *testing.T) {
+		t.Parallel()
+		p, _, expect := setUp(t)
+		finish := make(chan bool)
+		defer close(finish)
+		p.publishNumbers("orders.a", 2)
+		must(t, p.Subscribe(t.Context(), "w", "orders.a", bus.HandlerFunc(func(_ context.Context, m bus.Message) error {
+			if m.Sequence == 1 {
+				return bus.RetryAfter(age/2, errors.New("not yet"))
+			}
+			<-finish
+			return nil
+		})))
+		expect(1)
+	})
+	t.Run("only once, though foreseen", func(t *testing.T) {
+		t.Parallel()
+		p, awaitExpiry, _ := setUp(t)
+		must(t, p.Subscribe(t.Context(), "w", "orders.a", failing, bus.Retry(5, time.Hour, time.Hour)))
+		p.publishNumbers("orders.a", 3)
+		awaitExpiry()
+		must(t, p.Unsubscribe(t.Context(), "w")) // which checks once more
+		if problems := p.problems(); !strings.Contains(problems, " 3 messages") {
+			t.Errorf("health says %s", problems)
+		}
+	})
 	t.Run("unacknowledged at a stop", func(t *testing.T) {
 		t.Parallel()
 		p, awaitExpiry, expect := setUp(t)
@@ -208,4 +247,22 @@ func TestAPurgeOfWaitingMessagesDegrades(t *testing.T) {
 	must(t, err)
 	must(t, stream.Purge(t.Context()))
 	p.awaitProblem("w: ", "a purge or a limit of stream ORDERS")
+}
+
+func TestWhatAnExternalStreamDiscardedWhileNoReplicaRanDegrades(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	_, js := natstest.Connect(t, broker.URL())
+	_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.>"}, MaxMsgs: 5})
+	must(t, err)
+	external := ordersWith(bus.StreamConfig{External: true})
+	p := start(t, on(broker.URL()), external)
+	p.roundTrip("orders.a", "handled", p.collect("w", "orders.>"))
+	must(t, p.Unsubscribe(t.Context(), "w"))
+	p.publishNumbers("orders.a", 12)
+	p.app.RequireStop()
+
+	p = start(t, on(broker.URL()), external)
+	p.collect("w", "orders.>")
+	p.awaitProblem("w: ", "a limit of stream ORDERS removed about 7 messages")
 }

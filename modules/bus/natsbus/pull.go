@@ -111,6 +111,7 @@ func (c *conn) startPuller(ctx, owner context.Context, consumer *consumer, inbox
 		limits: limitsOf(info.Config), held: map[place]*claim{}, pending: info.NumPending, away: info.NumAckPending,
 	}
 	p.window, p.resumed = p.minWindow(), p.startOver
+	consumer.puller.Store(p)
 	if order != nil { // a server that has restarted may have forgotten deliveries and acknowledgements
 		order.puller, p.resumed = p, order.end
 	}

@@ -50,7 +50,7 @@ func (c *conn) readSubject(ctx context.Context, stream, subject string, get gett
 func (c *conn) readNext(ctx context.Context, stream, filter string, from uint64) (*jetstream.RawStreamMsg, error) {
 	for range maxMismatches {
 		var next *jetstream.RawStreamMsg
-		err := c.call(ctx, func(ctx context.Context, l *link) (err error) {
+		err := c.callToRead(ctx, stream, func(ctx context.Context, l *link) (err error) {
 			next, err = c.streams[stream].firstFrom(ctx, l, filter, from)
 			return err
 		})
@@ -75,6 +75,48 @@ func (s *stream) firstFrom(ctx context.Context, l *link, filter string, from uin
 	})
 }
 
+// firstOfAny is firstFrom for several filters. It returns nil if none has a message.
+func (s *stream) firstOfAny(ctx context.Context, l *link, filters []string, from uint64) (first *jetstream.RawStreamMsg, err error) {
+	for _, filter := range filters {
+		msg, err := s.firstFrom(ctx, l, filter, from)
+		if err != nil && !errors.Is(err, jetstream.ErrMsgNotFound) {
+			return nil, err
+		}
+		if err == nil && (first == nil || msg.Sequence < first.Sequence) {
+			first = msg
+		}
+	}
+	return first, nil
+}
+
+// callToRead is call for requests whose answers hold a message of the stream. Those can be
+// large, so they wait for room in the budget. A try that took too long is followed by a longer
+// one, since asking again would only put another copy in the way.
+func (c *conn) callToRead(ctx context.Context, stream string, f func(context.Context, *link) error) error {
+	if stream == triesStream { // its messages are small
+		return c.call(ctx, f)
+	}
+	ctx, cancel := c.bounded(ctx)
+	defer cancel()
+	var maxPayload int64
+	if l := c.client.State().Conn; l != nil {
+		maxPayload = l.NATS.MaxPayload()
+	}
+	done, err := c.budget.awaitRead(ctx, maxPayload)
+	if err != nil {
+		return classify(err)
+	}
+	defer done()
+	limit := tryLimit
+	return c.repeat(ctx, func(ctx context.Context) error {
+		err := c.try(ctx, limit, f)
+		if errors.Is(err, context.DeadlineExceeded) {
+			limit += tryLimit
+		}
+		return err
+	})
+}
+
 type getter func(context.Context, jetstream.Stream) (*jetstream.RawStreamMsg, error)
 
 // readListed calls get. If that finds nothing, it asks for the stream's state with the given
@@ -82,7 +124,7 @@ type getter func(context.Context, jetstream.Stream) (*jetstream.RawStreamMsg, er
 func (c *conn) readListed(ctx context.Context, stream string, get getter, details jetstream.StreamInfoOpt, lists func(jetstream.StreamState) bool) (*jetstream.RawStreamMsg, error) {
 	s := c.streams[stream]
 	var msg *jetstream.RawStreamMsg
-	err := c.call(ctx, func(ctx context.Context, l *link) error {
+	err := c.callToRead(ctx, stream, func(ctx context.Context, l *link) error {
 		for range maxMismatches {
 			var err error
 			if msg, err = s.get(ctx, l, get); !errors.Is(err, jetstream.ErrMsgNotFound) {

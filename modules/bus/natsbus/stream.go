@@ -175,6 +175,7 @@ func (s *stream) reconcile(ctx context.Context, view *rosterView) error {
 	if s.External || s.agreedWith == others {
 		return nil // so an operator's change lasts until a replica starts
 	}
+	s.agreedWith = "" // the roster may return to what it was, while the stream does not
 	// This reading comes after the view, so it shows the work of any replica that had the lock before.
 	earlier := s.latest.Load()
 	var info *jetstream.StreamInfo

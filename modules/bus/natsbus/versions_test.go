@@ -121,6 +121,43 @@ func TestARolloutAndItsRollback(t *testing.T) {
 	old.awaitProblem("w: ", "were passed over")
 }
 
+func TestWhatIsSkippedWhileAVersionIsAwayIsReportedOnBothSides(t *testing.T) {
+	t.Parallel()
+	for name, cancelled := range map[string]int{"some": 3, "none": 0} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			broker := natstest.Start(t)
+			_, js := natstest.Connect(t, broker.URL())
+			wide := start(t, on(broker.URL()), orders)
+			wide.collect("w", "orders.*")
+			must(t, wide.Unsubscribe(t.Context(), "w"))
+			wide.publishNumbers("orders.cancelled", cancelled)
+			wide.app.RequireStop()
+
+			// This version never sees the other.
+			narrow := start(t, on(broker.URL()), orders)
+			created := narrow.collect("w", "orders.created")
+			awaitSettings(t, js, "w", "orders.created inOrder=false 30s")
+			if cancelled > 0 {
+				narrow.awaitProblem("w: ", "were passed over")
+			}
+			narrow.publishNumbers("orders.cancelled", cancelled)
+			narrow.roundTrip("orders.created", "later", created)
+
+			wide = start(t, on(broker.URL()), orders)
+			wide.collect("w", "orders.*")
+			if cancelled > 0 {
+				wide.awaitProblem("w: ", "no replica subscribed to orders.*", "to 7 may have been skipped")
+				return
+			}
+			wide.awaitDisagreement("w", "orders.created")
+			if problems := narrow.problems() + wide.problems(); problems != "" {
+				t.Errorf("health says %s", problems)
+			}
+		})
+	}
+}
+
 // With several replicas left, nothing is dropped until all of them have had time to object.
 func TestAFleetConvergesButKeepsWhatAQuietReplicaNeeds(t *testing.T) {
 	t.Parallel()
