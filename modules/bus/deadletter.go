@@ -128,7 +128,8 @@ func (b *Bus) handleAgain(ctx context.Context, letter DeadLetter) error {
 	endExclusion := func() {}
 	if feed, ok := g.feed.(ExclusiveFeed); ok {
 		var err error
-		if endExclusion, err = feed.Exclude(ctx); err != nil {
+		endExclusion, err = feed.Exclude(ctx)
+		if err != nil {
 			return err
 		}
 	}

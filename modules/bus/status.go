@@ -146,12 +146,14 @@ func (s *subscription) status() SubscriptionStatus {
 		status.State = child.State
 	}
 	var open bool
-	if status.Lag, open = s.progress(); !open && status.State == lifecycle.Up {
+	status.Lag, open = s.progress()
+	if !open && status.State == lifecycle.Up {
 		status.State = lifecycle.Waiting
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if status.LastError = s.lastError; s.lastError != "" {
+	status.LastError = s.lastError
+	if s.lastError != "" {
 		status.LastErrorAt = time.Unix(0, s.counters.lastError.Load())
 	}
 	return status

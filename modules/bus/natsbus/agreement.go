@@ -156,7 +156,8 @@ func (m *consumer) target(view *rosterView) terms {
 	if since := m.agreement.unclaimedSince; since.After(view.steadySince) {
 		unclaimedFor = view.at.Sub(since)
 	}
-	if alone := len(view.limitsFor(m.spec.Stream)) == 0; !alone && unclaimedFor < answerTime {
+	alone := len(view.limitsFor(m.spec.Stream)) == 0
+	if !alone && unclaimedFor < answerTime {
 		return current
 	}
 	needed := m.needed(view, current)

@@ -97,7 +97,8 @@ func (k *changeLock) take(ctx context.Context) (*lockHold, error) {
 	k.mu.Lock()
 	k.last = hold
 	k.mu.Unlock()
-	if hold.view, err = k.conn.roster.readSince(ctx, time.Now()); err != nil {
+	hold.view, err = k.conn.roster.readSince(ctx, time.Now())
+	if err != nil {
 		k.leave(ctx, hold)
 		return nil, err
 	}

@@ -51,7 +51,8 @@ func (c *conn) pullInOrder(ctx context.Context, spec bus.Spec, inbox *bus.Inbox)
 	}
 	spec.AckWait = min(spec.AckWait, maxOrderedAckWait)
 	var err error
-	if f.consumer, err = c.openConsumer(ctx, spec); err != nil {
+	f.consumer, err = c.openConsumer(ctx, spec)
+	if err != nil {
 		return nil, err
 	}
 	var leasesDone func()

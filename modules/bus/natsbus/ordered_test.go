@@ -239,10 +239,7 @@ func TestKeysStayInOrderWhileReplicasComeAndGo(t *testing.T) {
 	for name, replicas := range map[string]int{"one server": 1, "cluster": 3} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			url := natstest.Start(t).URL()
-			if replicas > 1 {
-				url = natstest.StartCluster(t, replicas).URL()
-			}
+			url := brokerOf(t, replicas)
 			const keys, each = 5, 40
 			var j journal
 			var calls atomic.Int32

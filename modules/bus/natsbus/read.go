@@ -127,7 +127,8 @@ func (c *conn) readListed(ctx context.Context, stream string, get getter, detail
 	err := c.callToRead(ctx, stream, func(ctx context.Context, l *link) error {
 		for range maxMismatches {
 			var err error
-			if msg, err = s.get(ctx, l, get); !errors.Is(err, jetstream.ErrMsgNotFound) {
+			msg, err = s.get(ctx, l, get)
+			if !errors.Is(err, jetstream.ErrMsgNotFound) {
 				return err
 			}
 			state, err := s.state(ctx, l, details)

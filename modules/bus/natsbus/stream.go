@@ -130,7 +130,8 @@ func (s *stream) note(found jetstream.Stream) *jetstream.StreamInfo {
 }
 
 func (s *stream) findOrCreate(ctx context.Context, l *link) (created bool, err error) {
-	if _, err = s.lookUp(ctx, l); s.External || !errors.Is(err, jetstream.ErrStreamNotFound) {
+	_, err = s.lookUp(ctx, l)
+	if s.External || !errors.Is(err, jetstream.ErrStreamNotFound) {
 		return false, err
 	}
 	err = s.put(ctx, l, createStream, s.wanted())
@@ -210,12 +211,14 @@ func (s *stream) update(ctx context.Context, earlier *jetstream.StreamInfo) (dif
 		}
 		apply := func() error {
 			var config jetstream.StreamConfig
-			if config, differences = s.plan(earlier, info, view); reflect.DeepEqual(config, info.Config) {
+			config, differences = s.plan(earlier, info, view)
+			if reflect.DeepEqual(config, info.Config) {
 				return nil
 			}
 			return s.put(ctx, l, updateStream, config)
 		}
-		if err = apply(); err != nil && !temporary(err) {
+		err = apply()
+		if err != nil && !temporary(err) {
 			// The replica can work with limits that stay too loose, so try again without lowering any.
 			view = &rosterView{err: err, others: view.others}
 			err = apply()

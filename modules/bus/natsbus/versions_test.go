@@ -71,6 +71,15 @@ func expectNumbers(t *testing.T, from <-chan bus.Message, subject string, n int)
 	}
 }
 
+// brokerOf starts one server or a cluster, and returns its URL.
+func brokerOf(t *testing.T, servers int) string {
+	t.Helper()
+	if servers == 1 {
+		return natstest.Start(t).URL()
+	}
+	return natstest.StartCluster(t, servers).URL()
+}
+
 // consumerSettings describes what subscriptions may disagree on.
 func consumerSettings(t *testing.T, js jetstream.JetStream, name string) string {
 	t.Helper()
@@ -190,10 +199,7 @@ func TestVersionsThatStartAtOnceAllKeepTheirPart(t *testing.T) {
 	for name, replicas := range map[string]int{"one server": 1, "cluster": 3} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			url := natstest.Start(t).URL()
-			if replicas > 1 {
-				url = natstest.StartCluster(t, replicas).URL()
-			}
+			url := brokerOf(t, replicas)
 			var all [4]*program
 			var got [len(all)]<-chan bus.Message
 			var starts sync.WaitGroup
