@@ -38,13 +38,11 @@ const (
 // A replicated stream checks the quotas before it commits a batch. Any other stops in the
 // middle at a quota, sends no answer, and stores the rest at its next start. It therefore gets
 // batches only while the quotas are known to be far away, which needs the embedded server.
-// A second stream that gets the same messages, in another account or behind a leaf node, refuses
-// those of a batch.
 func (c *committer) noteSettings(info *jetstream.StreamInfo) {
 	var limit int64
 	conn := c.stream.conn
 	l := conn.client.State().Conn
-	if l != nil && allowsBatches(info) && !conn.client.EmbeddedForwards() && (info.Config.Replicas > 1 || conn.storedHere(l, info)) {
+	if l != nil && conn.allowsBatches(info) && (info.Config.Replicas > 1 || conn.storedHere(l, info)) {
 		limit = min(maxBatchedSize, l.NATS.MaxPayload()-batchHeaderRoom)
 	}
 	c.sizeLimit.Store(limit)
@@ -52,8 +50,13 @@ func (c *committer) noteSettings(info *jetstream.StreamInfo) {
 
 // allowsBatches reports whether the stream has only settings under which a batch is known to
 // behave as lone publishes do. RePublish, for one, passes on the headers of the batch, and a
-// stream that captures its output then refuses the messages.
-func allowsBatches(info *jetstream.StreamInfo) bool {
+// stream that captures its output then refuses the messages. So does one that gets the same
+// messages in another account or behind a leaf node.
+func (c *conn) allowsBatches(info *jetstream.StreamInfo) bool {
+	return !c.client.EmbeddedForwards() && settingsAllowBatches(info)
+}
+
+func settingsAllowBatches(info *jetstream.StreamInfo) bool {
 	c := info.Config
 	known := jetstream.StreamConfig{
 		AllowAtomicPublish: true, Storage: jetstream.FileStorage, MaxMsgSize: -1, MaxMsgsPerSubject: -1,
@@ -80,7 +83,7 @@ func (c *committer) batchIsSafe() (safe bool) {
 	defer cancel()
 	err := conn.withInfo(ctx, c.stream.Name, func(ctx context.Context, l *link, info *jetstream.StreamInfo) error {
 		if time.Since(c.quotaSeenAt) < quotaLasts {
-			safe = allowsBatches(info)
+			safe = conn.allowsBatches(info)
 			return nil
 		}
 		c.noteSettings(info)

@@ -51,7 +51,7 @@ func (c *conn) AppendBatch(ctx context.Context, stream string, messages []bus.Me
 	var sizeLimit int64
 	err := c.withInfo(ctx, stream, func(ctx context.Context, l *link, info *jetstream.StreamInfo) error {
 		room, err := c.quotaRoom(ctx, l, info)
-		if err == nil && room >= quotaMargin && allowsBatches(info) {
+		if err == nil && room >= quotaMargin && c.allowsBatches(info) {
 			sizeLimit = min(maxBatchedSize, l.NATS.MaxPayload()-batchHeaderRoom)
 		}
 		return err
