@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strings"
 
+	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate" // buf/validate/validate.proto
 	"github.com/bufbuild/protocompile"
 	_ "google.golang.org/genproto/googleapis/api/annotations" // google/api/annotations.proto and its kin
 	_ "google.golang.org/genproto/googleapis/api/httpbody"    // google/api/httpbody.proto

@@ -1,0 +1,2 @@
+// Package billingpb is the code that "make generate" writes for billing.proto.
+package billingpb
