@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -199,6 +200,27 @@ func TestThePasswordMayChangeInEitherOrder(t *testing.T) {
 	execute(t, admin, "ALTER USER "+user+" PASSWORD 'third'")
 	p.WaitFor("the refused password is in force", func() bool { return p.report().Status == probes.OK })
 	equal(t, works(), true)
+}
+
+func TestAReturnToAReplacedPasswordDoesNotEndTheProgram(t *testing.T) {
+	t.Parallel()
+	url := server.Database(t)
+	admin, user := connect(t, url), withUser(t, url, "first")
+	var mended atomic.Bool
+	picky := func(_ *postgres.DB, live *config.Live[postgres.Config]) lifecycle.Service {
+		return lifecycle.Hooks(func(ctx context.Context) error {
+			if live.Get(ctx).Password == "second" && !mended.Load() {
+				return errors.New("not yet")
+			}
+			return nil
+		}, nil)
+	}
+	p := start(t, url, kernel.Set("postgres.user", user), kernel.Set("postgres.password", "first"), kernel.Set("reload.timeout", "5s"), kernel.Service("picky", picky))
+	execute(t, admin, "ALTER USER "+user+" PASSWORD 'second'")
+	failsWith(t, p.TrySet("postgres.password", "second"), "not yet")
+	mended.Store(true)
+	p.WaitFor("the refused password is in force", func() bool { return p.report().Status == probes.OK })
+	equal(t, number(t, p.db.QueryRow(t.Context(), "SELECT 1")), 1)
 }
 
 func TestQueriesJoinTheTraceAndThePoolIsMeasured(t *testing.T) {

@@ -83,6 +83,11 @@ func (db *DB) prepare(ctx context.Context, cfg Config, ready func()) (*pgxpool.C
 	}
 	for {
 		settings, err := db.awaitServer(waiting, cfg)
+		if reloading && credentialsRefused(err) {
+			// A reload that is undone may return to a password that has since been replaced.
+			// That must not use up the restarts, and so end the program.
+			return nil, unavailable(err)
+		}
 		if err != nil || !cfg.Migrate {
 			return settings, err
 		}

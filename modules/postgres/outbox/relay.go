@@ -27,6 +27,8 @@ const (
 	roundLimit = time.Minute
 	// flushLimit is how long a stop goes on relaying. Other replicas, or the next start, do the rest.
 	flushLimit = 2 * time.Second
+	// logEvery spaces the warnings, since a full stream that is being read pauses the relay many times a second.
+	logEvery = 10 * time.Second
 )
 
 var pauseBackoff = lifecycle.Policy{Initial: 50 * time.Millisecond, Max: time.Second}
@@ -58,7 +60,9 @@ SELECT position, created_at, id, subject, header, data, delay, $2 FROM moved`
 // relay is one generation of the service "outbox".
 type relay struct {
 	*Outbox
-	failures int // rounds in a row
+	failures      int // rounds in a row
+	pauseLoggedAt time.Time
+	pauseLogged   bool // the log's latest word is that the relay has paused
 
 	// undeclared is the row, if any, that has been refused since that time for having no stream.
 	undeclared      int64
@@ -113,10 +117,13 @@ func (r *relay) noteResult(err error) {
 		return
 	}
 	notify(r.recheck)
-	if err != nil {
+	switch {
+	case err != nil && time.Since(r.pauseLoggedAt) >= logEvery:
 		r.log.Warn("the relay has paused", zap.Error(err))
-	} else {
+		r.pauseLoggedAt, r.pauseLogged = time.Now(), true
+	case err == nil && r.pauseLogged:
 		r.log.Info("the relay has resumed")
+		r.pauseLogged = false
 	}
 }
 
