@@ -49,6 +49,7 @@ func init() {
 		beside("Outbox, draining a backlog, each", 10, outboxDrain),
 		row{group: outboxGroup, name: "Outbox, a transaction of one of 8 writers", against: "plain inserts", target: nearParity, slow: true, contenders: []contender{
 			{keelson, onOutboxSite(keelsonWriter, outboxWriting)}, {"plain inserts", onOutboxSite(plainWriter, outboxWriting)},
+			{"plain inserts, relayed", onOutboxSite(relayedPlainWriter, outboxWriting)},
 		}},
 	)
 }
@@ -178,6 +179,18 @@ func plainWriter(site outboxSite) outboxWriter {
 		},
 		stop: pool.Close,
 	}
+}
+
+// relayedPlainWriter tells the cost of Publish from that of relaying, which shares the machine with the writers.
+func relayedPlainWriter(site outboxSite) outboxWriter {
+	w := plainWriter(site)
+	closePool := w.stop
+	stopRelay := startFleetApp(site.replica(), postgres.Module, outbox.Module, kernel.Set("postgres.url", site.database))
+	w.stop = func() {
+		closePool()
+		stopRelay()
+	}
+	return w
 }
 
 // watermillWriter is Watermill's SQL publisher and forwarder, with their defaults.

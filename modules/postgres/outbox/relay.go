@@ -18,9 +18,11 @@ import (
 const (
 	maxRows  = 1000
 	maxBytes = 4 << 20
-	// minRoundGap lets the commits of a busy program share a round, so that the relay takes
-	// little of the database from them.
-	minRoundGap = 5 * time.Millisecond
+	// A round begins at least minRoundGap after the one before, or busyRoundGap if that had busyRows.
+	// Commits then share rounds and batches, so the relay takes little of the database from the writers.
+	minRoundGap  = 5 * time.Millisecond
+	busyRoundGap = 15 * time.Millisecond
+	busyRows     = 8
 	// publishLimit is how long a round may publish for. It keeps what was stored by then.
 	publishLimit = 5 * time.Second
 	// roundLimit also covers the wait for other replicas' rounds.
@@ -79,7 +81,7 @@ func (o *Outbox) Run(ctx context.Context, ready func()) error {
 
 	r := &relay{Outbox: o}
 	for {
-		stopping, began := ctx.Err() != nil, time.Now()
+		stopping, began, before := ctx.Err() != nil, time.Now(), o.relayed.Load()
 		more, err := r.round(work)
 		if stopping && !more || ctx.Err() != nil && err != nil {
 			return nil
@@ -90,7 +92,11 @@ func (o *Outbox) Run(ctx context.Context, ready func()) error {
 			wait(ctx, pauseBackoff.Delay(r.failures), nil)
 		case !more:
 			wait(ctx, o.config.Current().PollInterval, o.committed)
-			wait(ctx, minRoundGap-time.Since(began), nil)
+			gap := minRoundGap
+			if o.relayed.Load()-before >= busyRows {
+				gap = busyRoundGap
+			}
+			wait(ctx, gap-time.Since(began), nil)
 		}
 	}
 }
