@@ -78,8 +78,9 @@ func (u *unit) ownStopTimes() stopTimes {
 
 // interrupt cancels the running generation, and abandons it unless it returns in time.
 func (u *unit) interrupt(to state, cause error, times stopTimes) {
-	u.beginStopping(to, times, time.Now())
-	u.setTimer(time.Until(u.stopBy.abandonAt), (*unit).abandon)
+	now := time.Now()
+	u.beginStopping(to, times, now)
+	u.setTimer(u.stopBy.abandonAt.Sub(now), (*unit).abandon)
 	if u.gen != nil {
 		u.gen.cancel(cause)
 	}

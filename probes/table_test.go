@@ -54,7 +54,7 @@ func TestATableKeepsItsWorstRowsAndFindings(t *testing.T) {
 }
 
 func TestAFilterSeesEveryRowOfATable(t *testing.T) {
-	for filter, want := range map[string]int{"t257": 1, " T257 ": 1, "orders.t25": 11, "dead": 10, "nothing": 0} {
+	for filter, want := range map[string]int{"t257": 1, " T257 ": 1, "orders.t25": 11, "dead": 10, "nothing": 0} { //nolint:gocritic // the spaces are part of the test
 		table := readTenants(t, filter)
 		if len(table.Rows) != want || table.Matching != want || len(table.Findings) != 20 {
 			t.Errorf("%q gives %d rows and %d findings, want %d and 20", filter, len(table.Rows), len(table.Findings), want)

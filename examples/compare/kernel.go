@@ -60,7 +60,7 @@ func init() {
 			})
 		}
 	}
-	add(row{group: 2, name: "Build, start and stop 1,000 plain hooks", against: "fx", target: 2, contenders: []contender{
+	add(row{group: 2, name: "Build, start and stop 1,000 plain hooks", against: "fx", target: 1, contenders: []contender{
 		{keelson, wholeLife(quiet)}, {"fx", wholeLife(fx.NopLogger)},
 	}})
 }

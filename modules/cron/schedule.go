@@ -22,7 +22,7 @@ func parseSchedule(spec string) (schedule, error) {
 	}
 	const fields = gocron.Minute | gocron.Hour | gocron.Dom | gocron.Month | gocron.Dow | gocron.Descriptor | gocron.DowOrDom
 	// Ten years reach the next February 29, even across a century.
-	parsed, err := gocron.NewParser(fields).WithMinEveryInterval(minInterval).WithMaxSearchYears(10).Parse(text)
+	parsed, err := gocron.MustNewParser(fields).WithMinEveryInterval(minInterval).WithMaxSearchYears(10).Parse(text)
 	if err != nil {
 		return nil, fmt.Errorf("the schedule %q: %w", spec, err)
 	}

@@ -103,7 +103,7 @@ func (f *follower) watch(ctx context.Context, conn *natsclient.Conn) error {
 		}
 		defer func() {
 			cancel()
-			for range watcher.Updates() { //nolint:revive // nats.go's goroutine ends only when the channel is empty
+			for range watcher.Updates() { // nats.go's goroutine ends only when the channel is empty
 			}
 		}()
 		return f.read(ctx, watcher.Updates(), info.State.LastSeq)
