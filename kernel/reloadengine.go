@@ -206,7 +206,8 @@ func (e *reloadEngine) read() (*candidate, error) {
 			sections = append(sections, c.Section)
 		}
 	}
-	if next.values, err = values.Keeping(e.good.values, keysOf(e.needRestart)); err != nil {
+	next.values, err = values.Keeping(e.good.values, keysOf(e.needRestart))
+	if err != nil {
 		return nil, err
 	}
 	next.version = inForce.Next(e.good.version, next.values, sections)

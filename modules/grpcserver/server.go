@@ -72,8 +72,13 @@ func newServer(live *config.Live[Config], opts Options) (*Server, error) {
 		return nil, err
 	}
 	log := cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name)
-	limiter, err := overload.New(cfg.Name, config.Derive(live, func(c Config) overload.Config { return c.Overload }),
+	limiter, err := overload.New(config.Derive(live, func(c Config) overload.Config { return c.Overload }), cfg.Name,
 		overload.Options{Logger: log, Registerer: opts.Registerer, Probes: opts.Probes})
+	if err != nil {
+		return nil, err
+	}
+	listener, err := serving.NewListener(config.Derive(live, Config.listener),
+		serving.Options{Logger: log, Registerer: opts.Registerer, Probes: opts.Probes, Overload: limiter})
 	if err != nil {
 		return nil, err
 	}
@@ -84,12 +89,9 @@ func newServer(live *config.Live[Config], opts Options) (*Server, error) {
 		log:       log,
 		tracer:    opts.Tracer,
 		health:    newHealth(cmp.Or(opts.Probes, probes.NewRegistry())),
-		listener:  serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log, Overload: limiter}),
+		listener:  listener,
 		unknown:   method{name: "unknown"},
 		catalog:   catalog{methods: map[string]*method{}},
-	}
-	if err := s.listener.Report(opts.Registerer, opts.Probes); err != nil {
-		return nil, err
 	}
 	own := &builtIn{catalog: &s.catalog, mark: func(m *method) { m.probe = true }}
 	healthpb.RegisterHealthServer(own, s.health)

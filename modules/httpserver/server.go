@@ -57,18 +57,20 @@ func newServer(live *config.Live[Config], opts Options) (*Server, error) {
 		return nil, err
 	}
 	log := cmp.Or(opts.Logger, zap.NewNop()).Named(cfg.Name)
-	limiter, err := overload.New(cfg.Name, config.Derive(live, func(c Config) overload.Config { return c.Overload }),
+	limiter, err := overload.New(config.Derive(live, func(c Config) overload.Config { return c.Overload }), cfg.Name,
 		overload.Options{Logger: log, Registerer: opts.Registerer, Probes: opts.Probes})
+	if err != nil {
+		return nil, err
+	}
+	listener, err := serving.NewListener(config.Derive(live, Config.listener),
+		serving.Options{Logger: log, Registerer: opts.Registerer, Probes: opts.Probes, Overload: limiter})
 	if err != nil {
 		return nil, err
 	}
 	s := &Server{
 		config: live, name: cfg.Name, log: log, tracer: opts.Tracer, limiter: limiter,
 		restartOn: withoutOverload(live), noRoute: route{admission: limiter.Route(unmatched)},
-		listener: serving.NewListener(config.Derive(live, Config.listener), serving.Options{Logger: log, Overload: limiter}),
-	}
-	if err := s.listener.Report(opts.Registerer, opts.Probes); err != nil {
-		return nil, err
+		listener: listener,
 	}
 	if opts.Registerer != nil {
 		s.metrics = newMetrics(cfg.Name)

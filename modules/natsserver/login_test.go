@@ -41,7 +41,7 @@ func TestTheProgramLogsInByItsCertificate(t *testing.T) {
 	wantError(t, logIn(t, server("app@example.com", "")), "--nats.tls.cert-file")
 }
 
-func TestAListenerIsRefusedExactlyWhenAStrangerWouldGetIn(t *testing.T) {
+func TestAListenerIsRefusedExactlyWhenAnAnonymousClientWouldGetIn(t *testing.T) {
 	t.Parallel()
 	const system = "{users: [{user: admin, password: p}]}"
 	for _, text := range []string{
@@ -64,7 +64,7 @@ func TestAListenerIsRefusedExactlyWhenAStrangerWouldGetIn(t *testing.T) {
 		// Validate opens no port.
 		verdict := natsserver.Config{Listen: ":4222", ServerConfig: file(t, text)}.Validate()
 		if (err == nil) != (verdict != nil) {
-			t.Errorf("%s: a stranger gets %v, and the verdict is %v", text, err, verdict)
+			t.Errorf("%s: an anonymous client gets %v, and the verdict is %v", text, err, verdict)
 		}
 	}
 }

@@ -23,7 +23,7 @@ func (c Config) options() (*server.Options, error) {
 	if err != nil || c.AllowAnonymous {
 		return o, err
 	}
-	return o, c.refuseStrangers(o)
+	return o, c.refuseAnonymousClients(o)
 }
 
 // readOptions lays the keys over the configuration file.

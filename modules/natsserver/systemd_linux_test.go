@@ -52,7 +52,7 @@ func TestClientsOfASocketFromSystemdWaitForEachProcessAndNeedTheirCredentials(t 
 	}
 }
 
-func TestASocketFromSystemdThatStrangersCanReachNeedsCredentials(t *testing.T) {
+func TestASocketFromSystemdThatOtherHostsCanReachNeedsCredentials(t *testing.T) {
 	t.Parallel()
 	socket, err := net.ListenTCP("tcp", nil)
 	must(t, err)

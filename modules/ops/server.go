@@ -60,7 +60,10 @@ func newServer(cfg *config.Live[Config], c *lifecycle.Controller, opts Options) 
 		return nil, fmt.Errorf("the registry already reports on a controller: %w", err)
 	}
 
-	listener := serving.NewListener(config.Derive(cfg, Config.socket), serving.Options{Reserved: true, Logger: log})
+	listener, err := serving.NewListener(config.Derive(cfg, Config.socket), serving.Options{Reserved: true, Logger: log, Registerer: registry, Probes: c.Probes()})
+	if err != nil {
+		return nil, err
+	}
 	s := &Server{config: cfg, restartOn: config.Derive(cfg, Config.withoutToken), controller: c, log: log, mux: http.NewServeMux(), listener: listener}
 	for path, handler := range c.Probes().Routes() {
 		s.mux.Handle(path, handler)
@@ -68,7 +71,7 @@ func newServer(cfg *config.Live[Config], c *lifecycle.Controller, opts Options) 
 	s.mux.Handle("GET /status", status.Handler(c, status.Program{Name: program, Version: readBuild().version}, s.hasToken))
 	s.mux.Handle("GET /metrics", metricsHandler(registry, log))
 	s.mux.HandleFunc("GET /{$}", toStatus)
-	return s, errors.Join(listener.Report(registry, c.Probes()), s.addControls(opts.Level))
+	return s, s.addControls(opts.Level)
 }
 
 func (s *Server) addControls(level *zap.AtomicLevel) error {

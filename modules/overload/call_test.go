@@ -8,7 +8,7 @@ import (
 
 // BenchmarkAdmit is what each call pays under normal load.
 func BenchmarkAdmit(b *testing.B) {
-	l, err := New("test", config.Fixed(DefaultConfig()), Options{})
+	l, err := New(config.Fixed(DefaultConfig()), "test", Options{})
 	if err != nil {
 		b.Fatal(err)
 	}

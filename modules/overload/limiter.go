@@ -54,7 +54,7 @@ type Limiter struct {
 
 // New returns the limiter of the named server. For a configuration that never changes,
 // pass [config.Fixed].
-func New(server string, cfg *config.Live[Config], opts Options) (*Limiter, error) {
+func New(cfg *config.Live[Config], server string, opts Options) (*Limiter, error) {
 	if err := cfg.Current().ValidateIn(server); err != nil {
 		return nil, err
 	}

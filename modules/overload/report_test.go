@@ -47,7 +47,7 @@ func TestSheddingIsAFindingAndAFewLinesButLeavesReadinessAlone(t *testing.T) {
 }
 
 func TestEveryBadKeyIsNamed(t *testing.T) {
-	_, err := New("http", config.Fixed(Config{MaxWait: ms, MaxCalls: -1, RequestMemory: -1, DescriptorReserve: 100, DefaultDeadline: -1}), Options{})
+	_, err := New(config.Fixed(Config{MaxWait: ms, MaxCalls: -1, RequestMemory: -1, DescriptorReserve: 100, DefaultDeadline: -1}), "http", Options{})
 	for _, key := range []string{"max-wait", "max-calls", "request-memory", "descriptor-reserve", "default-deadline"} {
 		if err == nil || !strings.Contains(err.Error(), "http.overload."+key+" must") {
 			t.Errorf("%s: %v", key, err)

@@ -36,7 +36,7 @@ type handler func(context.Context)
 
 func newLimiter(t testing.TB, cfg Config, opts Options) *Limiter {
 	t.Helper()
-	l, err := New("test", config.Fixed(cfg), opts)
+	l, err := New(config.Fixed(cfg), "test", opts)
 	if err != nil {
 		t.Fatal(err)
 	}

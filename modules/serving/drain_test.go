@@ -23,7 +23,11 @@ func TestAConnectionWithNoCallInFlightDelaysADrainByAtMostTheAllowance(t *testin
 			synctest.Test(t, func(t *testing.T) {
 				stopped, stop := context.WithCancel(t.Context())
 				stop()
-				g := &Generation{listener: NewListener(config.Fixed(DefaultConfig("test")), Options{}), service: stopped, draining: make(chan struct{}), cancel: func() {}}
+				listener, err := NewListener(config.Fixed(DefaultConfig("test")), Options{})
+				if err != nil {
+					t.Fatal(err)
+				}
+				g := &Generation{listener: listener, service: stopped, draining: make(chan struct{}), cancel: func() {}}
 				c := g.track(silentConn{})
 				c.usage.Store(use)
 				time.Sleep(age)

@@ -13,7 +13,10 @@ import (
 )
 
 func ExampleListener_RunTCP() {
-	listener := serving.NewListener(config.Fixed(serving.DefaultConfig("greeter")), serving.Options{})
+	listener, err := serving.NewListener(config.Fixed(serving.DefaultConfig("greeter")), serving.Options{})
+	if err != nil {
+		panic(err)
+	}
 	greeter := lifecycle.Func(func(ctx context.Context, ready func()) error {
 		return listener.RunTCP(ctx, ready, func(_ context.Context, conn net.Conn) error {
 			_, err := io.WriteString(conn, "hello")

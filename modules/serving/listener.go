@@ -12,18 +12,23 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/overload"
 	"github.com/keelson/keelson/modules/spans"
+	"github.com/keelson/keelson/probes"
 )
 
 // Options are what a [Listener] can do without.
 type Options struct {
 	Logger *zap.Logger  // by default, nothing is logged
 	Tracer spans.Tracer // adds the trace's ids to the [Logger] of a connection of RunTCP
+	// These get the calls that drains have cut, and the handlers that ran on after that.
+	Registerer prometheus.Registerer
+	Probes     *probes.Registry
 	// Overload bounds the connections. By default they are bounded as by [overload.DefaultConfig],
 	// with no metrics and no status.
 	Overload *overload.Limiter
@@ -61,12 +66,16 @@ type Listener struct {
 
 // NewListener returns a listener that binds when it is first run. Without fx, or for a
 // configuration that never changes, pass [config.Fixed].
-func NewListener(cfg *config.Live[Config], opts Options) *Listener {
-	if opts.Overload == nil {
-		// The defaults are valid, and nothing is registered.
-		opts.Overload, _ = overload.New(cfg.Current().Name, config.Fixed(overload.DefaultConfig()), overload.Options{Logger: opts.Logger, Reserved: opts.Reserved})
+func NewListener(cfg *config.Live[Config], opts Options) (*Listener, error) {
+	l := &Listener{config: cfg, log: cmp.Or(opts.Logger, zap.NewNop()), tracer: opts.Tracer, limiter: opts.Overload, made: time.Now()}
+	err := cfg.Current().Validate()
+	if err == nil && l.limiter == nil {
+		l.limiter, err = overload.New(config.Fixed(overload.DefaultConfig()), cfg.Current().Name, overload.Options{Logger: opts.Logger, Reserved: opts.Reserved})
 	}
-	return &Listener{config: cfg, log: cmp.Or(opts.Logger, zap.NewNop()), tracer: opts.Tracer, limiter: opts.Overload, made: time.Now()}
+	if err != nil {
+		return nil, err
+	}
+	return l, l.report(opts.Registerer, opts.Probes)
 }
 
 func (l *Listener) clock() time.Duration { return time.Since(l.made) }

@@ -45,7 +45,7 @@ func webConfig(listen string) *config.Live[serving.Config] {
 }
 
 func newWeb(listen string) web {
-	return web{serving.NewListener(webConfig(listen), serving.Options{})}
+	return web{newListener(webConfig(listen), serving.Options{})}
 }
 
 func (w web) Run(ctx context.Context, ready func()) error {
@@ -208,7 +208,7 @@ func TestLoopbackIsWarnedOfOnceAndOnlyInsideKubernetes(t *testing.T) {
 	for host, want := range map[string]int{"": 0, "set": 1} {
 		t.Setenv("KUBERNETES_SERVICE_HOST", host)
 		core, logs := observer.New(zap.WarnLevel)
-		c := start(t, web{serving.NewListener(webConfig("127.0.0.1:0"), serving.Options{Logger: zap.New(core)})})
+		c := start(t, web{newListener(webConfig("127.0.0.1:0"), serving.Options{Logger: zap.New(core)})})
 		check(t, c.Restart(t.Context(), "web"))
 		if logs.FilterMessageSnippet("probes").Len() != want {
 			t.Errorf("with the variable %q, logged %v", host, logs.All())
@@ -244,4 +244,12 @@ func TestABrokenSocketIsBoundAgainOnTheSamePort(t *testing.T) {
 			t.Errorf("it was at %s, and is at %v after %q", before, w.Addr(), s.LastError)
 		}
 	}
+}
+
+func newListener(cfg *config.Live[serving.Config], opts serving.Options) *serving.Listener {
+	listener, err := serving.NewListener(cfg, opts)
+	if err != nil {
+		panic(err)
+	}
+	return listener
 }

@@ -44,9 +44,9 @@ func (l *losses) read() (cut int64, lastCut time.Time, stuck int64) {
 	return l.cut, l.lastCut, stuck
 }
 
-// Report adds the calls that drains have cut, and the handlers that ran on after that, to
+// report adds the calls that drains have cut, and the handlers that ran on after that, to
 // the metrics and the status. Either argument may be nil.
-func (l *Listener) Report(metrics prometheus.Registerer, status *probes.Registry) error {
+func (l *Listener) report(metrics prometheus.Registerer, status *probes.Registry) error {
 	name := l.config.Current().Name
 	var errs []error
 	if status != nil {

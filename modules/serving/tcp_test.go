@@ -30,7 +30,7 @@ type lines struct {
 
 func newLines(live *config.Live[serving.Config], answer func(context.Context, net.Conn, string) string) *lines {
 	core, logs := observer.New(zap.InfoLevel)
-	return &lines{serving.NewListener(live, serving.Options{Logger: zap.New(core)}), logs, answer}
+	return &lines{newListener(live, serving.Options{Logger: zap.New(core)}), logs, answer}
 }
 
 func fixed(adjust func(*serving.Config)) *config.Live[serving.Config] {

@@ -10,9 +10,9 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 )
 
-// refuseStrangers fails if any listener would let in a client from another host that
+// refuseAnonymousClients fails if any listener would let in a client from another host that
 // gives no credentials.
-func (c Config) refuseStrangers(o *server.Options) error {
+func (c Config) refuseAnonymousClients(o *server.Options) error {
 	if err := checkListeners(o, namesClients(o) && o.NoAuthUser == "" && !sentinelAdmits(o)); err != nil {
 		return err
 	}
@@ -57,7 +57,7 @@ func sentinelAdmits(o *server.Options) bool {
 	return !user.Pub.Deny.Contains(">") || !user.Sub.Deny.Contains(">")
 }
 
-// checkListeners names the first listener that is open to strangers. clients says whether
+// checkListeners names the first listener that is open to anonymous clients. clients says whether
 // the server's own authorization keeps them out.
 func checkListeners(o *server.Options, clients bool) error {
 	ws, mqtt, leaf := &o.Websocket, &o.MQTT, &o.LeafNode
