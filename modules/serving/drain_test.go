@@ -41,7 +41,7 @@ func TestAConnectionWithNoCallInFlightDelaysADrainByAtMostTheAllowance(t *testin
 					}
 				}}
 				g.beginDrain(time.Time{}, 0)
-				err := g.drain(context.Background())
+				err = g.drain(context.Background())
 				if took := time.Since(began); err != nil || took > allowance {
 					t.Errorf("use %d, age %v: took %v, %v", use, age, took, err)
 				}
