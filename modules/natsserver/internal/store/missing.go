@@ -28,6 +28,9 @@ func (in *inspection) findMissing() {
 	}
 	removal := in.removal()
 	for _, gap := range gaps(in.now.Blocks, highest) {
+		// NATS keeps a block that has no message left if it holds tombstones, so the
+		// blocks before the gap may all be empty.
+		oldest := gap.first == 1 || removal.tombstone != 0
 		for len(expected) > 0 && expected[0].Last < gap.first {
 			expected = expected[1:]
 		}
@@ -36,7 +39,7 @@ func (in *inspection) findMissing() {
 				break
 			}
 			missing := sequences{max(gap.first, b.First), min(gap.last, b.Last)}
-			if b.First != 0 && (in.before.Exact || !removal.explains(missing, b, gap.first == 1)) {
+			if b.First != 0 && (in.before.Exact || !removal.explains(missing, b, oldest)) {
 				in.loss.addRange(missing.first, missing.last)
 			}
 		}
@@ -85,7 +88,7 @@ func (in *inspection) removal() removal {
 }
 
 // explains reports whether the server may have removed the missing part of block b.
-// oldest says that the stream has no message before it.
+// oldest says that the stream may have no message before it.
 func (r removal) explains(missing sequences, b block, oldest bool) bool {
 	m := r.now.meta
 	_, rewritten := findBlock(r.now.Blocks, b.Index)
