@@ -145,7 +145,9 @@ func outboxWriting(m *meter, _ outboxSite, w outboxWriter) {
 		_, err := tx.Exec(context.Background(), sql)
 		return err
 	}
-	check(w.transact(func(tx pgx.Tx) error { return execute(tx, "CREATE TABLE invoices (id bigserial PRIMARY KEY, cents bigint)") }))
+	check(w.transact(func(tx pgx.Tx) error {
+		return execute(tx, "CREATE TABLE invoices (id bigserial PRIMARY KEY, cents bigint)")
+	}))
 	m.loop(outboxWriters, 20_000, func(int) {
 		check(w.transact(func(tx pgx.Tx) error {
 			return errors.Join(execute(tx, "INSERT INTO invoices (cents) VALUES (100)"), w.publish(tx, make([]byte, 128)))
