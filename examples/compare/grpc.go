@@ -42,7 +42,7 @@ func init() {
 		{"floor", func(m *meter) { throughPlainHTTP(m, muxWithoutGRPC()) }},
 	}})
 	for _, callers := range []int{1, 16} {
-		add(row{group: grpcGroup, name: fmt.Sprintf("Unary gRPC call over loopback, %d at a time", callers), against: "grpc-go", target: 0.9, contenders: []contender{
+		add(row{group: grpcGroup, name: fmt.Sprintf("Unary gRPC call over loopback, %d at a time", callers), against: "grpc-go with a request id", target: 0.95, contenders: []contender{
 			{keelson, func(m *meter) {
 				withKeelsonServers(func(s keelsonServers) {
 					conn := dialGRPC(s.grpc.Addr().String())

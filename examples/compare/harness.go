@@ -22,6 +22,11 @@ type row struct {
 	cells func() (own, others string)
 }
 
+// onlyByName reports whether the row belongs to a group that takes minutes.
+func (r row) onlyByName() bool {
+	return r.group == overloadGroup || r.group == fleetGroup || r.group == outboxGroup
+}
+
 // contender does a row's work once a round, on a fresh set-up each time.
 type contender struct {
 	name string
@@ -78,7 +83,7 @@ func (r row) measure(rounds int) []result {
 	switch {
 	case r.slow:
 		rounds = min(rounds, 3)
-	case r.target == nearParity:
+	case r.target >= nearParity && r.target < 1:
 		rounds *= 3
 	}
 	costs, allocs := make([][]float64, len(r.contenders)), make([][]float64, len(r.contenders))
@@ -107,7 +112,7 @@ type result struct {
 	ratio float64 // of its cost to Keelson's in the same round, which drift affects least
 }
 
-// nearParity is the target that is too close to the noise to judge in a few rounds.
+// nearParity is the lowest of the targets that are too close to the noise to judge in a few rounds.
 const nearParity = 0.9
 
 func median(values []float64) float64 {

@@ -25,7 +25,7 @@ func init() {
 		fmt.Fprintf(w, `{"id":%q}`, r.PathValue("id"))
 	})
 	for _, callers := range []int{1, 16} {
-		add(row{group: 6, name: fmt.Sprintf("HTTP request over loopback, %d at a time", callers), against: "net/http", target: 0.9, contenders: []contender{
+		add(row{group: 6, name: fmt.Sprintf("HTTP request over loopback, %d at a time", callers), against: "net/http with timeouts and a request id", target: 0.95, contenders: []contender{
 			{keelson, func(m *meter) {
 				config := httpserver.DefaultConfig()
 				config.Listen = "127.0.0.1:0"

@@ -1,6 +1,6 @@
 // Compare runs Keelson, its peers and the floor side by side, and prints a Markdown
 // table of medians, allocations and ratios. Arguments choose the rows whose names
-// contain them. A missed target is marked in the table, and is not an error.
+// contain them; the longest rows run only then. A missed target is marked in the table, and is not an error.
 package main
 
 import (
@@ -34,7 +34,8 @@ func main() {
 	fmt.Printf("%s %s/%s, %d cores, medians of %d rounds\n\n", runtime.Version(), runtime.GOOS, runtime.GOARCH, runtime.GOMAXPROCS(0), *rounds)
 	fmt.Println("| # | Work | Keelson | Others | Ratio | Target |\n|---|---|---|---|---|---|")
 	for i, r := range rows {
-		if flag.NArg() > 0 && !slices.ContainsFunc(flag.Args(), func(part string) bool { return strings.Contains(r.name, part) }) {
+		named := slices.ContainsFunc(flag.Args(), func(part string) bool { return strings.Contains(r.name, part) })
+		if !named && (flag.NArg() > 0 || r.onlyByName()) {
 			continue
 		}
 		// A process each, or one row's dead goroutines would weigh on the next.

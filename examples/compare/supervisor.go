@@ -155,7 +155,7 @@ func init() {
 			m.time(1, n.stop)
 		}),
 	}, row{
-		group: 1, name: "Attach 100,000 children", against: "suture", target: 1.3,
+		group: 1, name: "Attach 100,000 children", against: "suture", target: 1,
 		contenders: eachNursery(append(three, dskitNursery), func(m *meter, n nursery) {
 			names := numbered("", 100_000)
 			m.time(1, func() { fill(n, names) })
