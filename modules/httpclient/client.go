@@ -70,6 +70,7 @@ func (c *Client) Run(ctx context.Context, ready func()) error {
 	following.Go(func() { p.followTLS(ctx) })
 	if p.follower != nil {
 		following.Go(func() { p.follower.Run(ctx) })
+		following.Go(func() { p.redialFailed(ctx) })
 	}
 	c.current.Publish(ctx, p)
 	ready()

@@ -144,6 +144,8 @@ func TestTrafficFollowsTheNameAndAvoidsADeadAddress(t *testing.T) {
 	if got := c.get(t) + ", " + c.get(t); got != "200 second, 200 second" {
 		t.Errorf("with the first gone: %s", got)
 	}
+	serve(t, "127.0.0.1:"+port, answering("first"))
+	app.WaitFor("the first gets its turn again", func() bool { return c.get(t) == "200 first" })
 }
 
 func TestOnlyIdempotentRequestsAreRetriedAndWithinABudget(t *testing.T) {

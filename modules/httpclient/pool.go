@@ -7,6 +7,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/http"
 	"net/url"
@@ -42,6 +43,7 @@ type pool struct {
 	tlsErr     error // why the files that are there now are not in use
 	addresses  []string
 	transports []*http.Transport // one for each address, and at least one
+	failed     map[string]bool   // the addresses that have refused a connection, or not answered
 }
 
 func newPool(cfg Config, lookup outbound.LookupFunc) (*pool, error) {
@@ -50,7 +52,7 @@ func newPool(cfg Config, lookup outbound.LookupFunc) (*pool, error) {
 	if err := errors.Join(baseErr, tlsErr); err != nil {
 		return nil, err
 	}
-	p := &pool{config: cfg, base: base, tls: tlsConfig}
+	p := &pool{config: cfg, base: base, tls: tlsConfig, failed: map[string]bool{}}
 	p.replaceTransports()
 	if base == nil {
 		return p, nil
@@ -69,6 +71,7 @@ func (p *pool) setAddresses(addresses []string, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.addresses = addresses
+	maps.DeleteFunc(p.failed, func(address string, _ bool) bool { return !slices.Contains(addresses, address) })
 	p.replaceTransports()
 }
 
@@ -112,15 +115,22 @@ func (p *pool) dial(ctx context.Context, address string, addresses []string) (co
 	if len(addresses) == 0 {
 		addresses = []string{address}
 	}
-	for _, address := range addresses {
-		conn, err = (&net.Dialer{Timeout: dialTimeout}).DialContext(ctx, "tcp", address)
+	for _, address := range p.failedLast(addresses) {
+		conn, err = dialAddress(ctx, address)
 		if err == nil {
 			break
 		}
-		p.follower.LookAgain()
+		p.noteFailure(address)
+		if ctx.Err() != nil {
+			break // the rest would fail through no fault of theirs
+		}
 	}
 	p.reached.Store(err == nil)
 	return conn, err
+}
+
+func dialAddress(ctx context.Context, address string) (net.Conn, error) {
+	return (&net.Dialer{Timeout: dialTimeout}).DialContext(ctx, "tcp", address)
 }
 
 // problem says what is wrong. It makes a connection of its own only until one has succeeded.
