@@ -28,7 +28,7 @@ func (p *puller) Exclude(ctx context.Context) (end func(), err error) {
 
 func (f *orderedFeed) Exclude(ctx context.Context) (end func(), err error) {
 	p := f.puller.Load()
-	if p == nil || !p.order.leased || f.consumer.mode.Load().oneAtATime {
+	if p == nil || p.order.lease == nil || f.consumer.mode.Load().oneAtATime {
 		return f.consumer.exclude(ctx, true)
 	}
 	p.mu.Lock()

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -21,6 +22,7 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/bus/natsbus"
+	"github.com/keelson/keelson/modules/internal/natstest"
 	"github.com/keelson/keelson/modules/natsclient"
 	"github.com/keelson/keelson/modules/natsserver"
 )
@@ -30,7 +32,7 @@ const roleVariable = "NATSBUS_TEST_ROLE"
 // TestMain turns the test binary into a program that reports on its standard output.
 func TestMain(m *testing.M) {
 	if role := os.Getenv(roleVariable); role != "" {
-		roles := map[string]fx.Option{"load": load(), "signalled": signalled(), "deadly": deadly(), "doomed": doomed()}
+		roles := map[string]fx.Option{"load": load(), "signalled": signalled(), "deadly": deadly(), "doomed": doomed(), "frozen": frozen()}
 		kernel.Main("child", natsserver.Module, natsclient.Module, natsbus.Module, orders, roles[role])
 	}
 	m.Run()
@@ -123,10 +125,56 @@ func doomed() fx.Option {
 	}, bus.AckWait(200*time.Millisecond))
 }
 
-func spawn(t *testing.T, role, store string) (*exec.Cmd, *bufio.Scanner) {
+var keyedByData = bus.OrderBy(func(m bus.Message) string { return string(m.Data) })
+
+// frozen has a retry waiting for each message, and prints when each call of its handler began.
+func frozen() fx.Option {
+	return bus.Subscription("worker", "orders.a", func(context.Context, bus.Message) error {
+		fmt.Println(time.Now().UnixNano())
+		return bus.RetryAfter(3*time.Second, lifecycle.ErrUnavailable)
+	}, keyedByData, bus.Concurrency(8))
+}
+
+func TestAnOwnerThatWakesAfterItsLeaseBeginsNothing(t *testing.T) {
+	t.Parallel()
+	const keys = 200
+	url := natstest.Start(t).URL()
+	p := start(t, on(url), orders)
+	for key := range keys {
+		must(t, p.Publish(t.Context(), "orders.a", fmt.Append(nil, key)))
+	}
+	owner, lines := spawn(t, "frozen", t.TempDir(), "--nats.url", url, "--stop.drain-delay", "0s")
+	for range keys {
+		if !lines.Scan() {
+			t.Fatal("the owner has ended")
+		}
+	}
+	must(t, owner.Process.Signal(syscall.SIGSTOP))
+	got := p.collect("worker", "orders.a", keyedByData)
+	for range keys {
+		receive(t, got)
+	}
+	_, js := natstest.Connect(t, url)
+	natstest.Eventually(t, "all are acknowledged", func() bool {
+		consumer, err := js.Consumer(t.Context(), "ORDERS", "worker")
+		return err == nil && consumer.CachedInfo().NumAckPending == 0
+	})
+
+	woken := time.Now().UnixNano()
+	must(t, owner.Process.Signal(syscall.SIGCONT))
+	must(t, owner.Process.Signal(syscall.SIGTERM))
+	for lines.Scan() {
+		if began, _ := strconv.ParseInt(lines.Text(), 10, 64); began > woken {
+			t.Error("it began a message that the next owner had finished")
+		}
+	}
+	must(t, owner.Wait())
+}
+
+func spawn(t *testing.T, role, store string, flags ...string) (*exec.Cmd, *bufio.Scanner) {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, os.Args[0], "--nats.store-dir", store, "--log.level", "error")
+	cmd := exec.CommandContext(ctx, os.Args[0], append([]string{"--nats.store-dir", store, "--log.level", "error"}, flags...)...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), t.Output()
 	out, err := cmd.StdoutPipe()
 	must(t, err)

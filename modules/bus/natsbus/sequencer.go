@@ -35,7 +35,7 @@ const (
 // the server's count of unacknowledged messages equals what is held here, and are then sorted.
 type sequencer struct {
 	*puller
-	leased bool
+	lease *lease.Lease // nil while the consumer delivers one message at a time
 	// No message begins once begin has ended. run ends when running handlers must stop too.
 	begin, run context.Context
 	end        context.CancelFunc
@@ -64,7 +64,7 @@ type stagedMessage struct {
 }
 
 func newSequencer(ctx context.Context, held *lease.Lease) *sequencer {
-	s := &sequencer{leased: held != nil, unconfirmed: map[string]chan struct{}{}}
+	s := &sequencer{lease: held, unconfirmed: map[string]chan struct{}{}}
 	s.run, s.abort = context.WithCancelCause(context.Background())
 	if held == nil {
 		s.begin, s.end = context.WithCancel(ctx)
@@ -153,7 +153,7 @@ func (s *sequencer) recover() {
 			}
 			waited := time.Since(began)
 			switch {
-			case missing < 0, !s.leased && waited > yieldAfter: // some that it holds are no longer due, or another replica has the rest
+			case missing < 0, s.lease == nil && waited > yieldAfter: // some that it holds are no longer due, or another replica has the rest
 				s.end()
 			case missing > 0 && waited >= recallAt:
 				recallAt = min(2*waited, waited+time.Minute)
@@ -194,7 +194,7 @@ func (s *sequencer) recall(info *jetstream.ConsumerInfo, missing int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// While the consumer delivers one at a time, another replica may be handling them.
-	if s.leased && info.Config.MaxAckPending != 1 {
+	if s.lease != nil && info.Config.MaxAckPending != 1 {
 		held := map[uint64]bool{}
 		for place := range s.held {
 			held[place.sequence] = true
@@ -216,7 +216,7 @@ func (s *sequencer) recall(info *jetstream.ConsumerInfo, missing int) {
 
 // enter reports whether a message or a replay may begin. If so, leave must follow. Both need the lock.
 func (s *sequencer) enter() bool {
-	if s.stopped || s.begin.Err() != nil {
+	if s.stopped || s.begin.Err() != nil || s.lease != nil && !s.lease.Valid() {
 		return false
 	}
 	s.active++

@@ -26,6 +26,16 @@ func (l *Lease) Context() context.Context { return l.ctx }
 // Work that is still running then has [Client.Grace] before another replica may start.
 func (l *Lease) Lost() <-chan struct{} { return l.held.Done() }
 
+// Valid reports whether new work may begin. It reads the clock, because after a pause of the
+// process other goroutines may run before the timer that ends [Lease.Context].
+func (l *Lease) Valid() bool {
+	if time.Until(*l.session.validUntil.Load()) < 0 {
+		l.session.end(ErrLost)
+		return false
+	}
+	return l.ctx.Err() == nil
+}
+
 // Token is greater than that of every earlier holder of the name.
 func (l *Lease) Token() uint64 { return l.token }
 

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"os"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -20,6 +21,8 @@ type session struct {
 	id  string
 	ctx context.Context
 	end context.CancelCauseFunc
+	// validUntil is when the session is lost, unless another heartbeat is confirmed.
+	validUntil atomic.Pointer[time.Time]
 }
 
 // keepSessions begins a new session whenever the last is lost, until ctx ends.
@@ -53,6 +56,12 @@ func (c *Client) sendHeartbeats(ctx context.Context, s *session) error {
 	validUntil := sentAt.Add(validity(duration))
 	lose := time.AfterFunc(time.Until(validUntil), func() { s.end(ErrLost) })
 	defer lose.Stop()
+	setValidUntil := func(t time.Time) {
+		validUntil = t
+		s.validUntil.Store(&t)
+		lose.Reset(time.Until(t))
+	}
+	setValidUntil(validUntil)
 	c.setSession(s, nil)
 
 	wait := heartbeatInterval(duration)
@@ -68,8 +77,7 @@ func (c *Client) sendHeartbeats(ctx context.Context, s *session) error {
 		c.inForce.Store(int64(min(duration, c.duration())))
 		validIfStored := sentAt.Add(validity(duration))
 		if validIfStored.Before(validUntil) {
-			validUntil = validIfStored
-			lose.Reset(time.Until(validUntil))
+			setValidUntil(validIfStored)
 		}
 		var written uint64
 		written, err = c.swap(ctx, key, heartbeatValue(duration), revision)
@@ -77,8 +85,8 @@ func (c *Client) sendHeartbeats(ctx context.Context, s *session) error {
 		switch {
 		case err == nil:
 			c.inForce.Store(int64(duration))
-			revision, validUntil = written, validIfStored
-			lose.Reset(time.Until(validUntil))
+			revision = written
+			setValidUntil(validIfStored)
 			wait = heartbeatInterval(duration) - time.Since(sentAt)
 		case errors.Is(err, bucket.ErrConflict):
 			// Only this session writes a value there, so that is a heartbeat whose answer was lost.
