@@ -10,6 +10,10 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 )
 
+// maxDelay keeps due times before the year 2262. A broker counts them in nanoseconds since 1970,
+// and takes a later one as past.
+const maxDelay = 100 * 365 * 24 * time.Hour
+
 // WithDelay sets [Message.Delay]. The message is stored at once, apart from its stream, and
 // enters that when the delay is over. [Bus.CancelDelayed] takes it back by its id.
 //

@@ -95,6 +95,9 @@ func (m *Message) check() error {
 	if err := checkValue(m.ID); err != nil {
 		return invalid("message id", m.ID, err)
 	}
+	if m.Delay > maxDelay {
+		return invalid("delay", m.Delay.String(), errors.New("it is longer than 100 years"))
+	}
 	if len(m.Header) == 0 {
 		return nil
 	}

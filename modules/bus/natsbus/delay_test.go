@@ -3,6 +3,7 @@ package natsbus_test
 import (
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"regexp"
 	"strings"
@@ -78,6 +79,7 @@ func TestADelayThatCannotWorkIsRefusedAtOnce(t *testing.T) {
 	for i, c := range []struct{ got, want error }{
 		{p.Publish(t.Context(), "news", nil, soon), errors.ErrUnsupported},
 		{requestErr, errors.ErrUnsupported},
+		{p.Publish(t.Context(), "orders.a", nil, bus.WithDelay(math.MaxInt64)), bus.ErrInvalid},
 		{p.Publish(t.Context(), "orders.a", nil, soon, bus.IfFirst()), errors.ErrUnsupported},
 		{p.Publish(t.Context(), "orders.a", make([]byte, 1<<20), soon), bus.ErrTooLarge},
 		{p.Publish(t.Context(), "orders.a", nil, soon, bus.WithHeader("Pad", strings.Repeat("x", 65_000))), bus.ErrTooLarge},
