@@ -32,7 +32,7 @@ const (
 const (
 	lettersPerPage = 20
 	maxShownData   = 2048
-	maxSearchTime  = 700 * time.Millisecond
+	maxSearchTime  = 850 * time.Millisecond
 )
 
 // addControls offers operators the dead letters and the pause.
@@ -132,17 +132,23 @@ func (b *Bus) forEachLetter(done string, do func(context.Context, DeadLetter) er
 			return probes.Answer{}, err
 		}
 		total := counts[name]
-		var succeeded, failed int64
+		if total == 0 && b.table.find(name) == nil { // a mistyped name must not look like finished work
+			return probes.Answer{}, withName(name, fmt.Errorf("it has no dead letters, and this replica has no such subscription: %w", lifecycle.ErrNotFound))
+		}
+		var succeeded, failed, taken int64
 		var lastFailure error
 		summary := func() string {
 			text := fmt.Sprintf("%s %s of %s", done, humanize.Comma(succeeded), describeLetters(total))
 			if failed > 0 {
 				text += fmt.Sprintf("; %s failed and stay", humanize.Comma(failed))
 			}
+			if taken > 0 {
+				text += fmt.Sprintf("; someone else took %s", humanize.Comma(taken))
+			}
 			return text
 		}
 		for letter, err := range b.DeadLetters(ctx, name) {
-			if err == nil && succeeded+failed == total {
+			if err == nil && succeeded+failed+taken == total {
 				break
 			}
 			listed := err == nil
@@ -150,8 +156,10 @@ func (b *Bus) forEachLetter(done string, do func(context.Context, DeadLetter) er
 				err = do(ctx, letter)
 			}
 			switch {
-			case err == nil, errors.Is(err, errLetterGone): // someone else was first
+			case err == nil:
 				succeeded++
+			case errors.Is(err, errLetterGone), errors.Is(err, errBeingReplayed):
+				taken++
 			case !listed, ctx.Err() != nil, errors.Is(err, errNoSubscription), errors.Is(err, lifecycle.ErrUnavailable):
 				return probes.Answer{}, fmt.Errorf("%s, and then stopped: %w", summary(), err)
 			default:
@@ -175,7 +183,7 @@ func (b *Bus) listAction(name string) []probes.Action {
 	return []probes.Action{{Control: controlList, Args: []string{name}}}
 }
 
-// listLetters answers with one page. A search reads each letter from the broker, so it stops
+// listLetters answers with one page. A search reads every letter from the broker, so it stops
 // after a short time and offers to go on from there.
 func (b *Bus) listLetters(ctx context.Context, call probes.Call) (answer probes.Answer, err error) {
 	name, search, from := call.Args[0], call.Args[1], uint64(1)

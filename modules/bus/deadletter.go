@@ -66,7 +66,7 @@ func (b *Bus) Replay(ctx context.Context, letter DeadLetter) error {
 		return withName(letter.Subscription, fmt.Errorf("replaying dead letter %d: %w", letter.Number, err))
 	}
 	if _, busy := b.replaying.LoadOrStore(letter.Number, true); busy {
-		return failure(fmt.Errorf("it is being replayed already: %w", lifecycle.ErrDuplicate))
+		return failure(errBeingReplayed)
 	}
 	defer b.replaying.Delete(letter.Number)
 	if _, err := b.stillStored(ctx, letter); err != nil {
@@ -78,7 +78,10 @@ func (b *Bus) Replay(ctx context.Context, letter DeadLetter) error {
 	return b.DropDeadLetter(ctx, letter)
 }
 
-var errLetterGone = fmt.Errorf("it was replayed or dropped already: %w", lifecycle.ErrNotFound)
+var (
+	errLetterGone    = fmt.Errorf("it was replayed or dropped already: %w", lifecycle.ErrNotFound)
+	errBeingReplayed = fmt.Errorf("it is being replayed already: %w", lifecycle.ErrDuplicate)
+)
 
 // storedLetter reads the letter with this number, or fails with errLetterGone.
 func (b *Bus) storedLetter(ctx context.Context, number uint64) (letter DeadLetter, err error) {
@@ -165,7 +168,10 @@ func (b *Bus) DropDeadLetter(ctx context.Context, letter DeadLetter) error {
 	return nil
 }
 
+// withStore waits for the bus to be up within ctx, or else bus.timeout.
 func (b *Bus) withStore(ctx context.Context, f func(Store) error) error {
+	ctx, cancel := b.bounded(ctx)
+	defer cancel()
 	return b.conn.Use(ctx, func(conn Conn) error {
 		store, ok := conn.(Store)
 		if !ok {

@@ -7,6 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"github.com/keelson/keelson/kernel/requestid"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/spans"
 	"github.com/keelson/keelson/probes"
@@ -80,6 +81,9 @@ func (g *generation) report(ctx context.Context, d *delivery, what string, err e
 	fields := []zap.Field{zap.String("subject", d.Subject), zap.Int("attempt", d.Attempt), zap.Error(err)}
 	if d.ID != "" {
 		fields = append(fields, zap.String("id", d.ID))
+	}
+	if id := requestid.From(ctx); id != "" {
+		fields = append(fields, zap.String("request_id", id))
 	}
 	if g.bus.tracer != nil {
 		fields = append(fields, g.bus.tracer.LogFields(ctx)...)

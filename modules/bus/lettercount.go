@@ -70,6 +70,16 @@ func (b *Bus) countLetter(name string, change int64) {
 	}
 }
 
+// reportLettersOf degrades the program at once if a subscription that has just been attached has letters.
+func (b *Bus) reportLettersOf(name string) {
+	c := &b.letters
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.degrading && c.byName[name] > 0 {
+		b.reportLetters()
+	}
+}
+
 // keepLetterCounts recounts until ctx ends. While this replica's subscriptions have letters, it
 // also replays them for other replicas.
 func (b *Bus) keepLetterCounts(ctx context.Context, store Store) {

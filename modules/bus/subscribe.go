@@ -110,6 +110,7 @@ func checkName(name string) error {
 
 // attach adds s, or else returns the subscription that has its name.
 func (b *Bus) attach(s *subscription) (*subscription, error) {
+	defer b.reportLettersOf(s.Name) // it needs the table's lock, so it runs after the unlock
 	t := &b.table
 	t.mu.Lock()
 	defer t.mu.Unlock()

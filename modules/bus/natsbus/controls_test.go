@@ -1,16 +1,21 @@
 package natsbus_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/fx"
+	"go.uber.org/fx/fxtest"
 
+	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/internal/natstest"
@@ -68,6 +73,11 @@ func TestDeadLettersAreSeenAndMendedFromAnotherReplica(t *testing.T) {
 	if s, _ := second.StatusOf(name); s.DeadLetters != letters || second.healthIsOK() {
 		t.Errorf("a new replica starts with %+v", s)
 	}
+	late := start(t, on(url), orders)
+	late.collect(name, "orders.a")
+	if late.healthIsOK() {
+		t.Error("a replica is not degraded as soon as it attaches the subscription")
+	}
 	families, err := registry.Gather()
 	must(t, err)
 	var gauge float64
@@ -106,6 +116,7 @@ func TestDeadLettersAreSeenAndMendedFromAnotherReplica(t *testing.T) {
 		{"drop-dead-letter", []string{"another", "2"}, lifecycle.ErrNotFound},
 		{"drop-dead-letter", []string{name, "two"}, probes.ErrBadArgument},
 		{"drop-dead-letters", []string{""}, probes.ErrBadArgument},
+		{"drop-dead-letters", []string{"mistyped"}, lifecycle.ErrNotFound},
 		{"drop-dead-letter", []string{name, "2"}, nil},
 	} {
 		if _, _, err := second.control(c.control, c.args...); !errors.Is(err, c.want) {
@@ -121,6 +132,105 @@ func TestDeadLettersAreSeenAndMendedFromAnotherReplica(t *testing.T) {
 		t.Errorf("got %+v, %v, and the status %+v", answer, err, s)
 	}
 	natstest.Eventually(t, "the first replica sees that they are gone", first.healthIsOK)
+}
+
+func TestOperatorsWhoWorkOnTheSameLettersSeeNoFailure(t *testing.T) {
+	t.Parallel()
+	const letters = 60
+	var cured atomic.Bool
+	url := natstest.Start(t).URL()
+	p := start(t, on(url), orders, bus.Subscription("mailer", "orders.a", func(context.Context, bus.Message) error {
+		if cured.Load() {
+			return nil
+		}
+		return bus.Permanent(errors.New("no stock"))
+	}))
+	p.flood("orders.a", 1, letters)
+	p.awaitDegradedBy("mailer: 60 dead letters")
+	other := start(t, on(url), orders)
+	cured.Store(true)
+	var operators sync.WaitGroup
+	for replica, control := range map[*program]string{p: "replay-dead-letters", other: "drop-dead-letters"} {
+		for range 2 {
+			operators.Go(func() {
+				// An operator who comes last finds no letters, and on the other replica no subscription.
+				if _, progress, err := replica.control(control, "mailer"); err != nil && len(progress) > 0 {
+					t.Errorf("%s: %v", control, err)
+				}
+			})
+		}
+	}
+	operators.Wait()
+	natstest.Eventually(t, "no letter is left", p.healthIsOK)
+}
+
+func TestALongListOfDeadLettersIsWholeAndTakesFewRequests(t *testing.T) {
+	t.Parallel()
+	const letters, large = 200, 100
+	for name, c := range map[string]struct {
+		config      string
+		maxRequests int
+	}{
+		"with a consumer": {"max_payload: 1MB", letters / 2},
+		"where the broker refuses one": {`
+			authorization { users: [{user: app, password: app, permissions: {publish: {deny: "$JS.API.CONSUMER.CREATE.KEELSON_DEAD.>"}}}] }
+			no_auth_user: app`, 2 * letters},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			url := natstest.Start(t, natstest.Config(t, c.config)).URL()
+			p := start(t, on(url), orders, bus.Subscription("mailer", "orders.a", func(context.Context, bus.Message) error {
+				return bus.Permanent(errors.New("no stock"))
+			}))
+			data := func(i int) []byte {
+				if i == large { // its letter is stored in two parts
+					return make([]byte, 1<<20-64)
+				}
+				return fmt.Append(nil, i)
+			}
+			for i := range letters {
+				must(t, p.Publish(t.Context(), "orders.a", data(i)))
+			}
+			natstest.Eventually(t, "all are dead letters", func() bool { s, _ := p.StatusOf("mailer"); return s.DeadLettered == letters })
+			nc, _ := natstest.Connect(t, url)
+			requests, err := nc.SubscribeSync("$JS.API.STREAM.MSG.GET.KEELSON_DEAD")
+			must(t, err)
+			must(t, nc.Flush())
+
+			var listed []bus.DeadLetter
+			for letter, err := range p.DeadLetters(t.Context(), "mailer") {
+				must(t, err)
+				if !bytes.Equal(letter.Data, data(len(listed))) || letter.Subject != "orders.a" || letter.Cause != "no stock" {
+					t.Fatalf("letter %d is %.200s", len(listed), fmt.Sprint(letter))
+				}
+				listed = append(listed, letter)
+			}
+			must(t, nc.Flush())
+			if n, _, _ := requests.Pending(); len(listed) != letters || n > c.maxRequests {
+				t.Fatalf("listed %d letters with %d requests", len(listed), n)
+			}
+			must(t, p.DropDeadLetter(t.Context(), listed[letters-1]))
+			natstest.Eventually(t, "a letter that was read ahead can be dropped", func() bool { s, _ := p.StatusOf("mailer"); return s.DeadLetters == letters-1 })
+			if report := p.controller.Probes().Report(probes.Readiness); len(report.Problems) != 1 {
+				t.Errorf("more than the letters degrade it: %v", report)
+			}
+		})
+	}
+}
+
+func TestAControlAnswersWhileTheStartWaitsForTheBroker(t *testing.T) {
+	t.Parallel()
+	broker, p := natstest.New(t), &program{t: t}
+	app := fxtest.New(t, quiet, on(broker.URL()), orders, kernel.Set("bus.timeout", time.Second), fx.Populate(&p.controller))
+	started := make(chan error)
+	go func() { started <- app.Start(context.Background()) }()
+	natstest.Eventually(t, "the control says that the bus is unavailable", func() bool {
+		_, _, err := p.control("dead-letters")
+		return errors.Is(err, lifecycle.ErrUnavailable)
+	})
+	broker.Start()
+	must(t, receive(t, started))
+	app.RequireStop()
 }
 
 func TestTheLettersOfADetachedSubscriptionStayInView(t *testing.T) {

@@ -51,14 +51,9 @@ func (c *conn) consumerOfLetter(subject string) (consumer string, ours bool) {
 
 func (c *conn) DeadLetters(ctx context.Context, subscription string, from uint64) iter.Seq2[bus.DeadLetter, error] {
 	return func(yield func(bus.DeadLetter, error) bool) {
-		for from := max(from, 1); ; {
-			stored, err := c.readNext(ctx, deadStream, c.letterFilter(subscription), from)
-			if errors.Is(err, jetstream.ErrMsgNotFound) {
-				return
-			}
+		for stored, err := range c.scan(ctx, deadStream, c.letterFilter(subscription), max(from, 1)) {
 			var letter bus.DeadLetter
 			if err == nil {
-				from = stored.Sequence + 1
 				if _, ours := c.consumerOfLetter(stored.Subject); !ours {
 					continue
 				}
@@ -104,8 +99,8 @@ func (c *conn) DropDeadLetter(ctx context.Context, number uint64) error {
 		return err
 	}
 	defer c.letterCounts.changed.Store(true)
-	if err := c.delete(ctx, deadStream, number); err != nil || numberIn(stored, headerData) == 0 {
+	if err := c.ensureDeleted(ctx, deadStream, number); err != nil || numberIn(stored, headerData) == 0 {
 		return err
 	}
-	return c.delete(ctx, deadStream, numberIn(stored, headerData))
+	return c.ensureDeleted(ctx, deadStream, numberIn(stored, headerData))
 }

@@ -177,10 +177,8 @@ func (c *conn) CancelDelayed(ctx context.Context, stream, subject, id string) (f
 	if mayHaveFired() {
 		return false, nil
 	}
-	if err := c.delete(ctx, delayedStream, schedule.Sequence); err != nil {
-		if _, readErr := c.read(ctx, delayedStream, schedule.Sequence); !errors.Is(readErr, jetstream.ErrMsgNotFound) {
-			return false, classify(err)
-		}
+	if err := c.ensureDeleted(ctx, delayedStream, schedule.Sequence); err != nil {
+		return false, classify(err)
 	}
 	if mayHaveFired() {
 		return false, errors.New("it came due while it was being cancelled, and may or may not be delivered")

@@ -35,10 +35,13 @@ type follower struct {
 	conn    *conn
 	stream  string
 	subject string
-	next    uint64 // the sequence to go on from
+	batch   int           // the most messages of one pull
+	wait    time.Duration // how long a pull waits for a first message
+	next    uint64        // the sequence to go on from
 
 	consumer  *jetstream.ConsumerInfo // nil if one must be made
 	delivered uint64                  // by that consumer
+	pending   uint64                  // how many more it had at its last delivery
 	large     bool                    // the next message did not fit an ordinary pull
 }
 
@@ -62,7 +65,7 @@ func (c *conn) Follow(ctx context.Context, stream, subject string) (iter.Seq2[bu
 	if err != nil {
 		return nil, classify(err)
 	}
-	f := &follower{conn: c, stream: stream, subject: subject, next: from}
+	f := &follower{conn: c, stream: stream, subject: subject, batch: followBatch, wait: followWait, next: from}
 	// The consumer is made now so that the caller hears of a refusal now.
 	if err := c.call(ctx, f.open); err != nil {
 		return nil, classify(err)
@@ -79,7 +82,7 @@ func (f *follower) run(ctx context.Context, yield func(bus.Message, error) bool)
 	defer f.conn.budget.pullers.Add(-1)
 	defer f.close()
 	for {
-		var messages []bus.Message
+		var messages []*jetstream.RawStreamMsg
 		err := f.conn.client.State().Err
 		if err == nil {
 			err = f.conn.try(ctx, 0, func(ctx context.Context, l *link) (err error) {
@@ -87,7 +90,9 @@ func (f *follower) run(ctx context.Context, yield func(bus.Message, error) bool)
 				return err
 			})
 		}
-		for _, m := range messages {
+		for _, stored := range messages {
+			m := decode(&nats.Msg{Subject: stored.Subject, Data: stored.Data, Header: stored.Header})
+			m.Sequence = stored.Sequence
 			if !yield(m, nil) {
 				return
 			}
@@ -124,7 +129,7 @@ func (f *follower) close() {
 }
 
 // fetch returns the next messages, or none if there were none for a while.
-func (f *follower) fetch(ctx context.Context, l *link) ([]bus.Message, error) {
+func (f *follower) fetch(ctx context.Context, l *link) ([]*jetstream.RawStreamMsg, error) {
 	if f.consumer == nil {
 		if err := f.conn.call(ctx, f.open); err != nil {
 			return nil, err
@@ -132,7 +137,7 @@ func (f *follower) fetch(ctx context.Context, l *link) ([]bus.Message, error) {
 	}
 	var taken allowance
 	defer func() { f.conn.budget.giveBack(&taken, taken.total()) }()
-	wait := followWait
+	wait := f.wait
 	if !f.large {
 		taken.shared = f.conn.budget.takeShare(followBytes)
 	}
@@ -145,7 +150,7 @@ func (f *follower) fetch(ctx context.Context, l *link) ([]bus.Message, error) {
 		taken.granted, wait = granted, 0
 	}
 
-	var messages []bus.Message
+	var messages []*jetstream.RawStreamMsg
 	subject := l.APIPrefix() + "CONSUMER.MSG.NEXT." + f.stream + "." + f.consumer.Name
 	err := l.WhilePermitted(ctx, natsclient.Needs{Publish: []string{subject}, Inbox: true}, func(ctx context.Context) (err error) {
 		messages, err = f.pull(ctx, l.NATS, subject, taken.total(), wait)
@@ -160,13 +165,13 @@ func (f *follower) fetch(ctx context.Context, l *link) ([]bus.Message, error) {
 
 // pull makes one request, which the server ends as soon as it has sent what it has. If
 // anything may have been lost, it gives up the consumer, and the next one goes on from f.next.
-func (f *follower) pull(ctx context.Context, nc *nats.Conn, subject string, bytes int64, wait time.Duration) ([]bus.Message, error) {
+func (f *follower) pull(ctx context.Context, nc *nats.Conn, subject string, bytes int64, wait time.Duration) ([]*jetstream.RawStreamMsg, error) {
 	sub, err := nc.SubscribeSync(nc.NewInbox())
 	if err != nil {
 		return nil, err
 	}
 	defer sub.Unsubscribe() //nolint:errcheck // it fails only if the connection has closed
-	batch := min(cmp.Or(f.consumer.Config.MaxRequestBatch, followBatch), followBatch)
+	batch := min(cmp.Or(f.consumer.Config.MaxRequestBatch, f.batch), f.batch)
 	if f.large {
 		batch, bytes = 1, 0 // one message, of any size
 	}
@@ -177,7 +182,7 @@ func (f *follower) pull(ctx context.Context, nc *nats.Conn, subject string, byte
 	}
 	answer, cancel := context.WithTimeout(ctx, wait+tryLimit)
 	defer cancel()
-	var messages []bus.Message
+	var messages []*jetstream.RawStreamMsg
 	for len(messages) < batch {
 		msg, err := sub.NextMsgWithContext(answer)
 		switch {
@@ -195,9 +200,10 @@ func (f *follower) pull(ctx context.Context, nc *nats.Conn, subject string, byte
 			f.close()
 			break
 		}
-		m := decode(msg)
-		m.ReplyTo, m.Sequence = "", meta.Sequence.Stream
-		messages, f.delivered, f.next = append(messages, m), f.delivered+1, m.Sequence+1
+		messages = append(messages, &jetstream.RawStreamMsg{
+			Subject: msg.Subject, Sequence: meta.Sequence.Stream, Header: msg.Header, Data: msg.Data, Time: meta.Timestamp.UTC(),
+		})
+		f.delivered, f.next, f.pending = f.delivered+1, meta.Sequence.Stream+1, meta.NumPending
 	}
 	return messages, nil
 }

@@ -182,6 +182,18 @@ func (c *conn) delete(ctx context.Context, stream string, sequence uint64) error
 	})
 }
 
+// ensureDeleted is delete, except that it also succeeds if another process was first.
+func (c *conn) ensureDeleted(ctx context.Context, stream string, sequence uint64) error {
+	err := c.delete(ctx, stream, sequence)
+	if err == nil {
+		return nil
+	}
+	if _, readErr := c.read(ctx, stream, sequence); errors.Is(readErr, jetstream.ErrMsgNotFound) {
+		return nil
+	}
+	return err
+}
+
 // streamHandle spares each request about a stream the look-up that nats.go makes first.
 type streamHandle struct {
 	jetstream.Stream
