@@ -28,7 +28,7 @@ var (
 	// ErrDuplicate refuses a name that is in use.
 	ErrDuplicate = errors.New("the name is in use")
 	// ErrNotFound refuses a name that is not in use.
-	ErrNotFound = errors.New("no such service")
+	ErrNotFound = errors.New("not found")
 
 	errStillRunning = errors.New("its abandoned generation is still running")
 	errReturned     = errors.New("returned without being asked to stop (a service that is meant to finish needs lifecycle.Task)")

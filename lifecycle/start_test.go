@@ -186,7 +186,7 @@ func TestMistakesInRegistrationAreErrors(t *testing.T) {
 		w.fails(w.c.Start(w.Context()), nil, "is up")
 	})
 	for want, opts := range map[string][]lifecycle.Option{
-		`b: is after "c": no such service`:        {lifecycle.After("c")},
+		`b: is after "c": not found`:              {lifecycle.After("c")},
 		"circular order: a is after b is after a": {lifecycle.After("a")},
 		`cannot be after "b" in phase ingress`:    {lifecycle.InPhase(lifecycle.Ingress)},
 	} {

@@ -157,7 +157,7 @@ func TestMistakesSayWhatIsThere(t *testing.T) {
 		"db is up and has no address":                                 func(a *kerneltest.App) { a.Address("db") },
 		"waited 30s for db to be failed":                              func(a *kerneltest.App) { a.WaitState("db", lifecycle.Failed) },
 		`waited 30s for the event "failed" of "db"`:                   func(a *kerneltest.App) { a.WaitEvent("db", lifecycle.EventFailed) },
-		"restart: bd: no such service":                                func(a *kerneltest.App) { a.Restart("bd") },
+		"restart: bd: not found":                                      func(a *kerneltest.App) { a.Restart("bd") },
 	} {
 		play(t, func(t testing.TB, _ <-chan struct{}) { mistake(kerneltest.Start(t, service("db", idle))) }).reported(t, want)
 	}

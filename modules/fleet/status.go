@@ -71,6 +71,9 @@ func (f *Fleet) fleetRow(replicas int) probes.Row {
 	if replicas <= 1 && f.brokerIsPrivate() {
 		row.Cells = cells("fleet", "", "the fleet is this process: its broker is embedded, and in no cluster")
 	}
+	if replicas == 0 { // a replica that has joined counts itself
+		row.State, row.Severity = "not joined", probes.SeverityIdle
+	}
 	if err := f.leases.Err(); err != nil {
 		row.State, row.Severity, row.Problem = "cut off", probes.SeverityWarn, err.Error()
 	}

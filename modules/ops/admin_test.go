@@ -79,7 +79,7 @@ func TestARefusedRestartSaysWhy(t *testing.T) {
 	}, nil)
 	a := start(t, withToken, service("fixed", idle(), lifecycle.NoRestart()),
 		service("once", once, lifecycle.Restart(lifecycle.Policy{Initial: time.Millisecond, Limit: 1})))
-	a.admin(http.MethodPost, "/services/nobody/restart", "", http.StatusNotFound, "nobody: no such service")
+	a.admin(http.MethodPost, "/services/nobody/restart", "", http.StatusNotFound, "nobody: not found")
 	a.admin(http.MethodPost, "/services/fixed/restart", "", http.StatusConflict, "NoRestart")
 	a.admin(http.MethodPost, "/services/once/restart", "", http.StatusInternalServerError, "disk full")
 }

@@ -11,6 +11,8 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"text/tabwriter"
@@ -132,7 +134,23 @@ func printAnswer(answer probes.Answer) {
 	}
 	fmt.Fprintln(table, status.Printable(answer.Message))
 	for _, action := range answer.Actions {
-		words := strings.Join(append([]string{"control", action.Control}, action.Args...), " ")
-		fmt.Fprintf(table, "  %s:\t%s\n", status.Printable(cmp.Or(action.Label, action.Control)), status.Printable(words))
+		fmt.Fprintf(table, "  %s:\t%s\n", status.Printable(cmp.Or(action.Label, action.Control)), status.Printable(commandLine(action)))
 	}
+}
+
+var plainWord = regexp.MustCompile(`^[\w./:@+-]+$`)
+
+// commandLine returns the command that runs an action, quoted so that it can be pasted into a shell.
+func commandLine(action probes.Action) string {
+	words := []string{"control", action.Control}
+	if slices.ContainsFunc(action.Args, func(arg string) bool { return strings.HasPrefix(arg, "-") }) {
+		words = append(words, "--") // or it would be read as a flag
+	}
+	for _, arg := range action.Args {
+		if !plainWord.MatchString(arg) {
+			arg = "'" + strings.ReplaceAll(arg, "'", `'\''`) + "'"
+		}
+		words = append(words, arg)
+	}
+	return strings.Join(words, " ")
 }

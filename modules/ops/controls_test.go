@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"os/exec"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -72,8 +73,25 @@ func TestAControlIsACommandThatAsksBeforeItDestroys(t *testing.T) {
 	out := commandWithInput(t, "y\n", listen, control+" purge mail old", 0, "1 of 2", `purged ["mail" "old"]`, "two lines")
 	lacks(t, out, "\x1b")
 	command(t, listen, control+" restart db", 0, "db has restarted, and is up")
-	command(t, listen, control+" restart nobody", 1, "no such service")
+	command(t, listen, control+" restart nobody", 1, "not found")
 	command(t, listen, control+" log-level debug", 0, "the log level is debug")
+}
+
+func TestACommandThatAnAnswerOffersCanBePastedIntoAShell(t *testing.T) {
+	a := start(t, withToken)
+	args := []string{"tenants/acme", "*", "", "it's $HOME", "-1"}
+	must(t, a.controller.Probes().Control(probes.Control{
+		Name: "list", Label: "List", Params: []probes.Param{{Name: "search", Optional: true}},
+		Run: func(_ context.Context, call probes.Call) (probes.Answer, error) {
+			return probes.Answer{Message: "searched " + call.Args[0], Actions: []probes.Action{{Control: "list", Args: args, Label: "More"}}}, nil
+		},
+	}))
+	out := command(t, a.service("ops").Address, "control --ops.admin-token "+token+" list", 0)
+	_, offered, _ := strings.Cut(out, "More:")
+	words, err := exec.CommandContext(t.Context(), "sh", "-c", "printf '%s|' "+offered).Output()
+	if want := "control|list|--|" + strings.Join(args, "|") + "|"; err != nil || string(words) != want {
+		t.Errorf("a shell reads %q as %q (%v), want %q", offered, words, err, want)
+	}
 }
 
 func TestControlsAreNotOfferedWithoutAToken(t *testing.T) {
