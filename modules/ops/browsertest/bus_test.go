@@ -60,7 +60,7 @@ func TestDeadLettersAreCountedAfterARestartAndFoundByTheFilter(t *testing.T) {
 		must(t, tenants.Add(t.Context(), fmt.Sprint("t", i)))
 	}
 	const listed = `[...document.querySelectorAll("#table-subscriptions tbody tr")].map(row => row.dataset.key).join()`
-	for query, want := range map[string]string{" t257": "tenant/t257", "dead": "mailer"} {
+	for want, query := range map[string]string{"tenant/t257": " t257", "mailer": "dead"} {
 		b.eval(`document.getElementById("q").select()`)
 		b.do(chromedp.KeyEvent(query))
 		b.await(fmt.Sprintf("%s == %q", listed, want))
