@@ -85,7 +85,8 @@ func onOutboxSite(newWriter func(outboxSite) outboxWriter, measure func(*meter, 
 }
 
 func (s outboxSite) replica() fx.Option {
-	return fx.Options(quiet, natsclient.Module, natsbus.Module, kernel.Set("nats.url", s.broker), bus.Stream(bus.StreamConfig{Name: "EVENTS", Subjects: []string{outboxSubject}}))
+	return fx.Options(quiet, natsclient.Module, natsbus.Module, kernel.Set("nats.url", s.broker), kernel.Set("natsbus.batch-on-outside-broker", true),
+		bus.Stream(bus.StreamConfig{Name: "EVENTS", Subjects: []string{outboxSubject}}))
 }
 
 // startReader sends the time at which each message is handled.

@@ -53,7 +53,9 @@ func (c *committer) noteSettings(info *jetstream.StreamInfo) {
 // stream that captures its output then refuses the messages. So does one that gets the same
 // messages in another account or behind a leaf node.
 func (c *conn) allowsBatches(info *jetstream.StreamInfo) bool {
-	return !c.client.EmbeddedForwards() && settingsAllowBatches(info)
+	_, embedded := c.client.StoreRoom()
+	onlyStream := embedded && !c.client.EmbeddedForwards() || !embedded && c.config.Current().BatchOnOutsideBroker
+	return onlyStream && settingsAllowBatches(info)
 }
 
 func settingsAllowBatches(info *jetstream.StreamInfo) bool {

@@ -58,6 +58,9 @@ func countBatched(t *testing.T, stream jetstream.Stream, from uint64) (batched i
 func TestBatchesAreSentOnlyWhereTheyAreKnownToBeSafe(t *testing.T) {
 	t.Parallel()
 	stock := func(t *testing.T) fx.Option { return on(natstest.Start(t, syncAlways).URL()) }
+	cluster := func(t *testing.T) fx.Option {
+		return fx.Options(on(natstest.StartCluster(t, 3, syncAlways).URL()), kernel.Set("nats.replicas", 3))
+	}
 	for name, c := range map[string]struct {
 		broker  func(*testing.T) fx.Option
 		edit    func(*jetstream.StreamConfig)
@@ -68,6 +71,10 @@ func TestBatchesAreSentOnlyWhereTheyAreKnownToBeSafe(t *testing.T) {
 			return fx.Options(embedded(t), kernel.Set("natsbus.group-commit", false))
 		}},
 		"a server whose quota is unknown": {broker: stock},
+		"an outside cluster":              {broker: cluster},
+		"an outside cluster that is vouched for": {batches: true, broker: func(t *testing.T) fx.Option {
+			return fx.Options(cluster(t), kernel.Set("natsbus.batch-on-outside-broker", true))
+		}},
 		"near the server's quota": {broker: func(t *testing.T) fx.Option {
 			return embeddedWith(t, "jetstream {max_file_store: 100MB}")
 		}},
