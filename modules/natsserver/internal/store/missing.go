@@ -99,11 +99,23 @@ func (r removal) explains(missing sequences, b block, oldest bool) bool {
 		return true // NATS compacts a block in which messages have been removed
 	case m.Retention != server.LimitsPolicy && r.consumers > 0 && (r.delivered >= missing.first || missing.first == missing.last):
 		return true // the acknowledgement that empties a block leaves no tombstone
+	case m.Retention != server.LimitsPolicy && r.consumers > 0 && r.written && r.tombstonesMayBeGone(b):
+		return true // and a consumer's state is saved only a moment after its deliveries
 	case oldest && m.Discard == server.DiscardOld && (m.MaxBytes > 0 && r.bytes+b.End >= m.MaxBytes/2 || m.MaxMsgs > 0 && r.span >= uint64(m.MaxMsgs)):
 		return true // the stream is at a limit, at which the oldest messages go
 	default:
 		return r.written && (r.tombstone >= missing.first || m.removesOnWrite())
 	}
+}
+
+// tombstonesMayBeGone reports whether acknowledgements since the inventory may have left no
+// trace of b's messages. Their tombstones go in the stream's last block, and are removed with it.
+func (r removal) tombstonesMayBeGone(b block) bool {
+	if b.Index < 0 { // its messages came after the inventory
+		return true
+	}
+	_, kept := findBlock(r.now.Blocks, r.old.Blocks[len(r.old.Blocks)-1].Index)
+	return !kept
 }
 
 // removesByTime reports whether a message anywhere in the stream may expire.

@@ -19,3 +19,18 @@ func TestALimitMayRemoveABlockBehindOneThatIsKeptForItsTombstones(t *testing.T) 
 		}
 	}
 }
+
+// Block 2 was acknowledged and removed just before a kill, with the tombstone that it held.
+// That cannot be so if a later block was already the last when the inventory was taken.
+func TestAWorkQueueMayRemoveABlockWithItsOwnTombstones(t *testing.T) {
+	t.Parallel()
+	blocks := []block{{Index: 2, First: 1, Last: 2}, {Index: 3, First: 3, Last: 3}}
+	for inInventory, losses := range map[int]int{0: 0, 1: 0, 2: 1} {
+		in := inspection{before: &inventory{}, old: &stream{Blocks: blocks[:inInventory]}, now: &stream{Blocks: blocks[1:]}, consumers: 1}
+		in.now.meta.Retention, in.now.meta.Discard = server.WorkQueuePolicy, server.DiscardNew
+		in.findMissing()
+		if len(in.loss.ranges) != losses {
+			t.Errorf("with %d blocks in the inventory, the losses are %v", inInventory, in.loss.ranges)
+		}
+	}
+}
