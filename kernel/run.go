@@ -40,6 +40,7 @@ func (k *core) start(ctx context.Context) error {
 		return err
 	}
 	opts := bridge.StartOptions{Deadline: k.startDeadline(ctx, startLimit), Events: k.hookEvents(), BeforeOnStop: k.beforeOnStop}
+	//keelson:ignore startctx it is kept for the rollback of a failed start, which fx bounds by the same context
 	started := lifecycle.Go(func() error { return k.hooks.Start(ctx, opts) })
 	select {
 	case err = <-started:

@@ -31,9 +31,9 @@ const (
 // long as liveness passes. A socket that cannot be reached is logged and tried again,
 // and never fails the program.
 type Notifier struct {
-	config Config
-	health *probes.Registry
-	log    *zap.Logger
+	config   Config
+	health   *probes.Registry
+	log      *zap.Logger
 	reloader *kernel.Reloader // nil without the kernel
 }
 
@@ -105,8 +105,8 @@ type generation struct {
 type unitState struct {
 	ready, stopping bool
 	status          string
-	reloads int // how many have begun
-	reloading bool
+	reloads         int // how many have begun
+	reloading       bool
 }
 
 // update tells systemd what it does not know yet, and reports whether there was any.

@@ -41,8 +41,8 @@ func emit(provider trace.TracerProvider, name string) {
 
 func TestNothingHappensUnlessAsked(t *testing.T) {
 	for name, env := range map[string][]string{
-		"no variable":           nil,
-		"only a name":           {"OTEL_SERVICE_NAME=shop", "OTEL_PROPAGATORS=b3", "OTEL_EXPORTER_OTLP_ENDPOINT= "},
+		"no variable": nil,
+		"only a name": {"OTEL_SERVICE_NAME=shop", "OTEL_PROPAGATORS=b3", "OTEL_EXPORTER_OTLP_ENDPOINT= "},
 	} {
 		t.Run(name, func(t *testing.T) {
 			setenv(t, env...)
