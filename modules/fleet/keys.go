@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/cespare/xxhash/v2"
 
@@ -35,6 +36,8 @@ type Keys struct {
 	fleet *Fleet
 	name  string
 	store *bucket.Copy
+
+	following atomic.Bool // Run has read the whole set, and has not returned
 
 	mu      sync.Mutex // guards the rest
 	shards  [shardCount]shard
@@ -87,7 +90,13 @@ func (k *Keys) LifecycleOptions() []lifecycle.Option {
 }
 
 // Run is up once it has read the whole set. Through an outage it keeps the last known keys.
-func (k *Keys) Run(ctx context.Context, ready func()) error { return k.store.Run(ctx, ready) }
+func (k *Keys) Run(ctx context.Context, ready func()) error {
+	defer k.following.Store(false)
+	return k.store.Run(ctx, func() {
+		k.following.Store(true)
+		ready()
+	})
+}
 
 // Add stores a key, which may be any text. Adding a key again changes nothing.
 func (k *Keys) Add(ctx context.Context, key string) error { return k.put(ctx, key, present) }

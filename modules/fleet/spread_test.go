@@ -60,6 +60,24 @@ func (l *ledger) awaitSpread(total int, apps map[string]*kerneltest.App) (runnin
 	return running
 }
 
+func TestTheRowOfAKeySetSaysWhetherItIsFollowed(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	app, _ := startWithKeys(t, broker.URL(), longLease)
+	says := func(state string) func() bool {
+		return func() bool { return strings.HasPrefix(row(app, "tenants"), state+";") }
+	}
+	app.WaitFor("the set is followed", says("followed"))
+	broker.Stop()
+	app.WaitFor("the set is cut off", says("cut off"))
+	broker.Start()
+	app.WaitFor("the set is followed again", says("followed"))
+	must(t, app.Controller.Stop(t.Context()))
+	if !says("not followed")() {
+		t.Errorf("after the stop the row is %q", row(app, "tenants"))
+	}
+}
+
 func TestEveryReplicaFollowsAKeySet(t *testing.T) {
 	t.Parallel()
 	broker := natstest.Start(t)

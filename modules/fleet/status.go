@@ -11,6 +11,8 @@ import (
 // keySetState is a key set at one moment.
 type keySetState struct {
 	name                     string
+	following                bool
+	problem                  error // why the copy may be out of date
 	keys                     int
 	spread                   bool
 	keysHere                 int
@@ -20,7 +22,7 @@ type keySetState struct {
 func (k *Keys) state() keySetState {
 	var sizes [shardCount]int
 	k.mu.Lock()
-	state := keySetState{name: k.name, keys: k.count, spread: k.spread}
+	state := keySetState{name: k.name, following: k.following.Load(), problem: k.store.Err(), keys: k.count, spread: k.spread}
 	for i := range sizes {
 		sizes[i] = len(k.shards[i].keys)
 	}
@@ -105,6 +107,12 @@ func keySetRow(s keySetState) probes.Row {
 	}
 	if s.shardsNobody > 0 {
 		row.Severity, row.Problem = probes.SeverityWarn, fmt.Sprintf("%d of %d shards have no owner", s.shardsNobody, shardCount)
+	}
+	switch {
+	case s.problem != nil:
+		row.State, row.Severity, row.Problem = "cut off", probes.SeverityWarn, s.problem.Error()
+	case !s.following:
+		row.State, row.Severity, row.Problem = "not followed", probes.SeverityIdle, ""
 	}
 	return row
 }

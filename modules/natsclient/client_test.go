@@ -167,6 +167,9 @@ func TestALostBrokerIsUnreadyAndLiveUntilItReturns(t *testing.T) {
 	if err := f.WaitConnected(brief); !errors.Is(err, lifecycle.ErrUnavailable) {
 		t.Errorf("WaitConnected: %v", err)
 	}
+	if err := f.State().Err; !strings.Contains(err.Error(), "lost the connection to "+broker.URL()) {
+		t.Errorf("the state does not name the broker: %v", err)
+	}
 	must(t, conn.NATS.Publish("s", []byte("buffered")))
 
 	broker.Start()

@@ -69,7 +69,16 @@ func (s *session) activate() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.active = true
-	s.client.setState(s.conn, s.problem)
+	s.report()
+}
+
+// report gives the client this session's state. The caller holds mu.
+func (s *session) report() {
+	if s.problem == nil {
+		s.client.setState(s.conn, nil)
+		return
+	}
+	s.client.setState(s.conn, fmt.Errorf("lost the connection to %s: %w", s.config.broker(), s.problem))
 }
 
 // deactivate stops this session from changing the client's state.
@@ -101,7 +110,7 @@ func (s *session) onDisconnect(_ *nats.Conn, err error) {
 	s.problem = err
 	if s.active {
 		s.client.log.Warn("lost the broker; reconnecting", zap.String("broker", s.config.broker()), zap.Error(err))
-		s.client.setState(s.conn, err)
+		s.report()
 	}
 }
 
@@ -115,7 +124,7 @@ func (s *session) onReconnect(nc *nats.Conn) {
 	s.problem = nil
 	if s.active {
 		s.client.log.Info("reconnected", zap.String("server", nc.ConnectedServerName()))
-		s.client.setState(s.conn, nil)
+		s.report()
 	}
 }
 
