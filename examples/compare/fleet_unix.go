@@ -26,7 +26,6 @@ import (
 )
 
 const (
-	fleetGroup = 8
 	// leaderVariable makes this program the replica that a failover row ends.
 	leaderVariable = "COMPARE_LEADER_URL"
 )

@@ -22,9 +22,17 @@ type row struct {
 	cells func() (own, others string)
 }
 
+// The groups whose rows take minutes.
+const (
+	fleetGroup    = 8
+	outboxGroup   = 10
+	overloadGroup = 20
+	storedGroup   = 21
+)
+
 // onlyByName reports whether the row belongs to a group that takes minutes.
 func (r row) onlyByName() bool {
-	return r.group == overloadGroup || r.group == fleetGroup || r.group == outboxGroup
+	return r.group == fleetGroup || r.group == outboxGroup || r.group == overloadGroup || r.group == storedGroup
 }
 
 // contender does a row's work once a round, on a fresh set-up each time.

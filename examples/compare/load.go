@@ -87,6 +87,26 @@ func offerLoad(capacity, times float64, call caller) loadResult {
 	return result
 }
 
+// callInLoops has each caller make its next call as soon as the last is served, refused or timed out.
+func callInLoops(capacity float64, callers int, call caller) loadResult {
+	served := make([][]servedCall, callers)
+	var running sync.WaitGroup
+	start := time.Now()
+	for i := range callers {
+		running.Go(func() {
+			for at := time.Now(); at.Sub(start) < loadTime; at = time.Now() {
+				ctx, cancel := context.WithTimeout(context.Background(), callDeadline)
+				if call(ctx) {
+					served[i] = append(served[i], servedCall{time.Since(start), time.Since(at)})
+				}
+				cancel()
+			}
+		})
+	}
+	running.Wait()
+	return loadResult{capacity: capacity, served: slices.Concat(served...)}
+}
+
 // latencies returns those of the calls that ended in a span of time, sorted.
 func (r loadResult) latencies(from, to time.Duration) (sorted []time.Duration) {
 	for _, c := range r.served {

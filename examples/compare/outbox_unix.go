@@ -32,7 +32,6 @@ import (
 
 // In these rows the database and the broker both sync, and the handler is in another replica than the writer.
 const (
-	outboxGroup   = 10
 	outboxSubject = "events.issued"
 	outboxBacklog = 10_000
 	outboxWriters = 8

@@ -13,8 +13,6 @@ import (
 	"strings"
 )
 
-const overloadGroup = 20
-
 func init() {
 	for _, work := range []string{cpuBound, dependencyBound} {
 		with := func(protection string, use func(caller)) { withLoadedServer(work, protection, use) }

@@ -21,6 +21,14 @@ import (
 
 func init() {
 	addOverloadRows("`orders` over gRPC", 256, withLoadedOrders)
+	add(row{group: overloadGroup, name: "Goodput, `orders` over gRPC, 30,000 callers that call again at once", cells: func() (own, others string) {
+		capacity := capacityOf(256, withLoadedOrders)
+		measure := func(protection string) (text string) {
+			withLoadedOrders(protection, func(call caller) { text = callInLoops(capacity, maxOutstanding, call).String() })
+			return text
+		}
+		return measure(keelson), unprotected + " " + measure(unprotected)
+	}})
 	peakMemory := func(name string, load func(orders)) row {
 		measure := func(protection string) (text string) {
 			withOrdersServer(protection, func(o orders) {
@@ -40,7 +48,7 @@ func init() {
 
 // orders is a running process of the example.
 type orders struct {
-	pid        int
+	cmd        *exec.Cmd
 	http, grpc string
 }
 
@@ -53,23 +61,29 @@ func freeAddress() string {
 func withOrdersServer(protection string, use func(orders)) {
 	store := must(os.MkdirTemp("", "orders"))
 	defer os.RemoveAll(store)
-	o := orders{http: freeAddress(), grpc: freeAddress()}
-	cmd := exec.Command(ordersBinary(), "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen", o.http, "--grpc.listen", o.grpc)
+	var args []string
 	if protection == unprotected {
-		cmd.Args = append(cmd.Args, "--grpc.overload.max-wait=0s", "--grpc.overload.max-calls=0", "--http.overload.request-memory=0")
+		args = []string{"--grpc.overload.max-wait=0s", "--grpc.overload.max-calls=0", "--http.overload.request-memory=0"}
 	}
-	cmd.Env = serverEnvironment()
-	stderr := must(cmd.StderrPipe())
-	check(cmd.Start())
-	defer kill(cmd)
-	awaitStart(stderr)
-	go io.Copy(io.Discard, stderr) //nolint:errcheck // it ends with the process
-	o.pid = cmd.Process.Pid
+	o := startOrders(store, serverEnvironment(), args...)
+	defer kill(o.cmd)
 	use(o)
 }
 
+// startOrders returns once the example is up. A nil env is this process's.
+func startOrders(store string, env []string, args ...string) orders {
+	o := orders{http: freeAddress(), grpc: freeAddress()}
+	o.cmd = exec.Command(ordersBinary(), append(args, "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen", o.http, "--grpc.listen", o.grpc)...)
+	o.cmd.Env = env
+	stderr := must(o.cmd.StderrPipe())
+	check(o.cmd.Start())
+	awaitStart(stderr)
+	go io.Copy(io.Discard, stderr) //nolint:errcheck // it ends with the process
+	return o
+}
+
 func (o orders) peakMemory() string {
-	_, rest, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", o.pid)))), "VmHWM:")
+	_, rest, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", o.cmd.Process.Pid)))), "VmHWM:")
 	return fmt.Sprint(must(strconv.Atoi(strings.Fields(rest)[0]))>>10, " MiB")
 }
 

@@ -28,6 +28,12 @@ func TestContendersTakeTurnsAndAreJudgedByTheirMedians(t *testing.T) {
 
 func TestEveryRowLeadsWithKeelsonAndNamesAPeerThatRuns(t *testing.T) {
 	for _, r := range rows {
+		if r.cells != nil {
+			if len(r.contenders) > 0 || r.target > 0 {
+				t.Errorf("row %q makes its own cells, so its contenders and target would be ignored", r.name)
+			}
+			continue
+		}
 		runs := slices.ContainsFunc(r.contenders[1:], func(c contender) bool { return c.name == r.against })
 		if r.contenders[0].name != keelson || r.against != "" && !runs || r.target > 0 && r.against == "" {
 			t.Errorf("row %q cannot be judged", r.name)
