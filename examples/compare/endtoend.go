@@ -78,10 +78,7 @@ func (l orderLoad) run(m *meter, binary string, args ...string) {
 	cmd := exec.Command(binary, append(args, "--http.listen="+rest)...)
 	cmd.Stderr = os.Stderr
 	check(cmd.Start())
-	defer func() {
-		check(cmd.Process.Kill())
-		_ = cmd.Wait() // it only says that the program was killed
-	}()
+	defer kill(cmd)
 
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: l.callers}}
 	defer client.CloseIdleConnections()

@@ -25,10 +25,8 @@ import (
 	"github.com/keelson/keelson/modules/natsserver"
 )
 
-const (
-	// leaderVariable makes this program the replica that a failover row ends.
-	leaderVariable = "COMPARE_LEADER_URL"
-)
+// leaderVariable makes this program the replica that a failover row ends.
+const leaderVariable = "COMPARE_LEADER_URL"
 
 func init() {
 	url := os.Getenv(leaderVariable)

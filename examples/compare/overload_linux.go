@@ -52,12 +52,6 @@ type orders struct {
 	http, grpc string
 }
 
-func freeAddress() string {
-	free := must(net.Listen("tcp", "127.0.0.1:0"))
-	defer free.Close()
-	return free.Addr().String()
-}
-
 func withOrdersServer(protection string, use func(orders)) {
 	store := must(os.MkdirTemp("", "orders"))
 	defer os.RemoveAll(store)
@@ -72,7 +66,7 @@ func withOrdersServer(protection string, use func(orders)) {
 
 // startOrders returns once the example is up. A nil env is this process's.
 func startOrders(store string, env []string, args ...string) orders {
-	o := orders{http: freeAddress(), grpc: freeAddress()}
+	o := orders{http: unusedAddress(), grpc: unusedAddress()}
 	o.cmd = exec.Command(ordersBinary(), append(args, "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen", o.http, "--grpc.listen", o.grpc)...)
 	o.cmd.Env = env
 	stderr := must(o.cmd.StderrPipe())
