@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -28,12 +27,6 @@ type orderLoad struct {
 	cluster                  bool
 }
 
-// Each builds a program, and returns its path.
-var (
-	ordersBinary = sync.OnceValue(func() string { return buildProgram("../..", "./examples/orders", "orders") })
-	bareBinary   = sync.OnceValue(func() string { return buildProgram(".", "./bare", "bare") })
-)
-
 func init() {
 	for _, c := range []struct {
 		name   string
@@ -48,44 +41,30 @@ func init() {
 		{"64 callers on three brokers", orderLoad{callers: 64, tenants: 1, orders: 4000, cluster: true}, 1},
 	} {
 		add(row{group: endToEndGroup, name: "`orders` end to end, " + c.name, against: "bare", target: c.target, slow: true, contenders: []contender{
-			{keelson, func(m *meter) {
-				c.load.run(m, ordersBinary(), "--ops.listen=127.0.0.1:0", "--grpc.listen=127.0.0.1:0", "--log.level=warn")
-			}},
-			{"bare", func(m *meter) { c.load.run(m, bareBinary()) }},
+			{keelson, func(m *meter) { c.load.run(m, startOrders) }},
+			{"bare", func(m *meter) { c.load.run(m, startBare) }},
 		}})
 	}
 }
 
-// buildProgram builds a package of the module in dir, and returns the path of the program.
-func buildProgram(dir, pkg, name string) string {
-	binary := must(filepath.Abs("../../.bin/" + name))
-	build := exec.Command("go", "build", "-C", dir, "-o", binary, pkg)
-	build.Stderr = os.Stderr
-	check(build.Run())
-	return binary
-}
-
-func (l orderLoad) run(m *meter, binary string, args ...string) {
+func (l orderLoad) run(m *meter, start func(store string, env []string, args ...string) orders) {
 	dir := must(os.MkdirTemp("", "orders"))
 	defer os.RemoveAll(dir)
-	rest, broker := unusedAddress(), unusedAddress()
+	broker := unusedAddress()
+	args := []string{"--nats.listen=" + broker}
 	if l.cluster {
 		defer startCluster(dir, broker)()
-		args = append(args, "--nats.url=nats://"+broker, "--nats.replicas=3")
-	} else {
-		args = append(args, "--nats.listen="+broker, "--nats.store-dir="+dir)
+		args = []string{"--nats.url=nats://" + broker, "--nats.replicas=3"}
 	}
-	cmd := exec.Command(binary, append(args, "--http.listen="+rest)...)
-	cmd.Stderr = os.Stderr
-	check(cmd.Start())
-	defer kill(cmd)
+	o := start(dir, nil, args...)
+	defer kill(o.cmd)
 
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: l.callers}}
 	defer client.CloseIdleConnections()
 	// As a real caller does, this asks again until it gets a 200.
 	call := func(method, path, body string) {
 		awaitTrue(func() bool {
-			response, err := client.Do(must(http.NewRequest(method, "http://"+rest+"/v1/tenants/"+path, strings.NewReader(body))))
+			response, err := client.Do(must(http.NewRequest(method, "http://"+o.http+"/v1/tenants/"+path, strings.NewReader(body))))
 			if err != nil {
 				return false
 			}

@@ -1,14 +1,9 @@
 package main
 
 import (
-	"bufio"
 	"fmt"
-	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"strings"
-	"syscall"
 	"time"
 )
 
@@ -41,23 +36,13 @@ func withOrders(use func(start func() int)) {
 	store := must(os.MkdirTemp("", "orders"))
 	defer os.RemoveAll(store)
 
-	cmd := exec.Command(ordersBinary(), "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen=127.0.0.1:0", "--grpc.listen=127.0.0.1:0")
-	stderr := must(cmd.StderrPipe())
+	ordersBinary() // so that no row times the build
+	var o orders
 	use(func() int {
-		check(cmd.Start())
-		awaitStart(stderr)
-		return cmd.Process.Pid
+		o = startOrders(store, nil)
+		return o.cmd.Process.Pid
 	})
-	check(cmd.Process.Signal(syscall.SIGINT))
-	check(cmd.Wait())
-}
-
-func awaitStart(stderr io.Reader) {
-	for log := bufio.NewScanner(stderr); !strings.Contains(log.Text(), `"msg":"started"`); {
-		if !log.Scan() {
-			panic("orders did not start")
-		}
-	}
+	kill(o.cmd)
 }
 
 // cpuTime returns the nanoseconds for which a process's threads have run.

@@ -3,10 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"os"
-	"os/exec"
 	"strconv"
 	"strings"
 	"sync"
@@ -46,12 +44,6 @@ func init() {
 	}))
 }
 
-// orders is a running process of the example.
-type orders struct {
-	cmd        *exec.Cmd
-	http, grpc string
-}
-
 func withOrdersServer(protection string, use func(orders)) {
 	store := must(os.MkdirTemp("", "orders"))
 	defer os.RemoveAll(store)
@@ -62,18 +54,6 @@ func withOrdersServer(protection string, use func(orders)) {
 	o := startOrders(store, serverEnvironment(), args...)
 	defer kill(o.cmd)
 	use(o)
-}
-
-// startOrders returns once the example is up. A nil env is this process's.
-func startOrders(store string, env []string, args ...string) orders {
-	o := orders{http: unusedAddress(), grpc: unusedAddress()}
-	o.cmd = exec.Command(ordersBinary(), append(args, "--nats.store-dir", store, "--ops.listen=127.0.0.1:0", "--http.listen", o.http, "--grpc.listen", o.grpc)...)
-	o.cmd.Env = env
-	stderr := must(o.cmd.StderrPipe())
-	check(o.cmd.Start())
-	awaitStart(stderr)
-	go io.Copy(io.Discard, stderr) //nolint:errcheck // it ends with the process
-	return o
 }
 
 func (o orders) peakMemory() string {

@@ -25,6 +25,7 @@ import (
 // The flags have the names that orders gives them.
 var (
 	httpListen = flag.String("http.listen", "", "address for REST")
+	grpcListen = flag.String("grpc.listen", "", "address for gRPC")
 	natsListen = flag.String("nats.listen", "", "address of the embedded server")
 	storeDir   = flag.String("nats.store-dir", "", "store of the embedded server")
 	natsURL    = flag.String("nats.url", "", "brokers to use instead")
@@ -54,7 +55,7 @@ func main() {
 	}
 	fulfil(ctx, js)
 
-	listener, rpc := must(net.Listen("tcp", "127.0.0.1:0")), grpc.NewServer()
+	listener, rpc := must(net.Listen("tcp", *grpcListen)), grpc.NewServer()
 	orderspb.RegisterOrdersServer(rpc, api{js: js})
 	go func() { log.Fatal(rpc.Serve(listener)) }()
 	mux := runtime.NewServeMux()
@@ -62,7 +63,9 @@ func main() {
 	if err := orderspb.RegisterOrdersHandler(ctx, mux, conn); err != nil {
 		log.Fatal(err)
 	}
-	log.Fatal((&http.Server{Addr: *httpListen, Handler: mux, ReadHeaderTimeout: time.Minute}).ListenAndServe())
+	rest := must(net.Listen("tcp", *httpListen))
+	log.Print(`{"msg":"started"}`)
+	log.Fatal((&http.Server{Handler: mux, ReadHeaderTimeout: time.Minute}).Serve(rest))
 }
 
 func connect() *nats.Conn {
