@@ -38,6 +38,7 @@ type Tracing struct {
 	controller *lifecycle.Controller
 	log        *zap.Logger
 	provider   *sdktrace.TracerProvider // nil unless enabled
+	backlog    backlog                  // the provider's processor
 	setGlobals func()                   // nil without the kernel
 
 	exportErr atomic.Pointer[error] // of the latest export
@@ -68,7 +69,8 @@ func New(live *config.Live[Config], controller *lifecycle.Controller, opts Optio
 	if err != nil {
 		return nil, fmt.Errorf("OTEL_RESOURCE_ATTRIBUTES: %w", err)
 	}
-	t.provider = sdktrace.NewTracerProvider(sdktrace.WithResource(res))
+	t.backlog.kept = make(chan sdktrace.ReadOnlySpan, sdktrace.DefaultMaxQueueSize)
+	t.provider = sdktrace.NewTracerProvider(sdktrace.WithResource(res), sdktrace.WithSpanProcessor(&t.backlog))
 	return t, nil
 }
 
@@ -112,7 +114,9 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 		t.setGlobals()
 	}
 	if !t.enabled || env.protocol == "" {
-		t.exportErr.Store(nil) // it was about an endpoint that has been removed
+		t.exportErr.Store(nil)         // it was about an endpoint that has been removed
+		t.backlog.passTo(new(backlog)) // which drops them
+		defer t.backlog.passTo(nil)
 		ready()
 		<-ctx.Done()
 		return nil
@@ -124,7 +128,7 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 	if err != nil {
 		return err
 	}
-	t.provider.RegisterSpanProcessor(out)
+	t.backlog.passTo(out)
 
 	events := t.controller.Events(ctx)
 	recorder := newLifecycleSpans(t.provider.Tracer(scope), t.controller)
@@ -135,9 +139,10 @@ func (t *Tracing) Run(ctx context.Context, ready func()) error {
 	recorder.end()
 
 	defer time.AfterFunc(cfg.FlushTimeout, giveUp).Stop()
-	// Unregistering flushes too, but takes no more spans meanwhile, which a restart would lose.
+	// Shutdown flushes too, but the spans that end meanwhile would need another generation.
 	_ = out.ForceFlush(exporting) // the queue counts what is lost
-	t.provider.UnregisterSpanProcessor(out)
+	t.backlog.passTo(nil)
+	_ = out.Shutdown(context.Background()) // it ends with exporting
 	if lost := out.lost(); lost > 0 {
 		t.log.Warn("some spans were not exported", zap.Int64("lost", lost))
 	}

@@ -252,6 +252,13 @@ func TestOddTextDoesNotCostTheBatch(t *testing.T) {
 	}
 }
 
+func TestASpanThatEndsInAConstructorIsExported(t *testing.T) {
+	t.Parallel()
+	to := httpCollector(t)
+	kerneltest.Start(t, exportingTo(to), fx.Invoke(func(provider trace.TracerProvider) { emit(provider, "early") })).Stop()
+	to.span(t, "early")
+}
+
 func TestTracingIsRestartable(t *testing.T) {
 	t.Parallel()
 	to := httpCollector(t)
