@@ -124,6 +124,15 @@ func TestAPeerThatIsDownOnlyDegradesAndIsFoundWhenItComes(t *testing.T) {
 	app.WaitFor("it is no longer degraded", func() bool { return app.Controller.Probes().Report(probes.Readiness).Status == probes.OK })
 }
 
+func TestTwoProgramsThatCallEachOtherBothStart(t *testing.T) {
+	second := natstest.Address(natstest.Port(t))
+	early, toLate := startClient(t, second, serverOptions(answering("early")))
+	early.WaitReady()
+	late, toEarly := startClient(t, early.Address("grpc"), serverOptions(answering("late")), kernel.Set("grpc.listen", second))
+	late.WaitReady()
+	early.WaitFor("each answers the other", func() bool { return say(t, toLate) == "late" && say(t, toEarly) == "early" })
+}
+
 func TestTrafficFollowsTheName(t *testing.T) {
 	port := strconv.Itoa(natstest.Port(t))
 	serveStock(t, "127.0.0.1:"+port, answering("first"))

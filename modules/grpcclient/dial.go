@@ -38,13 +38,17 @@ func dial(cfg Config, lookup outbound.LookupFunc) (*grpc.ClientConn, error) {
 		grpc.WithTransportCredentials(creds),
 		grpc.WithResolvers(resolverBuilder{lookup}),
 		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
-		// By default a server that is back could go unnoticed for two minutes.
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
-			MinConnectTimeout: 20 * time.Second,
-		}),
+		withQuickReconnects(),
 		withKeepalive(),
 	)
+}
+
+// withQuickReconnects replaces defaults under which a server that is back could go unnoticed for two minutes.
+func withQuickReconnects() grpc.DialOption {
+	return grpc.WithConnectParams(grpc.ConnectParams{
+		Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
+		MinConnectTimeout: 20 * time.Second,
+	})
 }
 
 // withKeepalive pings a little less often than every five minutes, which is the most that a

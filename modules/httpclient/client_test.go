@@ -216,6 +216,49 @@ func TestAServiceCanCallWhileItDrains(t *testing.T) {
 	}
 }
 
+// silencer is a listener whose open connections can be made to lose what the server writes.
+type silencer struct {
+	net.Listener
+	silent atomic.Bool
+}
+
+func (l *silencer) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return silencedConn{conn, l.silent.Load(), l}, nil
+}
+
+type silencedConn struct {
+	net.Conn
+	late     bool
+	listener *silencer
+}
+
+func (c silencedConn) Write(data []byte) (int, error) {
+	if c.listener.silent.Load() && !c.late {
+		return len(data), nil
+	}
+	return c.Conn.Write(data)
+}
+
+func TestAnHTTP2ConnectionThatHasGoneSilentIsReplaced(t *testing.T) {
+	t.Parallel()
+	ca := tlstest.New(t)
+	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, r.Proto) }))
+	listener := &silencer{Listener: server.Listener}
+	server.Listener, server.EnableHTTP2, server.TLS = listener, true, &tls.Config{Certificates: ca.Client(ca.Issue("server")).Certificates}
+	server.StartTLS()
+	defer server.Close()
+	_, c := startClient(t, server.URL, kernel.Set("peer.tls.ca-file", ca.File))
+	before := c.get(t)
+	listener.silent.Store(true)
+	if after := c.get(t); before != "200 HTTP/2.0" || after != before {
+		t.Errorf("the answers were %q and then %q", before, after)
+	}
+}
+
 func TestARenewedCertificateIsPresented(t *testing.T) {
 	ca := tlstest.New(t)
 	first, second, trusted := ca.Issue("first"), ca.Issue("second"), ca.Client(ca.Issue("server"))

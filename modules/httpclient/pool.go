@@ -26,6 +26,9 @@ const (
 	tlsInterval = time.Second
 	// maxIdlePerHost replaces net/http's 2, with which a busy client opens a connection for nearly every request.
 	maxIdlePerHost = 256
+	// An HTTP/2 connection that has been silent for pingAfter is pinged, and closed after as long again.
+	// One that has died silently would otherwise be given every request until TCP gives up.
+	pingAfter = 10 * time.Second
 )
 
 // pool holds the connections of one generation. A transport of net/http stays with the first
@@ -87,6 +90,7 @@ func (p *pool) replaceTransports() {
 			Proxy: http.ProxyFromEnvironment, TLSClientConfig: p.tls.Clone(), ForceAttemptHTTP2: true,
 			MaxIdleConnsPerHost: maxIdlePerHost, MaxIdleConns: 4 * maxIdlePerHost, IdleConnTimeout: 90 * time.Second,
 			TLSHandshakeTimeout: 10 * time.Second, ExpectContinueTimeout: time.Second,
+			HTTP2:       &http.HTTP2Config{SendPingTimeout: pingAfter, PingTimeout: pingAfter},
 			DialContext: func(ctx context.Context, _, address string) (net.Conn, error) { return p.dial(ctx, address, order) },
 		}
 	}
