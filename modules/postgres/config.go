@@ -2,11 +2,13 @@ package postgres
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"strings"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/keelson/keelson/kernel/config"
@@ -25,7 +27,12 @@ type Config struct {
 // DefaultConfig returns the defaults.
 func DefaultConfig() Config { return Config{MaxConnections: 10, Migrate: true} }
 
-const defaultConnectTimeout = 5 * time.Second
+const (
+	defaultConnectTimeout = 5 * time.Second
+	// defaultPingTimeout is for the pool's ping of a connection that has been idle. pgx has no
+	// limit, so one that has died silently would hold its caller until TCP gives up.
+	defaultPingTimeout = 2 * time.Second
+)
 
 var errNoURL = errors.New("there is no database: set --postgres.url")
 
@@ -65,7 +72,20 @@ func (c Config) parse() (*pgxpool.Config, error) {
 	}
 	// Without jitter, the connections of a whole fleet are renewed at the same moment.
 	settings.MaxConnLifetimeJitter = cmp.Or(settings.MaxConnLifetimeJitter, settings.MaxConnLifetime/10)
+	settings.PingTimeout = cmp.Or(settings.PingTimeout, defaultPingTimeout)
+	settings.BeforeConnect = func(_ context.Context, conn *pgx.ConnConfig) error {
+		c.rereadFiles(conn)
+		return nil
+	}
 	return settings, nil
+}
+
+// rereadFiles gives conn what the files that the URL names hold now. Files that cannot be used,
+// as when only one of a pair has been replaced, leave it as it is.
+func (c Config) rereadFiles(conn *pgx.ConnConfig) {
+	if latest, err := c.parse(); err == nil {
+		conn.TLSConfig, conn.Fallbacks, conn.Password = latest.ConnConfig.TLSConfig, latest.ConnConfig.Fallbacks, latest.ConnConfig.Password
+	}
 }
 
 func (c Config) sets(parameter string) bool { return strings.Contains(string(c.URL), parameter) }

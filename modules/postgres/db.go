@@ -7,7 +7,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
-	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"go.uber.org/zap"
 
@@ -71,7 +70,7 @@ func (db *DB) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, err
 		}
 		return failedRows{err}, err
 	}
-	return rows, nil
+	return classifiedRows{rows, db}, nil
 }
 
 // QueryRow is [pgxpool.Pool.QueryRow].
@@ -89,42 +88,12 @@ func (db *DB) SendBatch(ctx context.Context, batch *pgx.Batch) pgx.BatchResults 
 		return pool.SendBatch(ctx, batch), nil
 	})
 	if err != nil {
-		return failedBatch{err}
+		return pgx.FailedBatchResults(batch, err)
 	}
-	return results
+	return classifiedBatch{results, db}
 }
 
 // CopyFrom is [pgxpool.Pool.CopyFrom].
 func (db *DB) CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, source pgx.CopyFromSource) (int64, error) {
 	return withPool(ctx, db, func(pool *pgxpool.Pool) (int64, error) { return pool.CopyFrom(ctx, table, columns, source) })
 }
-
-type classifiedRow struct {
-	row pgx.Row
-	db  *DB
-}
-
-func (r classifiedRow) Scan(dest ...any) error { return r.db.classify(r.row.Scan(dest...)) }
-
-// failedRows is the result of a query that was never sent.
-type failedRows struct{ err error }
-
-func (r failedRows) Err() error                                 { return r.err }
-func (r failedRows) Scan(...any) error                          { return r.err }
-func (r failedRows) Values() ([]any, error)                     { return nil, r.err }
-func (failedRows) Close()                                       {}
-func (failedRows) Next() bool                                   { return false }
-func (failedRows) CommandTag() pgconn.CommandTag                { return pgconn.CommandTag{} }
-func (failedRows) FieldDescriptions() []pgconn.FieldDescription { return nil }
-func (failedRows) RawValues() [][]byte                          { return nil }
-func (failedRows) TypeMap() *pgtype.Map                         { return nil }
-func (failedRows) Conn() *pgx.Conn                              { return nil }
-
-// failedBatch is the result of a batch that was never sent.
-type failedBatch struct{ err error }
-
-func (b failedBatch) Exec() (pgconn.CommandTag, error) { return pgconn.CommandTag{}, b.err }
-func (b failedBatch) Query() (pgx.Rows, error)         { return failedRows(b), b.err }
-func (b failedBatch) QueryRow() pgx.Row                { return failedRows(b) }
-func (failedBatch) Tx() pgx.Tx                         { return nil }
-func (b failedBatch) Close() error                     { return b.err }

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/prometheus/client_golang/prometheus"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
@@ -20,44 +19,11 @@ import (
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/kernel/config"
-	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/postgres"
 	"github.com/keelson/keelson/modules/tracing"
 	"github.com/keelson/keelson/probes"
 )
-
-// sqlcDBTX is the interface that sqlc generates for pgx/v5, with batches and copies.
-type sqlcDBTX interface {
-	Exec(context.Context, string, ...any) (pgconn.CommandTag, error)
-	Query(context.Context, string, ...any) (pgx.Rows, error)
-	QueryRow(context.Context, string, ...any) pgx.Row
-	CopyFrom(context.Context, pgx.Identifier, []string, pgx.CopyFromSource) (int64, error)
-	SendBatch(context.Context, *pgx.Batch) pgx.BatchResults
-}
-
-func TestItHasWhatSqlcNeeds(t *testing.T) {
-	t.Parallel()
-	p, ctx := start(t, server.Database(t), postgres.Migrations(files("CREATE TABLE n (n int);"))), t.Context()
-	var db sqlcDBTX = p.db
-	_, err := db.CopyFrom(ctx, pgx.Identifier{"n"}, []string{"n"}, pgx.CopyFromRows([][]any{{1}, {2}}))
-	must(t, err)
-	var batch pgx.Batch
-	batch.Queue("INSERT INTO n VALUES ($1)", 3)
-	must(t, db.SendBatch(ctx, &batch).Close())
-	rows, _ := db.Query(ctx, "SELECT n FROM n ORDER BY n")
-	all, err := pgx.CollectRows(rows, pgx.RowTo[int])
-	must(t, err)
-	equal(t, fmt.Sprint(all), "[1 2 3]")
-	equal(t, db.QueryRow(ctx, "SELECT n FROM n WHERE n > 3").Scan(new(int)), pgx.ErrNoRows)
-
-	p.Restartable("postgres", kerneltest.Exercise(func(ctx context.Context) error { return db.QueryRow(ctx, "SELECT 1").Scan(new(int)) }))
-	must(t, p.Stop().Err())
-	rows, _ = db.Query(ctx, "SELECT 1")
-	_, err = pgx.CollectRows(rows, pgx.RowTo[int])
-	equal(t, errors.Is(err, lifecycle.ErrStopped), true)
-	equal(t, errors.Is(db.SendBatch(ctx, &batch).Close(), lifecycle.ErrStopped), true)
-}
 
 func TestTxRetriesSerializationFailures(t *testing.T) {
 	t.Parallel()

@@ -24,7 +24,8 @@ var connectBackoff = lifecycle.Policy{Initial: 50 * time.Millisecond, Max: time.
 
 // pools are the connections of one generation.
 type pools struct {
-	main *pgxpool.Pool
+	config Config
+	main   *pgxpool.Pool
 	// check has one connection, so that a busy program does not take its own queue for an outage.
 	check *pgxpool.Pool
 }
@@ -179,7 +180,7 @@ func (db *DB) open(ctx context.Context) (*pools, error) {
 		check.Close()
 		return nil, err
 	}
-	return &pools{main: main, check: check}, nil
+	return &pools{config: db.worked, main: main, check: check}, nil
 }
 
 func (db *DB) check(ctx context.Context) error {
@@ -199,7 +200,9 @@ func (db *DB) check(ctx context.Context) error {
 	if !reloadRefused && !db.loginRefused.Load() {
 		return nil
 	}
-	_, err := tryConnection(ctx, opened.check.Config().ConnConfig)
+	settings := opened.check.Config().ConnConfig
+	opened.config.rereadFiles(settings)
+	_, err := tryConnection(ctx, settings)
 	db.loginRefused.Store(credentialsRefused(err))
 	if !credentialsRefused(err) {
 		return nil
