@@ -53,13 +53,14 @@ func (db *DB) tryTx(ctx context.Context, options pgx.TxOptions, f func(pgx.Tx) e
 		return err
 	}
 	defer conn.Release()
-	tx, err := conn.BeginTx(ctx, options)
+	begun, err := conn.BeginTx(ctx, options)
 	if err != nil {
 		return db.classify(err)
 	}
-	open := true
+	tx := &holdingTx{tx: begun, ctx: ctx, direct: options.CommitQuery != ""}
+	committed := false
 	defer func() {
-		if open {
+		if !committed {
 			limited, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackLimit)
 			defer cancel()
 			_ = tx.Rollback(limited) // if it fails, pgx closes the connection, which rolls back too
@@ -71,8 +72,9 @@ func (db *DB) tryTx(ctx context.Context, options pgx.TxOptions, f func(pgx.Tx) e
 		}
 		return err
 	}
-	open = false
-	return db.classify(tx.Commit(ctx))
+	err = tx.Commit(ctx)
+	committed = err == nil
+	return db.classify(err)
 }
 
 // afterTxKey holds, in a connection's custom data, the channels to notify at its release.
@@ -82,6 +84,9 @@ const afterTxKey = "keelson.after-tx"
 // the pool, whether it committed or not. It wakes a worker that has to look at what tx wrote.
 // For a transaction that is not from a [DB], it does nothing.
 func NotifyAfter(tx pgx.Tx, ch chan<- struct{}) {
+	if t, ours := tx.(*holdingTx); ours {
+		tx = t.tx // its own Conn would send what it holds
+	}
 	waiting := afterTx(tx.Conn())
 	if waiting != nil && !slices.Contains(*waiting, ch) {
 		*waiting = append(*waiting, ch)

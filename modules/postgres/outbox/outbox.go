@@ -33,6 +33,8 @@ type Outbox struct {
 	relayed   atomic.Int64
 }
 
+const insertRow = "INSERT INTO keelson_outbox (id, subject, header, data, delay) VALUES ($1, $2, $3, $4, $5)"
+
 // Publish adds a message to tx, and the bus gets it if and only if tx commits. It keeps the
 // trace and the request id of ctx, and gets a random id unless it is given one.
 //
@@ -41,7 +43,8 @@ type Outbox struct {
 // A [bus.WithDelay] counts from this call, and takes the message out of that order.
 //
 // It needs no broker. A message that the bus would refuse fails here, with [bus.ErrInvalid],
-// [bus.ErrTooLarge] or [bus.ErrNoStream], and leaves tx usable.
+// [bus.ErrTooLarge] or [bus.ErrNoStream], and leaves tx usable. The row is written by
+// [postgres.ExecLater], so an error of the database may come from the next call on tx, or the commit.
 func (o *Outbox) Publish(ctx context.Context, tx pgx.Tx, subject string, data []byte, opts ...bus.PublishOption) error {
 	m, err := o.bus.Prepare(ctx, subject, data, slices.Concat(opts, []bus.PublishOption{withAnID})...)
 	if err != nil {
@@ -51,11 +54,13 @@ func (o *Outbox) Publish(ctx context.Context, tx pgx.Tx, subject string, data []
 		return fmt.Errorf("outbox: publish to %.80q: %w message: its subject, id and headers must be UTF-8, with no NUL", subject, bus.ErrInvalid)
 	}
 	header, _ := json.Marshal(m.Header) // strings always encode
-	if m.Data == nil {
-		m.Data = []byte{} // nil would be NULL
+	// The caller may reuse its data before the row is sent, and nil would be NULL.
+	row := []any{m.ID, m.Subject, string(header), append([]byte{}, m.Data...), max(m.Delay, 0)}
+	if m.Delay > 0 { // it counts from the insert
+		_, err = tx.Exec(ctx, insertRow, row...)
+	} else {
+		err = postgres.ExecLater(ctx, tx, insertRow, row...)
 	}
-	_, err = tx.Exec(ctx, "INSERT INTO keelson_outbox (id, subject, header, data, delay) VALUES ($1, $2, $3, $4, $5)",
-		m.ID, m.Subject, string(header), m.Data, max(m.Delay, 0))
 	if err != nil {
 		return fmt.Errorf("outbox: publish to %.80q: %w", subject, err)
 	}

@@ -63,6 +63,17 @@ func TestOnlyCommittedMessagesAreSentHoweverLateTheyCommit(t *testing.T) {
 	equal(t, last.Subject == "events.empty" && last.ID != "" && len(last.Data) == 0, true)
 }
 
+func TestTheCallerMayReuseItsDataAtOnce(t *testing.T) {
+	t.Parallel()
+	got, receive := receiver()
+	r, data := newSite(t).start(receive), []byte("first")
+	must(t, r.db.Tx(t.Context(), func(tx pgx.Tx) error {
+		defer copy(data, "later")
+		return r.outbox.Publish(t.Context(), tx, "events.a", data)
+	}))
+	got.expect(t, "first")
+}
+
 func TestEventsFollowTheChangesOfARowAcrossReplicas(t *testing.T) {
 	t.Parallel()
 	for _, route := range []string{"directly", "through PgBouncer"} {
