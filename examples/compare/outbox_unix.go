@@ -38,22 +38,31 @@ const (
 )
 
 func init() {
-	beside := func(name string, target float64, measure func(*meter, outboxSite, outboxWriter)) row {
+	const withBatches, byDefault = true, false
+	beside := func(name string, target float64, batches bool, measure func(*meter, outboxSite, outboxWriter)) row {
 		return row{group: outboxGroup, name: name, against: "watermill", target: target, slow: true, contenders: []contender{
-			{keelson, onOutboxSite(keelsonWriter, measure)}, {"watermill", onOutboxSite(watermillWriter, measure)},
+			{keelson, onOutboxSite(batches, keelsonWriter, measure)}, {"watermill", onOutboxSite(batches, watermillWriter, measure)},
+		}}
+	}
+	// Only in batches does the relay keep up with these writers, and so take its full share of the machine.
+	writers := func(name string, newWriter func(outboxSite) outboxWriter) row {
+		return row{group: outboxGroup, name: name, against: "plain inserts", target: nearParity, slow: true, contenders: []contender{
+			{keelson, onOutboxSite(withBatches, newWriter, outboxWriting)}, {"plain inserts", onOutboxSite(withBatches, plainWriter, outboxWriting)},
 		}}
 	}
 	add(
-		beside("Outbox, from commit to handler", 50, outboxLatency),
-		beside("Outbox, draining a backlog, each", 10, outboxDrain),
-		row{group: outboxGroup, name: "Outbox, a transaction of one of 8 writers", against: "plain inserts", target: nearParity, slow: true, contenders: []contender{
-			{keelson, onOutboxSite(keelsonWriter, outboxWriting)}, {"plain inserts", onOutboxSite(plainWriter, outboxWriting)},
-			{"plain inserts, relayed", onOutboxSite(relayedPlainWriter, outboxWriting)},
-		}},
+		beside("Outbox, from commit to handler", 50, byDefault, outboxLatency),
+		beside("Outbox, draining a backlog, each", 10, byDefault, outboxDrain),
+		beside("Outbox, draining a backlog in batches, each", 10, withBatches, outboxDrain),
+		writers("Outbox, a transaction of one of 8 writers, with the relay and the broker on their cores", keelsonWriter),
+		writers("Outbox, a transaction of one of 8 writers, with the relay held back", unrelayedWriter),
 	)
 }
 
-type outboxSite struct{ database, broker string }
+type outboxSite struct {
+	database, broker string
+	batches          bool // natsbus.batch-on-outside-broker
+}
 
 // outboxWriter is one way to add a message to a transaction, and to pass it on.
 type outboxWriter struct {
@@ -64,7 +73,7 @@ type outboxWriter struct {
 	stop       func()
 }
 
-func onOutboxSite(newWriter func(outboxSite) outboxWriter, measure func(*meter, outboxSite, outboxWriter)) func(*meter) {
+func onOutboxSite(batches bool, newWriter func(outboxSite) outboxWriter, measure func(*meter, outboxSite, outboxWriter)) func(*meter) {
 	return func(m *meter) {
 		server := postgrestest.Server{Durable: true}
 		err := server.Start()
@@ -76,7 +85,7 @@ func onOutboxSite(newWriter func(outboxSite) outboxWriter, measure func(*meter, 
 		defer server.Close()
 		broker, stopBroker := startFleetBroker()
 		defer stopBroker()
-		site := outboxSite{server.URL("postgres"), broker}
+		site := outboxSite{server.URL("postgres"), broker, batches}
 		w := newWriter(site)
 		defer w.stop()
 		measure(m, site, w)
@@ -84,7 +93,7 @@ func onOutboxSite(newWriter func(outboxSite) outboxWriter, measure func(*meter, 
 }
 
 func (s outboxSite) replica() fx.Option {
-	return fx.Options(quiet, natsclient.Module, natsbus.Module, kernel.Set("nats.url", s.broker), kernel.Set("natsbus.batch-on-outside-broker", true),
+	return fx.Options(quiet, natsclient.Module, natsbus.Module, kernel.Set("nats.url", s.broker), kernel.Set("natsbus.batch-on-outside-broker", s.batches),
 		bus.Stream(bus.StreamConfig{Name: "EVENTS", Subjects: []string{outboxSubject}}))
 }
 
@@ -183,14 +192,17 @@ func plainWriter(site outboxSite) outboxWriter {
 	}
 }
 
-// relayedPlainWriter tells the cost of Publish from that of relaying, which shares the machine with the writers.
-func relayedPlainWriter(site outboxSite) outboxWriter {
-	w := plainWriter(site)
-	closePool := w.stop
-	stopRelay := startFleetApp(site.replica(), postgres.Module, outbox.Module, kernel.Set("postgres.url", site.database))
+// unrelayedWriter tells what the writers pay from what the relay and the broker take beside them.
+// It holds the relays' lock, as a replica on another machine does in its turn.
+func unrelayedWriter(site outboxSite) outboxWriter {
+	ctx, w := context.Background(), keelsonWriter(site)
+	other := must(pgx.Connect(ctx, site.database))
+	must(other.Exec(ctx, "SELECT pg_advisory_lock(1801807212, 'keelson_outbox'::regclass::oid::int)"))
+	stop := w.stop
 	w.stop = func() {
-		closePool()
-		stopRelay()
+		must(other.Exec(ctx, "DELETE FROM keelson_outbox"))
+		check(other.Close(ctx))
+		stop()
 	}
 	return w
 }
