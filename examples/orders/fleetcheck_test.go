@@ -39,11 +39,12 @@ func (h *history) pauseAround(pid int, at time.Time) (absence, bool) {
 	return absence{}, false
 }
 
-// endOf returns when a tenure ended, or zero if it has not. No lease can end the work of a
-// paused process, so a tenure that ends as soon as its process resumes ended with the pause.
+// endOf returns when a tenure or a run ended, or zero if it has not. No lease can end the work of a
+// paused process, so work that ends as soon as its process resumes ended with the pause.
 func (h *history) endOf(began step) time.Time {
+	ended := map[stepKind]stepKind{tenureBegan: tenureEnded, runBegan: runEnded}[began.Kind]
 	for _, s := range h.steps {
-		if s.Kind != tenureEnded || s.Name != began.Name || s.PID != began.PID || s.At.Before(began.At) {
+		if s.Kind != ended || s.Name != began.Name || s.PID != began.PID || s.Number != began.Number || s.At.Before(began.At) {
 			continue
 		}
 		if pause, paused := h.pauseAround(s.PID, s.At); paused {
@@ -57,6 +58,22 @@ func (h *history) endOf(began step) time.Time {
 		}
 	}
 	return time.Time{}
+}
+
+func (h *history) check() []error {
+	return slices.Concat(h.checkTenures(), h.checkRuns(), h.checkSlots(), h.checkOrder())
+}
+
+// checkRuns requires that no run of the long job begins before every earlier one has ended.
+func (h *history) checkRuns() (problems []error) {
+	runs := h.of(runBegan)
+	for i, run := range runs {
+		end := h.endOf(run)
+		if i+1 < len(runs) && (end.IsZero() || end.After(runs[i+1].At)) {
+			problems = append(problems, fmt.Errorf("runs overlap: %+v ended at %v, and then %+v", run, end, runs[i+1]))
+		}
+	}
+	return problems
 }
 
 // checkTenures requires each name's tenures to follow one another in the order of their tokens.
@@ -105,7 +122,7 @@ func (h *history) slotsRun() []time.Time {
 }
 
 // checkOrder requires that no message of a key begins before every earlier one has been
-// handled, or after a later one has begun. A process that has just been paused may be late.
+// handled, or after a later one has begun. A process that has just been paused may repeat one late.
 func (h *history) checkOrder() (problems []error) {
 	current, handled := map[string]uint64{}, map[uint64]bool{}
 	for _, s := range h.steps {
@@ -117,7 +134,8 @@ func (h *history) checkOrder() (problems []error) {
 		}
 		last := current[s.Name]
 		_, paused := h.pauseAround(s.PID, s.At)
-		if s.Number < last && !paused || s.Number > last && last != 0 && !handled[last] {
+		isLateRepeat := paused && handled[s.Number]
+		if s.Number < last && !isLateRepeat || s.Number > last && last != 0 && !handled[last] {
 			problems = append(problems, fmt.Errorf("out of order: %+v follows message %d (handled: %v)", s, last, handled[last]))
 		}
 		current[s.Name] = max(last, s.Number)
@@ -149,6 +167,8 @@ func (h *history) unfinished(published []uint64, calm time.Time) error {
 		return fmt.Errorf("only %d of the keys and the singleton have a holder", len(held))
 	case len(slots) == 0 || slots[len(slots)-1].Before(calm):
 		return errors.New("the job is behind")
+	case !slices.ContainsFunc(h.of(runBegan), func(s step) bool { return s.At.After(calm) }):
+		return errors.New("the long job has not run again")
 	}
 	return nil
 }
@@ -156,10 +176,11 @@ func (h *history) unfinished(published []uint64, calm time.Time) error {
 func TestTheFleetsCheckerFindsEachFault(t *testing.T) {
 	slot := func(n time.Duration) string { return slotName(time.Unix(0, 0).Add(n * soakPeriod)) }
 	for want, steps := range map[string][]step{
-		"two holders": {{Kind: tenureBegan, Number: 1, PID: 1}, {Kind: tenureBegan, Number: 2, PID: 2}, {Kind: tenureEnded, PID: 1}},
+		"two holders": {{Kind: tenureBegan, Number: 1, PID: 1}, {Kind: tenureBegan, Number: 2, PID: 2}, {Kind: tenureEnded, Number: 1, PID: 1}},
 		"ended at": { // the tokens go backward
-			{Kind: tenureBegan, Number: 2, PID: 1}, {Kind: tenureEnded, PID: 1}, {Kind: tenureBegan, Number: 1, PID: 2}, {Kind: tenureEnded, PID: 2},
+			{Kind: tenureBegan, Number: 2, PID: 1}, {Kind: tenureEnded, Number: 2, PID: 1}, {Kind: tenureBegan, Number: 1, PID: 2}, {Kind: tenureEnded, Number: 1, PID: 2},
 		},
+		"runs overlap":   {{Kind: runBegan, Number: 1, PID: 1}, {Kind: runBegan, Number: 1, PID: 2}, {Kind: runEnded, Number: 1, PID: 1}},
 		"enqueued twice": {{Kind: slotDelivered, Name: slot(1), Number: 1}, {Kind: slotDelivered, Name: slot(1), Number: 2}},
 		"were lost":      {{Kind: slotRan, Name: slot(1)}, {Kind: slotRan, Name: slot(3)}},
 		"handled: false": {{Kind: messageBegan, Number: 1}, {Kind: messageBegan, Number: 2}},
@@ -169,7 +190,7 @@ func TestTheFleetsCheckerFindsEachFault(t *testing.T) {
 			steps[i].At = time.Unix(int64(i+1), 0)
 		}
 		h := &history{steps: steps}
-		problems := slices.Concat(h.checkTenures(), h.checkSlots(), h.checkOrder())
+		problems := h.check()
 		if len(problems) != 1 || !strings.Contains(problems[0].Error(), want) {
 			t.Errorf("got %v, want one problem with %q", problems, want)
 		}

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/fx"
@@ -31,8 +32,8 @@ const (
 // processes are on one machine, so their times can be compared.
 type step struct {
 	Kind   stepKind
-	Name   string // the singleton, the spread key, the slot, or the message's subject
-	Number uint64 // the token, or the message's place in its stream
+	Name   string // the singleton, the spread key, the slot, the job, or the message's subject
+	Number uint64 // the token, the number of a run in its process, or the message's place in its stream
 	PID    int
 	At     time.Time
 }
@@ -44,6 +45,8 @@ const (
 	tenureEnded    stepKind = "tenure ended"
 	slotDelivered  stepKind = "slot delivered"
 	slotRan        stepKind = "slot ran"
+	runBegan       stepKind = "run began"
+	runEnded       stepKind = "run ended"
 	messageBegan   stepKind = "message began"
 	messageHandled stepKind = "message handled"
 )
@@ -52,7 +55,7 @@ func report(kind stepKind, name string, number uint64) {
 	_ = json.NewEncoder(os.Stdout).Encode(step{kind, name, number, os.Getpid(), time.Now()}) // the checker misses what is lost
 }
 
-// runReplica is a program with a singleton, spread keys, a job and an ordered subscription.
+// runReplica is a program with a singleton, spread keys, two jobs and an ordered subscription.
 func runReplica() {
 	kernel.Main("replica", ops.Module, natsclient.Module, natsbus.Module, fleet.Module, cron.Module,
 		fleet.Singleton("leader", holder("leader")),
@@ -60,6 +63,7 @@ func runReplica() {
 		fleet.Spread("keys", holder),
 		kernel.Service("seed", fx.Annotate(seedKeys, fx.ParamTags(`name:"keys"`))),
 		cron.Job("tick", "@every "+soakPeriod.String(), runSlot, cron.Missed(cron.RunEach), cron.Overlap(cron.QueueOverlap)),
+		cron.Job("long", "@every "+soakPeriod.String(), runLong),
 		bus.Use(reportSlots),
 		bus.Stream(bus.StreamConfig{Name: "EVENTS", Subjects: []string{"events.*"}}),
 		bus.Subscription("events", "events.*", handleEvent, bus.Durable(), bus.AckWait(3*time.Second),
@@ -99,11 +103,27 @@ func runSlot(_ context.Context, slot time.Time) error {
 	return nil
 }
 
+var longRuns atomic.Uint64
+
+// runLong outlasts its period and most faults, and like a holder takes a moment to stop.
+func runLong(ctx context.Context, _ time.Time) error {
+	number := longRuns.Add(1)
+	report(runBegan, "long", number)
+	defer report(runEnded, "long", number)
+	select {
+	case <-time.After(rand.N(10 * time.Second)):
+		return nil
+	case <-ctx.Done():
+		time.Sleep(100 * time.Millisecond)
+		return ctx.Err()
+	}
+}
+
 // reportSlots tells a slot that was enqueued twice from one that was only delivered twice.
 func reportSlots(next bus.Handler) bus.Handler {
 	return bus.HandlerFunc(func(ctx context.Context, m bus.Message) error {
 		var claim struct{ Slot time.Time }
-		if strings.HasSuffix(m.Subject, ".claims") && json.Unmarshal(m.Data, &claim) == nil && !claim.Slot.IsZero() {
+		if strings.HasSuffix(m.Subject, ".tick.claims") && json.Unmarshal(m.Data, &claim) == nil && !claim.Slot.IsZero() {
 			report(slotDelivered, slotName(claim.Slot), m.Sequence)
 		}
 		return next.Handle(ctx, m)

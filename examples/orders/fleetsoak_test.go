@@ -29,8 +29,8 @@ func TestSoakOfTheFleet(t *testing.T) {
 	var replicas []*process
 	for i := range 3 {
 		network := newNetwork(t, url)
-		// Most faults outlast this lease.
-		p := newProcess(t, "replica", "--nats.url", network.url, "--nats.replicas", "3", "--fleet.lease", "3s")
+		// Most faults outlast these leases.
+		p := newProcess(t, "replica", "--nats.url", network.url, "--nats.replicas", "3", "--fleet.lease", "3s", "--cron.lease", "3s")
 		replicas = append(replicas, p)
 		for _, f := range append(signalFaults(p, i), network.fault(i), network.outage(i)) {
 			replicaFaults = append(replicaFaults, h.recording(p, f))
@@ -61,11 +61,11 @@ func TestSoakOfTheFleet(t *testing.T) {
 	}
 
 	h.read(replicas)
-	for _, problem := range slices.Concat(h.checkTenures(), h.checkSlots(), h.checkOrder()) {
+	for _, problem := range h.check() {
 		t.Error(problem)
 	}
-	t.Logf("seed %d, %v of faults: %v\ntenures %d, runs of slots %d, messages %d, calls of their handler %d; all caught up %v after the last fault",
-		seed, length, faults, len(h.of(tenureBegan)), len(h.of(slotRan)), len(published), len(h.of(messageBegan)), recovery.Round(100*time.Millisecond))
+	t.Logf("seed %d, %v of faults: %v\ntenures %d, runs of slots %d, long runs %d, messages %d, calls of their handler %d; all caught up %v after the last fault",
+		seed, length, faults, len(h.of(tenureBegan)), len(h.of(slotRan)), len(h.of(runBegan)), len(published), len(h.of(messageBegan)), recovery.Round(100*time.Millisecond))
 }
 
 // outage keeps the connections cut for the whole time.

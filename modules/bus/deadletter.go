@@ -78,6 +78,12 @@ func (b *Bus) Replay(ctx context.Context, letter DeadLetter) error {
 	return b.DropDeadLetter(ctx, letter)
 }
 
+type replayKey struct{}
+
+// IsReplay reports whether ctx is that of a handler that was given a dead letter by [Bus.Replay].
+// A handler that drops messages older than its latest can so tell one that an operator asked for.
+func IsReplay(ctx context.Context) bool { return ctx.Value(replayKey{}) != nil }
+
 var (
 	errLetterGone    = fmt.Errorf("it was replayed or dropped already: %w", lifecycle.ErrNotFound)
 	errBeingReplayed = fmt.Errorf("it is being replayed already: %w", lifecycle.ErrDuplicate)

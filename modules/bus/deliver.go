@@ -25,6 +25,9 @@ func (g *generation) deliver(ctx context.Context, d *delivery, h Handler, w *wor
 			return
 		}
 	}
+	if d.replay != nil {
+		ctx = context.WithValue(ctx, replayKey{}, true)
+	}
 	ctx = requestContext(ctx, d.Header)
 	var span spans.Span
 	if g.bus.tracer != nil && !g.builtIn {

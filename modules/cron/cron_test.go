@@ -28,6 +28,8 @@ const (
 	period = 200 * time.Millisecond
 	often  = "@every 200ms"
 	claims = "keelson.jobs.shop.report.claims"
+	// shortLease is for tests that wait for a lease to end.
+	shortLease = 4 * time.Second
 )
 
 func replicaOptions(url string) fx.Option {
@@ -42,8 +44,14 @@ type replica struct {
 
 func startReplica(t *testing.T, url, spec string, run cron.Func, opts ...cron.Option) *replica {
 	t.Helper()
+	return startLeased(t, url, cron.DefaultConfig().Lease, spec, run, opts...)
+}
+
+func startLeased(t *testing.T, url string, lease time.Duration, spec string, run cron.Func, opts ...cron.Option) *replica {
+	t.Helper()
 	r := &replica{}
-	r.App = kerneltest.Start(t, replicaOptions(url), cron.Job("report", spec, run, opts...), fx.Populate(&r.scheduler, &r.bus), kerneltest.Patience(time.Minute))
+	r.App = kerneltest.Start(t, replicaOptions(url), kernel.Set("cron.lease", lease), cron.Job("report", spec, run, opts...),
+		fx.Populate(&r.scheduler, &r.bus), kerneltest.Patience(time.Minute))
 	return r
 }
 
@@ -259,8 +267,8 @@ func TestTwoSchedulesOfOneJobNeverMoveItsLastSlotBack(t *testing.T) {
 	_, js := natstest.Connect(t, url)
 	stream, err := js.Stream(t.Context(), "KEELSON_JOBS")
 	must(t, err)
-	if n := stream.CachedInfo().State.Msgs; n >= 15 {
-		t.Errorf("after 15 runs the stream holds %d messages", n)
+	if first := stream.CachedInfo().State.FirstSeq; first < 15 {
+		t.Errorf("after 15 runs the stream still holds message %d", first)
 	}
 }
 

@@ -21,7 +21,7 @@ func newCollector(s *Scheduler) *collector {
 		scheduler:   s,
 		lastSuccess: desc("last_success_timestamp_seconds", "When the latest successful run finished, or 0."),
 		nextRun:     desc("next_run_timestamp_seconds", "The next slot, or 0."),
-		failing:     desc("failing", "1 if the latest run failed or the slots cannot be claimed, and 0 if not."),
+		failing:     desc("failing", "1 if the latest run failed, a run has outlasted its lease or the slots cannot be claimed, and 0 if not."),
 		skipped:     desc("skipped_total", "Slots that were skipped because an earlier run was unfinished."),
 		missed:      desc("missed_total", "Slots that never ran because no replica could claim them in time."),
 	}

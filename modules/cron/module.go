@@ -2,7 +2,8 @@
 //
 // There is no leader. Every replica computes the slots by the broker's clock, and tries to
 // claim each with a conditional publish. The one publish that succeeds also puts the slot in a
-// stream, from which a durable subscription of the bus runs it on some replica.
+// stream, from which a durable subscription of the bus runs it on some replica. That
+// replica holds a lease during the run, and ends the run if it loses the lease.
 package cron
 
 import (
@@ -15,22 +16,33 @@ import (
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/fleet"
+	"github.com/keelson/keelson/modules/fleet/lease"
 	"github.com/keelson/keelson/modules/natsclient"
 	"github.com/keelson/keelson/probes"
 )
 
-// Module runs a [*Scheduler] as the service "cron". It needs fleet.Module and natsbus.Module.
+// Module runs a [*Scheduler] as the service "cron", and its leases as "cron.leases", from the
+// section "cron". It needs fleet.Module and natsbus.Module.
 var Module = fx.Module("cron",
 	kernel.Once("cron.Module"),
 	kernel.Needs("cron", "fleet.Module"),
 	kernel.Needs("cron", "natsbus.Module"),
 	bus.Stream(Stream()),
+	kernel.Config("cron", DefaultConfig()),
+	kernel.Service("cron.leases", fx.Annotate(provideLeases, fx.ResultTags(`name:"cron.leases"`))),
 	kernel.Service("cron", provide),
 )
+
+// provideLeases gives the jobs a heartbeat of their own, because the fleet's is too short to
+// outlast an election. Its service is in an earlier phase than the runs, and so stops after them.
+func provideLeases(cfg Config, f *fleet.Fleet, nats *natsclient.Client, log kernel.Logger) (*lease.Client, error) {
+	return lease.New(lease.Config{Scope: "cron/" + f.Name(), Duration: cfg.Lease}, nats, lease.Options{Logger: log.Named("cron")})
+}
 
 type params struct {
 	fx.In
 	Fleet      *fleet.Fleet
+	Leases     *lease.Client `name:"cron.leases"`
 	NATS       *natsclient.Client
 	Bus        *bus.Bus
 	Probes     *probes.Registry
@@ -39,7 +51,7 @@ type params struct {
 }
 
 func provide(p params) (*Scheduler, error) {
-	return New(p.Fleet, p.NATS, p.Bus, Options{Logger: p.Logger.Named("cron"), Probes: p.Probes, Registerer: p.Registerer})
+	return New(p.Fleet, p.Leases, p.NATS, p.Bus, Options{Logger: p.Logger.Named("cron"), Probes: p.Probes, Registerer: p.Registerer})
 }
 
 // Job adds a job. The constructor gives a func(ctx context.Context, slot time.Time) error;

@@ -41,8 +41,6 @@ const (
 	maxConcurrentRuns = 16
 	// noTimeLimit is a limit all the same, because the bus takes a long handler with none for a stuck one.
 	noTimeLimit = 100 * 365 * 24 * time.Hour
-	// ackWait is how long a slot stays with a replica that has died.
-	ackWait = 10 * time.Second
 )
 
 type settings struct {
@@ -76,7 +74,7 @@ func Timeout(d time.Duration) Option {
 			return fmt.Errorf("the Timeout must not be negative, and is %v", d)
 		}
 		if d > 0 {
-			s.timeout = d
+			s.timeout = min(d, noTimeLimit)
 		}
 		return nil
 	}
@@ -107,10 +105,13 @@ func newSettings(opts []Option) (settings, error) {
 	return s, errors.Join(errs...)
 }
 
-func (s settings) subscriptionOptions() []bus.Option {
+// subscriptionOptions has a claim stay with a silent replica for as long as its lease does.
+func (s settings) subscriptionOptions(lease time.Duration) []bus.Option {
 	order := bus.InOrder()
 	if s.overlap == AllowOverlap {
 		order = bus.Concurrency(maxConcurrentRuns)
 	}
-	return append([]bus.Option{bus.Durable(), order, bus.AckWait(ackWait), bus.HandlerTimeout(s.timeout)}, s.retry...)
+	// The run has a limit of its own. This one tells the bus from when a run is stuck.
+	limit := bus.HandlerTimeout(s.timeout + acquireLimit + requestTimeout)
+	return append([]bus.Option{bus.Durable(), order, bus.AckWait(lease), limit}, s.retry...)
 }

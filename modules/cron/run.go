@@ -10,8 +10,8 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 
-	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
+	"github.com/keelson/keelson/modules/fleet/lease"
 	"github.com/keelson/keelson/modules/natsclient"
 	"github.com/keelson/keelson/probes"
 )
@@ -27,35 +27,67 @@ func (j *job) handle(ctx context.Context, c claim, m bus.Message) error {
 	if c.Slot.IsZero() {
 		return nil
 	}
+	held, err := j.acquire(ctx, m.Sequence)
+	if err != nil {
+		return err
+	}
+	defer held.Release(context.WithoutCancel(ctx))
+
 	var last result
 	if _, err := j.store.last(ctx, j.results, &last); err != nil {
-		return fmt.Errorf("read the job's last result: %w: %w", err, lifecycle.ErrUnavailable) // not the job's failure
+		return notTheJobsFailure(fmt.Errorf("read the job's last result: %w", err))
 	}
-	if m.Sequence == last.Sequence {
-		return nil // it has run, and only the acknowledgement was lost
-	}
-	if j.overlap == SkipOverlap && !c.Wanted && last.overlaps(m.Sequence, c.Slot) {
-		j.record(ctx, m.Sequence, func(r *result) { r.Sequence, r.Skipped = m.Sequence, r.Skipped+1 })
+	switch {
+	case j.isFinished(last, m.Sequence) && !bus.IsReplay(ctx):
+		return nil // its acknowledgement was lost, or another replica has had it meanwhile
+	case j.overlap == SkipOverlap && !c.Wanted && last.overlaps(m.Sequence, c.Slot):
+		j.record(ctx, held, m.Sequence, func(r *result) {
+			if r.Sequence < m.Sequence {
+				r.Sequence, r.Skipped = m.Sequence, r.Skipped+1
+			}
+		})
 		return nil
+	case !held.Valid():
+		return notTheJobsFailure(lease.ErrLost)
 	}
 
-	var runErr error
-	j.update(func(s *jobState) { s.running++ })
-	probes.Guard(func() error { return j.run(ctx, c.Slot.In(j.next(c.Slot).Location())) }, func(err error) {
-		runErr = err
-		j.update(func(s *jobState) { s.running-- })
-	})
+	runErr := j.runSlot(ctx, held, c.Slot)
+	if runErr != nil && !held.Valid() {
+		return notTheJobsFailure(fmt.Errorf("the lease was lost during the run: %s", runErr.Error())) // not wrapped, since it may be Permanent
+	}
 	now := j.store.now()
-	j.record(ctx, m.Sequence, func(r *result) {
-		if runErr != nil {
+	j.record(ctx, held, m.Sequence, func(r *result) {
+		switch {
+		case runErr != nil:
 			text := runErr.Error()
 			r.FailedSequence = max(r.FailedSequence, m.Sequence)
 			r.Error, r.FailedAt = strings.ToValidUTF8(text[:min(len(text), maxErrorLength)], ""), now
-			return
+		case held.Valid() || !j.isFinished(*r, m.Sequence):
+			*r = result{Sequence: max(r.Sequence, m.Sequence), Slot: c.Slot, FinishedAt: now, Skipped: r.Skipped}
 		}
-		*r = result{Sequence: max(r.Sequence, m.Sequence), Slot: c.Slot, FinishedAt: now, Skipped: r.Skipped}
 	})
 	return runErr
+}
+
+func (j *job) runSlot(ctx context.Context, held *lease.Lease, slot time.Time) (runErr error) {
+	ctx, cancel := context.WithTimeout(ctx, j.timeout)
+	defer cancel()
+	ctx, done := j.whileHeld(ctx, held)
+	j.update(func(s *jobState) { s.running++ })
+	probes.Guard(func() error { return j.run(ctx, slot.In(j.next(slot).Location())) }, func(err error) {
+		runErr = err
+		done()
+		j.update(func(s *jobState) { s.running-- })
+	})
+	return runErr
+}
+
+// isFinished reports whether r shows that a claim has run, was skipped or became a dead letter.
+func (j *job) isFinished(r result, sequence uint64) bool {
+	if j.overlap == AllowOverlap { // a later claim says nothing of this one
+		return sequence == r.Sequence
+	}
+	return sequence <= r.Sequence || sequence < r.FailedSequence
 }
 
 // overlaps reports whether a claim's slot fell due while an earlier run was unfinished or still
@@ -65,11 +97,11 @@ func (r result) overlaps(sequence uint64, slot time.Time) bool {
 	return isLater && (slot.Before(r.FinishedAt) || slot.Before(r.FailedAt))
 }
 
-// record stores a change of the job's result, and purges what that makes obsolete. A failure is
-// only logged, since returning it would run a finished slot again.
-func (j *job) record(ctx context.Context, claimSequence uint64, change func(*result)) {
+// record stores a change of the job's result, and purges what that makes obsolete. change may be called
+// again after it was stored. A failure is only logged, since returning it would run a finished slot again.
+func (j *job) record(ctx context.Context, held *lease.Lease, claimSequence uint64, change func(*result)) {
 	ctx = context.WithoutCancel(ctx) // the run may have used up its time limit
-	err := j.storeResult(ctx, change)
+	err := j.retryWhileHeld(ctx, held, func() error { return j.storeResult(ctx, change) })
 	switch {
 	case err != nil:
 	case j.overlap == AllowOverlap:

@@ -16,6 +16,7 @@ import (
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/fleet"
+	"github.com/keelson/keelson/modules/fleet/lease"
 	"github.com/keelson/keelson/modules/natsclient"
 	"github.com/keelson/keelson/probes"
 )
@@ -31,6 +32,7 @@ type Options struct {
 // themselves run as subscriptions of the bus. It is safe for concurrent use.
 type Scheduler struct {
 	fleet   string
+	leases  *lease.Client
 	bus     *bus.Bus
 	store   *store
 	log     *zap.Logger
@@ -41,9 +43,10 @@ type Scheduler struct {
 	started bool
 }
 
-// New returns a scheduler with no jobs. The bus must have been given [Stream].
-func New(f *fleet.Fleet, nats *natsclient.Client, b *bus.Bus, opts Options) (*Scheduler, error) {
-	s := &Scheduler{fleet: f.Name(), bus: b, store: &store{nats: nats}, log: cmp.Or(opts.Logger, zap.NewNop()), recheck: make(chan struct{}, 1)}
+// New returns a scheduler with no jobs. The bus must have been given [Stream]. Each run holds one
+// of leases, whose scope must be the same on every replica, and which must run until the last run has returned.
+func New(f *fleet.Fleet, leases *lease.Client, nats *natsclient.Client, b *bus.Bus, opts Options) (*Scheduler, error) {
+	s := &Scheduler{fleet: f.Name(), leases: leases, bus: b, store: &store{nats: nats}, log: cmp.Or(opts.Logger, zap.NewNop()), recheck: make(chan struct{}, 1)}
 	var errs []error
 	if opts.Probes != nil {
 		errs = append(errs, s.addStatus(opts.Probes))
@@ -67,7 +70,7 @@ func (s *Scheduler) Add(name, spec string, run Func, opts ...Option) error {
 		return err
 	}
 	// Before the Workers phase this does not wait.
-	return s.bus.Subscribe(context.Background(), "cron."+token(s.fleet)+"."+token(name), j.claims, bus.JSON(j.handle), settings.subscriptionOptions()...)
+	return s.bus.Subscribe(context.Background(), "cron."+token(s.fleet)+"."+token(name), j.claims, bus.JSON(j.handle), settings.subscriptionOptions(s.leases.Duration())...)
 }
 
 func (s *Scheduler) add(j *job) error {
@@ -145,7 +148,8 @@ type jobState struct {
 	nextSlot time.Time
 	missed   int64
 	claimErr error
-	running  int // on this replica
+	// running counts the runs on this replica, and abandoned those of them that have outlasted their lease.
+	running, abandoned int
 }
 
 func (j *job) update(change func(*jobState)) {

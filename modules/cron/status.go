@@ -43,7 +43,10 @@ func (s *Scheduler) wakeCheck() {
 }
 
 func (s jobState) problem() string {
-	if s.claimErr != nil {
+	switch {
+	case s.abandoned > 0:
+		return "a run did not end when this replica lost its lease, so the job may be running elsewhere too"
+	case s.claimErr != nil:
 		return "cannot claim its slots: " + s.claimErr.Error()
 	}
 	return s.Error

@@ -35,7 +35,7 @@ func (c *Client) expiredHeartbeats() (expired []bucket.Entry, next time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	now := time.Now()
-	next = now.Add(min(heartbeatInterval(c.duration()), time.Second)) // another replica may have a shorter duration
+	next = now.Add(min(heartbeatInterval(c.Duration()), time.Second)) // another replica may have a shorter duration
 	for id, beat := range c.replicas {
 		expiresAt := beat.seenAt.Add(expiry(beat.Duration))
 		if !expiresAt.After(now) {

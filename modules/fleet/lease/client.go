@@ -47,7 +47,7 @@ type Options struct {
 // leases can be taken only while it runs. It is safe for concurrent use.
 type Client struct {
 	wanted  func() time.Duration // may be nil
-	inForce atomic.Int64         // see duration
+	inForce atomic.Int64         // see Duration
 	store   *bucket.Copy
 	log     *zap.Logger
 
@@ -100,10 +100,10 @@ func (c *Client) Err() error {
 }
 
 // Grace is the time from the loss of a lease until another replica may take it.
-func (c *Client) Grace() time.Duration { return expiry(c.duration()) - validity(c.duration()) }
+func (c *Client) Grace() time.Duration { return expiry(c.Duration()) - validity(c.Duration()) }
 
-// duration returns the shortest duration by which the others may be timing this replica.
-func (c *Client) duration() time.Duration { return time.Duration(c.inForce.Load()) }
+// Duration returns the shortest duration by which the others may be timing this replica.
+func (c *Client) Duration() time.Duration { return time.Duration(c.inForce.Load()) }
 
 // wantedDuration returns the duration for the next heartbeat.
 func (c *Client) wantedDuration() time.Duration {
@@ -113,7 +113,7 @@ func (c *Client) wantedDuration() time.Duration {
 			return wanted
 		}
 	}
-	return c.duration()
+	return c.Duration()
 }
 
 // The times in the package comment. The last 5% is for the next holder to take over in.
@@ -122,11 +122,11 @@ func validity(d time.Duration) time.Duration          { return d * 60 / 100 }
 func expiry(d time.Duration) time.Duration            { return d * 95 / 100 }
 
 // retryWait spaces the attempts at a write that failed.
-func (c *Client) retryWait() time.Duration { return heartbeatInterval(c.duration()) / 4 }
+func (c *Client) retryWait() time.Duration { return heartbeatInterval(c.Duration()) / 4 }
 
 // swap is a compare-and-swap that gives up soon enough to be tried again within a lease.
 func (c *Client) swap(ctx context.Context, key, value string, revision uint64) (uint64, error) {
-	ctx, cancel := context.WithTimeout(ctx, 2*heartbeatInterval(c.duration()))
+	ctx, cancel := context.WithTimeout(ctx, 2*heartbeatInterval(c.Duration()))
 	defer cancel()
 	return c.store.Swap(ctx, key, value, revision)
 }
@@ -135,7 +135,7 @@ func (c *Client) swap(ctx context.Context, key, value string, revision uint64) (
 func (c *Client) remade() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	longest := c.duration()
+	longest := c.Duration()
 	for _, r := range c.replicas {
 		longest = max(longest, r.Duration)
 	}

@@ -74,7 +74,7 @@ func (c *Client) sendHeartbeats(ctx context.Context, s *session) error {
 		}
 		// A heartbeat can be stored and never confirmed. So a shorter duration binds this
 		// replica from before it is sent, and a longer one only once it is confirmed.
-		c.inForce.Store(int64(min(duration, c.duration())))
+		c.inForce.Store(int64(min(duration, c.Duration())))
 		validIfStored := sentAt.Add(validity(duration))
 		if validIfStored.Before(validUntil) {
 			setValidUntil(validIfStored)

@@ -102,7 +102,7 @@ func (c *Client) replicaChanged(id string, entry bucket.Entry) {
 	if live {
 		beat := heartbeat{Replica: Replica{ID: id}, revision: entry.Revision, seenAt: time.Now()}
 		_ = json.Unmarshal([]byte(entry.Value), &beat.Replica) // a value that cannot be read still expires, by this replica's duration
-		beat.Duration = cmp.Or(beat.Duration, c.duration())
+		beat.Duration = cmp.Or(beat.Duration, c.Duration())
 		c.replicas[id] = beat
 	} else {
 		delete(c.replicas, id)
