@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats-server/v2/server"
 	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
@@ -148,6 +149,33 @@ func TestTokensGrowThroughADeletedBucket(t *testing.T) {
 	defer l.mu.Unlock()
 	if second := l.tokens["poller"]; second <= first {
 		t.Errorf("the token went from %d to %d", first, second)
+	}
+}
+
+// The holder hears nothing of the deletion, and the new replica has never seen the holder.
+func TestAReplicaThatStartsAsTheBucketIsDeletedWaitsOutTheOldLeases(t *testing.T) {
+	t.Parallel()
+	url, l := natstest.Start(t).URL(), newLedger(t)
+	filter := natstest.NewFilter(t, url)
+	startReplica(t, filter.URL, 2*shortLease, l.poller("a"))
+	l.await("poller", "a")
+	filter.Drop(func(natstest.Frame) bool { return true })
+	defer filter.Drop(nil)
+	_, js := natstest.Connect(t, url)
+	must(t, js.DeleteKeyValue(t.Context(), "keelson_leases"))
+	startReplica(t, url, 2*shortLease, l.poller("b"))
+	l.await("poller", "b")
+}
+
+// A wait for old leases would outlast the test's patience.
+func TestAFirstStartWaitsForNoLease(t *testing.T) {
+	t.Parallel()
+	for _, maxStreams := range []int{-1, 1} {
+		broker, l := natstest.Start(t), newLedger(t)
+		limits := server.JetStreamAccountLimits{MaxMemory: -1, MaxStore: -1, MaxStreams: maxStreams, MaxConsumers: -1}
+		must(t, broker.NATS.GlobalAccount().UpdateJetStreamLimits(map[string]server.JetStreamAccountLimits{"": limits}))
+		startReplica(t, broker.URL(), time.Hour, l.poller("a"))
+		l.await("poller", "a")
 	}
 }
 

@@ -132,14 +132,16 @@ func (c *Client) swap(ctx context.Context, key, value string, revision uint64) (
 }
 
 // remade waits out the leases of the old bucket, whose holders may not know yet that it is gone.
-func (c *Client) remade() {
+func (c *Client) remade(ago time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	longest := c.Duration()
 	for _, r := range c.replicas {
 		longest = max(longest, r.Duration)
 	}
-	c.notBefore = time.Now().Add(expiry(longest))
+	if until := time.Now().Add(expiry(longest) - ago); until.After(c.notBefore) {
+		c.notBefore = until
+	}
 }
 
 // sleep reports false if ctx ends first.

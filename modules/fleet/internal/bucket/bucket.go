@@ -40,8 +40,9 @@ type Options struct {
 	// Changed is called for each change, one at a time and in each key's order. It must
 	// not block, or call the copy.
 	Changed func(Entry)
-	// Remade, if set, is called when the bucket turns out to have been deleted and made again.
-	Remade func()
+	// Remade, if set, is called when the bucket turns out to have been deleted and made again,
+	// with the time since then. That may have been before this process started.
+	Remade func(ago time.Duration)
 	Logger *zap.Logger
 }
 

@@ -120,11 +120,12 @@ func (c *Copy) info(ctx context.Context, o *opened) (*jetstream.StreamInfo, erro
 }
 
 func (f *follower) noticeIfRemade(info *jetstream.StreamInfo) {
-	if f.everLoaded && info.Config.FirstSeq != f.firstSeq {
+	replaced := f.everLoaded && info.Config.FirstSeq != f.firstSeq
+	if f.Remade != nil && (replaced || info.Config.Metadata[metadataRemade] != "") {
+		f.Remade(max(info.TimeStamp.Sub(info.Created), 0))
+	}
+	if replaced {
 		f.Logger.Warn("the bucket was deleted and made again, and what it held is gone", zap.String("bucket", f.Bucket))
-		if f.Remade != nil {
-			f.Remade()
-		}
 		for key := range f.keySet() {
 			f.drop(key, math.MaxUint64)
 		}
