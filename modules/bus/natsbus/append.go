@@ -85,9 +85,6 @@ func (s *stream) tryAppend(ctx context.Context, msg *nats.Msg, marked bool, limi
 			return explain(l, msg, err)
 		})
 	})
-	if atQuota(err) {
-		s.conn.delays.quotaSeen.Store(true)
-	}
 	return ack, sent, err
 }
 

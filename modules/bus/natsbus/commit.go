@@ -181,7 +181,7 @@ func (c *committer) gather(timer *time.Timer) []*waiter {
 	var size int
 	ids := map[string]bool{}
 	for _, w := range c.queue {
-		id := idOf(w.msg)
+		id := conflictKey(w.msg)
 		switch {
 		case w.ctx.Err() != nil:
 		case ids[id], len(batch) == maxBatch, size >= maxBatchBytes: // one duplicate would fail them all

@@ -3,7 +3,6 @@ package natsbus
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"maps"
@@ -41,15 +40,7 @@ type delays struct {
 	exists    atomic.Bool  // the stream has been seen
 	relaying  sync.Map     // the names of the declared streams that have a relay
 	underWay  atomic.Int64 // the bytes of the delayed publishes in progress
-	quotaSeen atomic.Bool  // a write has met a quota since the last search for stuck schedules
-}
-
-func delayedSubject(stream, rest string) string { return delayedPrefix + stream + "." + rest }
-
-// scheduleSubject is the same for the same subject and id, which lets a message be found again.
-func scheduleSubject(stream, subject, id string) string {
-	digest := sha256.Sum256([]byte(subject + " " + id))
-	return delayedSubject(stream, fmt.Sprintf("%s%x", waitingToken, digest[:16]))
+	storedIDs sync.Map     // a *storedIDs for each subject that has overdue messages
 }
 
 func dueTime(header nats.Header) time.Time {
@@ -68,11 +59,12 @@ func (c *conn) AppendLater(ctx context.Context, stream string, m bus.Message) (b
 
 	_, now := c.delays.clock.at(called)
 	due := now.Add(m.Delay).UTC()
-	msg := withHeader(&nats.Msg{Subject: scheduleSubject(stream, m.Subject, m.ID), Data: m.Data, Header: nats.Header(m.Header)},
+	name := nameSchedule(stream, m.Subject, m.ID)
+	msg := withHeader(&nats.Msg{Subject: name.subject(due), Data: m.Data, Header: nats.Header(m.Header)},
 		headerSubject, m.Subject, headerID, m.ID, headerDue, due.Format(time.RFC3339Nano),
 		"Nats-Schedule", "@at "+due.Add(-scheduleLead).Format(time.RFC3339Nano), "Nats-Schedule-Target", delayedSubject(stream, dueToken),
 		// The condition finds a duplicate for as long as the first waits, and not after it is cancelled.
-		jetstream.ExpectedLastSubjSeqHeader, "0", jetstream.MsgIDHeader, nuid.Next())
+		jetstream.ExpectedLastSubjSeqHeader, "0", jetstream.ExpectedLastSubjSeqSubjHeader, name.filter(), jetstream.MsgIDHeader, nuid.Next())
 	size := payloadSize(msg)
 	underWay := c.delays.underWay.Add(size + firingRoom)
 	defer c.delays.underWay.Add(-size - firingRoom)
@@ -164,7 +156,7 @@ func (c *conn) CancelDelayed(ctx context.Context, stream, subject, id string) (f
 			return false, classify(err)
 		}
 	}
-	schedule, err := c.readLast(ctx, delayedStream, scheduleSubject(stream, subject, id))
+	schedule, err := c.readLast(ctx, delayedStream, nameSchedule(stream, subject, id).filter())
 	if errors.Is(err, jetstream.ErrMsgNotFound) {
 		return false, nil
 	} else if err != nil {
@@ -188,12 +180,17 @@ func (c *conn) CancelDelayed(ctx context.Context, stream, subject, id string) (f
 
 func (c *conn) Release(ctx context.Context, stream string, due bus.Message) error {
 	now, _ := c.delays.clock.at(time.Now())
-	if early := dueTime(nats.Header(due.Header)).Sub(now); early > 0 && !sleep(ctx, early) {
+	dueAt := dueTime(nats.Header(due.Header))
+	if early := dueAt.Sub(now); early > 0 && !sleep(ctx, early) {
 		return ctx.Err()
 	}
 	m := bus.Message{Subject: due.Header.Get(headerSubject), ID: due.Header.Get(headerID), Data: due.Data, Header: due.Header}
 	if !covered(c.streams[stream].Subjects, m.Subject) {
 		return fmt.Errorf("this version does not declare its subject %q", m.Subject)
+	}
+	// Where the broker refuses the search, a second copy is better than none.
+	if stored, err := c.isStoredAlready(ctx, stream, m, dueAt); stored || temporary(err) || errors.Is(err, errUnreadable) {
+		return classify(err)
 	}
 	maps.DeleteFunc(m.Header, func(key string, _ []string) bool { return bus.Reserved(key) })
 	_, err := c.Append(ctx, stream, m)

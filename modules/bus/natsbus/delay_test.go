@@ -7,11 +7,13 @@ import (
 	"os"
 	"regexp"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/fx"
 
 	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
@@ -109,16 +111,90 @@ func TestADueMessageWaitsForRoomInItsStream(t *testing.T) {
 	}
 }
 
-func TestAMessageThatCameDueAtTheQuotaIsDeliveredOnceThereIsRoom(t *testing.T) {
+// dueAtTheQuota has n messages come due while another client has filled the account's quota, and
+// returns what makes room again. Many others wait, before and after them in the stream.
+func dueAtTheQuota(t *testing.T, broker *natstest.Server, p *program, n int, beforeTheyAreDue func()) (makeRoom func()) {
+	_, js := natstest.Connect(t, broker.URL())
+	other, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "OTHER"})
+	must(t, err)
+	delayMany(t, p.Bus, 2000)
+	for i := range n {
+		p.delay("orders.late", fmt.Sprint(i), 4*time.Second+time.Duration(i)*20*time.Millisecond)
+	}
+	account, err := js.AccountInfo(t.Context())
+	must(t, err)
+	limits := server.JetStreamAccountLimits{MaxMemory: -1, MaxStore: int64(account.Store) + 500_000, MaxStreams: -1, MaxConsumers: -1}
+	must(t, broker.NATS.GlobalAccount().UpdateJetStreamLimits(map[string]server.JetStreamAccountLimits{"": limits}))
+	beforeTheyAreDue()
+	for size := 1 << 18; size > 0; size /= 2 {
+		for err = nil; err == nil; {
+			_, err = js.Publish(t.Context(), "OTHER", make([]byte, size))
+		}
+	}
+	return func() { must(t, other.Purge(t.Context())) }
+}
+
+func receiveEach(t *testing.T, got <-chan bus.Message, n int) {
+	t.Helper()
+	ids := map[string]bool{}
+	for range n {
+		ids[receive(t, got).ID] = true
+	}
+	if len(ids) != n {
+		t.Errorf("%d of %d messages are distinct", len(ids), n)
+	}
+}
+
+func TestMessagesThatCameDueAtTheQuotaAreDeliveredOnceThereIsRoom(t *testing.T) {
 	t.Parallel()
-	p := start(t, smallQuotas()["stock server"](t), orders, bus.Stream(bus.StreamConfig{Name: "OTHER", Subjects: []string{"other"}}))
-	got := p.collect("mailer", "orders.a")
-	p.delay("orders.a", "late", 2*time.Second)
-	p.fillQuota("other", 200_000)
-	natstest.Eventually(t, "health names it", func() bool { return !p.healthIsOK() || len(got) > 0 }) // on a slow machine it may be first
-	must(t, p.ownStream("OTHER").Purge(t.Context()))
-	receive(t, got)
+	broker := natstest.Start(t)
+	p := start(t, on(broker.URL()), orders)
+	got := p.collect("mailer", "orders.late")
+	makeRoom := dueAtTheQuota(t, broker, p, 100, func() {})
+	p.awaitDegradedBy("stream ORDERS: a delayed message is due, and waits for room")
+	makeRoom()
+	receiveEach(t, got, 100)
 	natstest.Eventually(t, "health is good", p.healthIsOK)
+}
+
+func TestMessagesThatCameDueAtTheQuotaWhileNoReplicaRanAreDelivered(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	p := start(t, on(broker.URL()), orders)
+	makeRoom := dueAtTheQuota(t, broker, p, 100, p.app.RequireStop)
+	time.Sleep(7 * time.Second) // nothing tells that the server has given up on them
+	makeRoom()
+	receiveEach(t, start(t, on(broker.URL()), orders).collect("mailer", "orders.late"), 100)
+}
+
+// Each publish is due in another second, and so has another subject. Most of them go in batches.
+func TestConcurrentDelaysOfOneIDStoreOne(t *testing.T) {
+	t.Parallel()
+	const ids = 10
+	for name, broker := range map[string]func(*testing.T) fx.Option{
+		"embedded": embedded,
+		"cluster": func(t *testing.T) fx.Option {
+			return fx.Options(on(natstest.StartCluster(t, 3).URL()), kernel.Set("nats.replicas", 3), kernel.Set("natsbus.batch-on-outside-broker", true))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			p := start(t, broker(t), orders)
+			p.delay("orders.a", "0", time.Hour)
+			var callers sync.WaitGroup
+			for i := range 200 {
+				callers.Go(func() {
+					if err := p.Publish(t.Context(), "orders.a", nil, bus.WithID(fmt.Sprint(i/(200/ids))), bus.WithDelay(time.Hour+time.Duration(i)*time.Second)); err != nil {
+						t.Error(err)
+					}
+				})
+			}
+			callers.Wait()
+			if stored := p.ownStream("KEELSON_DELAYED").CachedInfo().State.Msgs; stored != ids {
+				t.Errorf("%d are stored, for %d ids", stored, ids)
+			}
+		})
+	}
 }
 
 func TestDelayedMessagesAreRefusedAndNotDroppedAtARequiredSize(t *testing.T) {
@@ -138,22 +214,50 @@ func TestDelayedMessagesAreRefusedAndNotDroppedAtARequiredSize(t *testing.T) {
 }
 
 // The first replica's acknowledgements are lost, as if it died just after storing the message.
+// The second gets it 5 s later, which is after the shorter window.
 func TestADueMessageIsStoredOnceThoughItsRelayDies(t *testing.T) {
 	t.Parallel()
-	broker := natstest.Start(t)
-	filter := natstest.NewFilter(t, broker.URL())
-	filter.Drop(func(f natstest.Frame) bool { return strings.HasPrefix(f.Subject, "$JS.ACK.") && f.ToServer })
-	first := start(t, on(filter.URL), orders)
-	seen := first.collect("seen", "orders.a", bus.AtMostOnce())
-	must(t, first.Publish(t.Context(), "orders.a", nil, bus.WithDelay(time.Millisecond), bus.WithHeader("traceparent", "00-1")))
-	receive(t, seen)
-	first.app.RequireStop()
+	for _, window := range []time.Duration{time.Minute, time.Second} {
+		t.Run(window.String(), func(t *testing.T) {
+			t.Parallel()
+			broker := natstest.Start(t)
+			orders := bus.Stream(bus.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.>"}, DuplicateWindow: window})
+			filter := natstest.NewFilter(t, broker.URL())
+			filter.Drop(func(f natstest.Frame) bool { return strings.HasPrefix(f.Subject, "$JS.ACK.") && f.ToServer })
+			first := start(t, on(filter.URL), orders)
+			seen := first.collect("seen", "orders.a", bus.AtMostOnce())
+			must(t, first.Publish(t.Context(), "orders.a", nil, bus.WithDelay(time.Millisecond), bus.WithHeader("traceparent", "00-1")))
+			receive(t, seen)
+			must(t, first.Publish(t.Context(), "orders.a", []byte("later")))
+			first.app.RequireStop()
 
-	second := start(t, on(broker.URL()), orders)
-	second.awaitNothingDelayed()
-	m := receive(t, second.collect("mailer", "orders.a"))
-	if stored := second.ownStream("ORDERS").CachedInfo().State.Msgs; stored != 1 || m.Header.Get("traceparent") != "00-1" {
-		t.Errorf("%d are stored, the first as %+v", stored, m)
+			second := start(t, on(broker.URL()), orders)
+			second.awaitNothingDelayed()
+			m := receive(t, second.collect("mailer", "orders.a"))
+			if stored := second.ownStream("ORDERS").CachedInfo().State.Msgs; stored != 2 || m.Header.Get("traceparent") != "00-1" {
+				t.Errorf("%d are stored, the first as %+v", stored, m)
+			}
+		})
+	}
+}
+
+func TestAnOverdueMessageIsNotTakenForAnEarlierOneOfItsID(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	orders := bus.Stream(bus.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.>"}, DuplicateWindow: time.Second})
+	p := start(t, on(broker.URL()), orders)
+	must(t, p.Publish(t.Context(), "orders.a", nil, bus.WithID("reminder")))
+	p.delay("orders.a", "reminder", 3*time.Second)
+	p.app.RequireStop()
+	time.Sleep(4 * time.Second)
+	_, js := natstest.Connect(t, broker.URL())
+	_, err := js.Publish(t.Context(), "orders.a", nil)
+	must(t, err)
+
+	p = start(t, on(broker.URL()), orders)
+	p.awaitNothingDelayed()
+	if stored := p.ownStream("ORDERS").CachedInfo().State.Msgs; stored != 3 {
+		t.Errorf("%d are stored", stored)
 	}
 }
 

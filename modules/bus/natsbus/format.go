@@ -36,7 +36,7 @@ const (
 	positionSuffix = ".position"
 
 	// Under delayedPrefix and a stream's name, a delayed message's subject is waitingToken and a
-	// digest until it is due, and dueToken from then on.
+	// [scheduleName] until it is due, and dueToken from then on.
 	delayedStream = "KEELSON_DELAYED"
 	delayedPrefix = "keelson.delayed."
 	waitingToken  = "waiting."
