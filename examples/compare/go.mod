@@ -16,6 +16,7 @@ require (
 	github.com/nats-io/nats.go v1.56.0
 	github.com/prometheus/client_golang v1.25.0
 	github.com/keelson/keelson v0.0.0
+	github.com/synadia-io/orbit.go/pcgroups v0.2.3
 	github.com/thejerf/suture/v4 v4.0.6
 	github.com/zeromicro/go-zero v1.11.0
 	go.uber.org/fx v1.24.0

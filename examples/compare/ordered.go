@@ -8,21 +8,27 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+	"github.com/synadia-io/orbit.go/pcgroups"
 
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/natsclient"
 )
 
 // Both sides keep each key in order across retries and processes, with 16 handlers at once. The
-// peer does it as pcgroups does: a consumer for each partition of the keys, with one message at a time.
+// peer is a static group of pcgroups, its faster kind, with a member for each partition and one
+// message at a time for each. Its messages are partitioned as they are stored, which is not timed.
 const (
 	orderedMessages = 20_000
 	orderedKeys     = 1000
 	partitions      = 16
+
+	partitionedStream = "PARTS"
 )
 
+var members = numbered("m", partitions)
+
 func init() {
-	const peer = "16 consumers"
+	const peer = "pcgroups"
 	for _, c := range []struct {
 		name      string
 		failEvery uint64
@@ -36,29 +42,24 @@ func init() {
 		fails := func(sequence, attempt uint64) bool { return attempt == 1 && sequence%c.failEvery == 0 }
 		add(row{group: busGroup, name: "In order for each of 1000 keys, " + c.name, against: peer, target: c.target, slow: c.target > 0, contenders: []contender{
 			{keelson, onNATS(time.Minute, func(m *meter, b *bus.Bus, conn *natsclient.Conn) {
-				drainKeys(m, conn, func(handled func()) { subscribeByKey(b, c.retryWait, fails, handled) })
+				drainKeys(m, conn, "orders.", func(handled func()) { subscribeByKey(b, c.retryWait, fails, handled) })
 			})},
 			{peer, onNATS(time.Minute, func(m *meter, _ *bus.Bus, conn *natsclient.Conn) {
-				var consuming []jetstream.ConsumeContext
-				drainKeys(m, conn, func(handled func()) {
-					for partition := range partitions {
-						consuming = append(consuming, consumePartition(conn, partition, c.retryWait, fails, handled))
-					}
-				})
-				for _, c := range consuming {
-					c.Stop()
-				}
+				createGroup(conn)
+				var leave func()
+				drainKeys(m, conn, "parts.", func(handled func()) { leave = consumeInGroup(conn, c.retryWait, fails, handled) })
+				leave()
 			})},
 		}})
 	}
 }
 
 // drainKeys stores the messages, and then measures a new subscriber's handling of them.
-func drainKeys(m *meter, conn *natsclient.Conn, subscribe func(handled func())) {
+func drainKeys(m *meter, conn *natsclient.Conn, prefix string, subscribe func(handled func())) {
 	data := make([]byte, 128)
 	for i := range orderedMessages {
 		key := i % orderedKeys
-		must(conn.JetStream.PublishAsync(fmt.Sprintf("orders.%d.%d", key%partitions, key), data))
+		must(conn.JetStream.PublishAsync(fmt.Sprint(prefix, key), data))
 		if key == orderedKeys-1 {
 			<-conn.JetStream.PublishAsyncComplete()
 		}
@@ -83,10 +84,9 @@ func subscribeByKey(b *bus.Bus, retryWait time.Duration, fails func(sequence, at
 		bus.OrderBy(func(m bus.Message) string { return m.Subject }), bus.Concurrency(partitions), bus.Retry(10, retryWait, retryWait)))
 }
 
-func consumePartition(conn *natsclient.Conn, partition int, retryWait time.Duration, fails func(sequence, attempt uint64) bool, handled func()) jetstream.ConsumeContext {
-	config := jetstream.ConsumerConfig{Durable: fmt.Sprint("reader-", partition), FilterSubject: fmt.Sprintf("orders.%d.*", partition), MaxAckPending: 1}
-	consumer := must(conn.JetStream.CreateConsumer(context.Background(), "ORDERS", config))
-	return must(consumer.Consume(func(msg jetstream.Msg) {
+// consumeInGroup joins a static group once for each partition, and returns what leaves it.
+func consumeInGroup(conn *natsclient.Conn, retryWait time.Duration, fails func(sequence, attempt uint64) bool, handled func()) (leave func()) {
+	handle := func(msg jetstream.Msg) {
 		meta := must(msg.Metadata())
 		if fails(meta.Sequence.Stream, meta.NumDelivered) {
 			check(msg.NakWithDelay(retryWait))
@@ -94,5 +94,26 @@ func consumePartition(conn *natsclient.Conn, partition int, retryWait time.Durat
 		}
 		check(msg.Ack())
 		handled()
+	}
+	config := jetstream.ConsumerConfig{AckPolicy: jetstream.AckExplicitPolicy, MaxAckPending: 1}
+	var joined []pcgroups.ConsumerGroupConsumeContext
+	for _, member := range members {
+		joined = append(joined, must(pcgroups.StaticConsume(context.Background(), conn.JetStream, partitionedStream, "reader", member, handle, config)))
+	}
+	return func() {
+		for _, c := range joined {
+			c.Stop()
+			check(<-c.Done())
+		}
+	}
+}
+
+// createGroup makes a stream whose subjects begin with their partition, as a static group needs.
+func createGroup(conn *natsclient.Conn) {
+	ctx := context.Background()
+	must(conn.JetStream.CreateStream(ctx, jetstream.StreamConfig{
+		Name: partitionedStream, Subjects: []string{"parts.*"},
+		SubjectTransform: &jetstream.SubjectTransformConfig{Source: "parts.*", Destination: fmt.Sprintf("{{partition(%d,1)}}.parts.{{wildcard(1)}}", partitions)},
 	}))
+	must(pcgroups.CreateStatic(ctx, conn.JetStream, partitionedStream, "reader", partitions, nil, members, nil))
 }
