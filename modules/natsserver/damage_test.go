@@ -2,6 +2,7 @@ package natsserver_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -26,23 +27,29 @@ const (
 
 // sample is a store whose files a test damages.
 type sample struct {
-	t   *testing.T
-	dir string
+	t            *testing.T
+	dir          string
+	serverConfig string // the file, if there is one
 }
 
 func (s sample) config() natsserver.Config {
-	return natsserver.Config{StoreDir: s.dir, SyncInterval: time.Minute}
+	return natsserver.Config{StoreDir: s.dir, SyncInterval: time.Minute, ServerConfig: s.serverConfig}
 }
 
 func (s sample) path(file string) string {
 	return filepath.Join(s.dir, "jetstream", "$G", "streams", "S", file)
 }
 
-func (s sample) edit(file string, change func([]byte) []byte) {
+func (s sample) read(file string) []byte {
 	s.t.Helper()
 	data, err := os.ReadFile(s.path(file))
 	must(s.t, err)
-	must(s.t, os.WriteFile(s.path(file), change(data), 0o600))
+	return data
+}
+
+func (s sample) edit(file string, change func([]byte) []byte) {
+	s.t.Helper()
+	must(s.t, os.WriteFile(s.path(file), change(s.read(file)), 0o600))
 }
 
 func (s sample) flip(file string, offset int) {
@@ -55,7 +62,7 @@ func (s sample) remove(file string)          { must(s.t, os.RemoveAll(s.path(fil
 // copy is also what a kill leaves, if the server is running and at rest.
 func (s sample) copy(t *testing.T) sample {
 	t.Helper()
-	c := sample{t, t.TempDir()}
+	c := sample{t, t.TempDir(), s.serverConfig}
 	must(t, os.CopyFS(c.dir, os.DirFS(s.dir)))
 	return c
 }
@@ -63,7 +70,12 @@ func (s sample) copy(t *testing.T) sample {
 // fill starts a server, and leaves S with its messages and a consumer that has handled ten.
 func fill(t *testing.T, cfg jetstream.StreamConfig) (sample, running, jetstream.Stream) {
 	t.Helper()
-	s, ctx := sample{t, t.TempDir()}, t.Context()
+	return fillUnder(t, "", cfg)
+}
+
+func fillUnder(t *testing.T, serverConfig string, cfg jetstream.StreamConfig) (sample, running, jetstream.Stream) {
+	t.Helper()
+	s, ctx := sample{t, t.TempDir(), serverConfig}, t.Context()
 	r := start(t, s.config())
 	_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
 	cfg.Name, cfg.MaxBytes = "S", 120000 // for small blocks
@@ -76,12 +88,25 @@ func fill(t *testing.T, cfg jetstream.StreamConfig) (sample, running, jetstream.
 	_, err = stream.CreateConsumer(ctx, jetstream.ConsumerConfig{Durable: "c"})
 	must(t, err)
 	handle(t, stream, 10)
+	if serverConfig != "" { // the state cannot be read here, but a stop writes it
+		must(t, r.Restart(ctx, "natsserver"))
+		s.remove("msgs/index.db")
+	}
 	natstest.Eventually(t, "the inventory and the consumer's state are written", func() bool {
-		inventory, _ := os.ReadFile(filepath.Join(s.dir, "keelson.inventory"))
 		state, _ := os.ReadFile(s.path("obs/c/o.dat"))
-		return bytes.Contains(inventory, []byte(`"Last":100`)) && bytes.HasPrefix(state, []byte{22, 2, 10, 10})
+		return s.settled() && (serverConfig != "" || bytes.HasPrefix(state, []byte{22, 2, 10, 10}))
 	})
 	return s, r, stream
+}
+
+// settled reports whether the inventory has all of S, and shows it at rest.
+func (s sample) settled() bool {
+	inventory, _ := os.ReadFile(filepath.Join(s.dir, "keelson.inventory"))
+	if len(inventory) < 8 {
+		return false
+	}
+	inventory = inventory[:min(len(inventory), 8+int(binary.LittleEndian.Uint32(inventory)))]
+	return bytes.Contains(inventory, []byte(`"Last":100`)) && bytes.Contains(inventory, []byte(`"Settled":true`))
 }
 
 func handle(t *testing.T, stream jetstream.Stream, n int) {
@@ -115,15 +140,24 @@ func (r running) state(t *testing.T) jetstream.StreamState {
 
 func TestDamageIsNamedAndTheRestIsKept(t *testing.T) {
 	t.Parallel()
-	original, r, _ := fill(t, jetstream.StreamConfig{Discard: jetstream.DiscardNew})
+	t.Run("plain", func(t *testing.T) { testDamage(t, "") })
+	for _, cipher := range []string{"chacha", "aes"} {
+		t.Run(cipher, func(t *testing.T) { testDamage(t, file(t, "jetstream {key: secret, cipher: "+cipher+"}")) })
+	}
+}
+
+func testDamage(t *testing.T, serverConfig string) {
+	t.Parallel()
+	original, r, _ := fillUnder(t, serverConfig, jetstream.StreamConfig{Discard: jetstream.DiscardNew})
 	killed := original.copy(t)
 	must(t, r.Stop(t.Context()))
 
-	for name, c := range map[string]struct {
+	type outcome struct {
 		damage func(sample)
 		says   string
 		left   uint64
-	}{
+	}
+	cases := map[string]outcome{
 		"none":         {func(sample) {}, "", stored},
 		"a torn write": {func(s sample) { s.edit("msgs/4.blk", func(b []byte) []byte { return append(b, b[:600]...) }) }, "", stored},
 		"zeros of a power cut": {func(s sample) {
@@ -145,9 +179,15 @@ func TestDamageIsNamedAndTheRestIsKept(t *testing.T) {
 		"a cut between records":    {func(s sample) { s.cut("msgs/2.blk", 30*recordSize) }, "lost messages 63 to 64:", stored - 2},
 		"a cut in the last block":  {func(s sample) { s.cut("msgs/4.blk", recordSize+500) }, "lost messages 98 to 100:", stored - 3},
 		"a consumer's state cut":   {func(s sample) { s.cut("obs/c/o.dat", 4) }, "state of consumer c", stored},
-		"a consumer's settings":    {func(s sample) { s.cut("obs/c/meta.inf", 20) }, "settings of consumer c", stored},
+		"a consumer's settings":    {func(s sample) { s.cut("obs/c/meta.inf", 20) }, "of consumer c", stored},
 		"a consumer ahead":         {func(s sample) { s.edit("obs/c/o.dat", func(b []byte) []byte { b[5] = 120; return b }) }, "consumer c", stored},
-	} {
+	}
+	if serverConfig != "" {
+		cases["a block's key"] = outcome{func(s sample) { s.flip("msgs/2.key", 30) }, "lost messages 33 to 64:", stored - 32}
+		cases["the last key gone"] = outcome{func(s sample) { s.remove("msgs/4.key") }, "lost messages 97 to 100:", stored - 4}
+		cases["a consumer's key"] = outcome{func(s sample) { s.flip("obs/c/meta.key", 30) }, "key of consumer c", stored}
+	}
+	for name, c := range cases {
 		for how, from := range map[string]sample{"killed": killed, "stopped": original} {
 			t.Run(name+", "+how, func(t *testing.T) {
 				s := from.copy(t)
@@ -162,6 +202,14 @@ func TestDamageIsNamedAndTheRestIsKept(t *testing.T) {
 						t.Errorf("%d messages up to %d, want %d up to %d; checks %v", state.Msgs, state.LastSeq, c.left, stored, r.Probes().Results())
 					}
 					must(t, r.Restart(t.Context(), "natsserver"))
+				}
+				_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+				_, err := js.Publish(t.Context(), "S", nil)
+				must(t, err)
+				must(t, r.Stop(t.Context()))
+				s.remove("msgs/index.db")
+				if state := start(t, s.config()).state(t); state.Msgs != c.left+1 {
+					t.Errorf("after one more, %d messages are recovered", state.Msgs)
 				}
 			})
 		}
@@ -188,13 +236,17 @@ func TestDamageIsNamedAndTheRestIsKept(t *testing.T) {
 func TestAWrongBitInTheStateOfAConsumerAtRestShowsAfterAKill(t *testing.T) {
 	t.Parallel()
 	original, _, _ := fill(t, jetstream.StreamConfig{})
+	for i := range 1000 { // consumers that come before it, and that a kill left half made
+		must(t, os.Mkdir(original.path(fmt.Sprint("obs/b", i)), 0o700))
+	}
+	must(t, os.Chtimes(original.path("obs/c"), time.Now(), time.Now()))
 	var saved time.Time
-	natstest.Eventually(t, "the inventory has the state", func() bool {
+	natstest.Eventually(t, "the state has a checksum", func() bool {
 		dir, err := os.Stat(original.path("obs/c"))
 		must(t, err)
 		saved = dir.ModTime()
-		inventory, _ := os.ReadFile(filepath.Join(original.dir, "keelson.inventory"))
-		return bytes.Contains(inventory, fmt.Appendf(nil, `"c":{"DirTime":%d`, saved.UnixNano()))
+		states, _ := os.ReadFile(filepath.Join(original.dir, "keelson.consumers"))
+		return bytes.Contains(states, fmt.Appendf(nil, `/c":{"DirTime":%d`, saved.UnixNano()))
 	})
 	for bit, says := range map[byte]string{0: "", 32: "state of consumer c"} {
 		s := original.copy(t)
@@ -202,6 +254,34 @@ func TestAWrongBitInTheStateOfAConsumerAtRestShowsAfterAKill(t *testing.T) {
 		must(t, os.Chtimes(s.path("obs/c"), saved, saved))
 		if loss := start(t, s.config()).loss(); (loss == "") != (says == "") || !strings.Contains(loss, says) {
 			t.Errorf("the check says %q, want %q", loss, says)
+		}
+	}
+}
+
+func TestAWrongBitInAStateThatHasNoChecksumYetSkipsNothing(t *testing.T) {
+	t.Parallel()
+	original, _, _ := fill(t, jetstream.StreamConfig{})
+	s := original.copy(t)
+	s.edit("obs/c/o.dat", func(b []byte) []byte { b[5] ^= 32; return b })
+	_, js := natstest.Connect(t, "", nats.InProcessServer(start(t, s.config()).Server))
+	consumer, err := js.Consumer(t.Context(), "S", "c")
+	must(t, err)
+	if waiting := consumer.CachedInfo().NumPending; waiting != stored-10 {
+		t.Errorf("%d messages wait", waiting)
+	}
+}
+
+func TestAFileOfABucketOrAWorkQueueIsMissedJustAfterAKill(t *testing.T) {
+	t.Parallel()
+	for name, cfg := range map[string]jetstream.StreamConfig{
+		"a bucket":     {Discard: jetstream.DiscardNew, MaxMsgsPerSubject: stored, AllowRollup: true},
+		"a work queue": {Discard: jetstream.DiscardNew, Retention: jetstream.WorkQueuePolicy},
+	} {
+		original, _, _ := fill(t, cfg)
+		s := original.copy(t)
+		s.remove("msgs/1.blk")
+		if loss := start(t, s.config()).loss(); !strings.Contains(loss, " to 32:") {
+			t.Errorf("for %s, the check says %q", name, loss)
 		}
 	}
 }
@@ -269,6 +349,12 @@ func TestWhatTheServerRemovedJustBeforeAKillIsNoLoss(t *testing.T) {
 		"compression":         {jetstream.StreamConfig{Compression: jetstream.S2Compression}, publishMore},
 		"acknowledgements":    {jetstream.StreamConfig{Retention: jetstream.WorkQueuePolicy}, func(t *testing.T, _ running, s jetstream.Stream) { handle(t, s, stored-10) }},
 		"a purge":             {jetstream.StreamConfig{}, func(t *testing.T, _ running, s jetstream.Stream) { must(t, s.Purge(t.Context())) }},
+		"a purge of whole blocks": {jetstream.StreamConfig{Discard: jetstream.DiscardNew}, func(t *testing.T, _ running, s jetstream.Stream) {
+			must(t, s.Purge(t.Context(), jetstream.WithPurgeSequence(65)))
+		}},
+		"a purge of a subject": {jetstream.StreamConfig{Discard: jetstream.DiscardNew}, func(t *testing.T, _ running, s jetstream.Stream) {
+			must(t, s.Purge(t.Context(), jetstream.WithPurgeSubject("S"), jetstream.WithPurgeKeep(36)))
+		}},
 		"deletes": {jetstream.StreamConfig{}, func(t *testing.T, _ running, s jetstream.Stream) {
 			for sequence := uint64(33); sequence <= 70; sequence++ {
 				must(t, s.DeleteMsg(t.Context(), sequence))
@@ -335,21 +421,40 @@ func TestAnUpdateOfSettingsThatAKillInterruptedIsFinished(t *testing.T) {
 	}
 }
 
-func TestAnEncryptedStoreOpensWholeAndItsLossesAreNamed(t *testing.T) {
+func TestAStoreStaysWholeAsItsEncryptionChanges(t *testing.T) {
 	t.Parallel()
-	s := sample{t, t.TempDir()}
-	cfg := s.config()
-	cfg.ServerConfig = file(t, "jetstream {key: secret}")
-	r := start(t, cfg)
-	storeOne(t, r)
-	must(t, r.Restart(t.Context(), "natsserver"))
-	if r.loss() != "" || r.state(t).Msgs != 1 {
-		t.Fatalf("%d messages, and the check says %q", r.state(t).Msgs, r.loss())
-	}
+	s, r, stream := fill(t, jetstream.StreamConfig{Compression: jetstream.S2Compression})
+	must(t, stream.DeleteConsumer(t.Context(), "c"))
 	must(t, r.Stop(t.Context()))
-	s.flip("msgs/1.blk", 24)
-	s.remove("msgs/index.db")
-	if loss := start(t, cfg).loss(); !strings.Contains(loss, "stream S") {
-		t.Errorf("the check says %q", loss)
+	for _, settings := range []string{"key: one", "key: one, cipher: aes", "key: two, prev_key: one", "key: two"} {
+		s.serverConfig = file(t, "jetstream {"+settings+"}")
+		r := start(t, s.config())
+		if r.loss() != "" || r.state(t).Msgs != stored {
+			t.Fatalf("with %s, %d messages, and the check says %q", settings, r.state(t).Msgs, r.loss())
+		}
+		must(t, r.Stop(t.Context()))
+	}
+}
+
+func TestTheCopyOfAnEncryptedBlockHasItsKeyAndTheRepairGetsAnother(t *testing.T) {
+	t.Parallel()
+	original, _, _ := fillUnder(t, file(t, "jetstream {key: secret}"), jetstream.StreamConfig{})
+	s := original.copy(t)
+	s.flip("msgs/1.blk", 60)
+	damaged := map[string][]byte{"msgs/1.blk": s.read("msgs/1.blk"), "msgs/1.key": s.read("msgs/1.key")}
+	must(t, start(t, s.config()).Stop(t.Context()))
+	dirs, _ := filepath.Glob(filepath.Join(s.dir, "lost", "*"))
+	for name, was := range damaged {
+		kept, _ := os.ReadFile(filepath.Join(dirs[0], name))
+		if now := s.read(name); !bytes.Equal(kept, was) || bytes.Equal(now, was) || bytes.Contains(now, []byte("xxxxxxxx")) {
+			t.Errorf("%s was not copied as it was, or not encrypted anew", name)
+		}
+	}
+
+	// A crash came between the block and its key.
+	must(t, os.Rename(s.path("msgs/1.key"), s.path("msgs/1.key.next")))
+	must(t, os.WriteFile(s.path("msgs/1.key"), damaged["msgs/1.key"], 0o600))
+	if r := start(t, s.config()); r.state(t).Msgs != stored-1 || strings.Count(r.loss(), "stream S") != 1 {
+		t.Errorf("%d messages, and the check says %q", r.state(t).Msgs, r.loss())
 	}
 }

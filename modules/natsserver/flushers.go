@@ -45,16 +45,17 @@ func endFlusher(field reflect.Value) {
 
 type storeOwner interface{ Store() server.StreamStore }
 
-func streamsOf(account *server.Account) (streams []storeOwner) {
+func streamsOf(account *server.Account) map[string]storeOwner {
+	streams := map[string]storeOwner{}
 	var jetStream reflect.Value
 	withField(reflect.ValueOf(account), "js", func(field reflect.Value) { jetStream = reflect.ValueOf(field.Interface()) })
 	withField(jetStream, "streams", func(field reflect.Value) {
 		if field.Kind() != reflect.Map {
 			return
 		}
-		for _, value := range field.Seq2() {
+		for name, value := range field.Seq2() {
 			if stream, ok := value.Interface().(storeOwner); ok {
-				streams = append(streams, stream)
+				streams[name.String()] = stream
 			}
 		}
 	})

@@ -44,7 +44,7 @@ func (s *Server) run(ctx context.Context, ready func()) error {
 	defer relay.close()
 	g := &generation{options: opts, forwards: forwards(opts)}
 	if opts.JetStream {
-		g.store, err = store.Open(opts.StoreDir, versionIsTested())
+		g.store, err = openStore(opts)
 		if err != nil {
 			return err
 		}
@@ -122,7 +122,7 @@ func (g *generation) watchStore(ctx context.Context) (failed <-chan error, stop 
 	results := make(chan error, 2)
 	var watchers sync.WaitGroup
 	if g.store != nil {
-		watchers.Go(func() { results <- g.store.Watch(ctx) })
+		watchers.Go(func() { results <- g.store.Watch(ctx, g.awaitWrite) })
 	}
 	if g.store != nil && g.options.JetStreamMaxStore < 0 { // NATS chose the quota
 		watchers.Go(func() { results <- awaitRoom(ctx, g.nats, g.options.StoreDir, g.freeDisk) })
@@ -131,6 +131,24 @@ func (g *generation) watchStore(ctx context.Context) (failed <-chan error, stop 
 		cancel()
 		watchers.Wait()
 	}
+}
+
+// awaitWrite takes the locks that the server holds from a write to the end of the removals that it causes.
+func (g *generation) awaitWrite(accountName, name string) bool {
+	if !versionIsTested() {
+		return false
+	}
+	// LookupAccount could ask a resolver, but the account of a stream that is in use is loaded.
+	account, err := g.nats.LookupAccount(accountName)
+	if err != nil {
+		return false
+	}
+	stream := streamsOf(account)[name]
+	if stream == nil || stream.Store() == nil {
+		return false
+	}
+	stream.Store().FastState(new(server.StreamState))
+	return true
 }
 
 func (g *generation) touchStore() {

@@ -73,7 +73,7 @@ func TestAKillAloneIsNoLoss(t *testing.T) {
 			t.Fatal("it did not start:", err)
 		}
 	}
-	if loss := start(t, sample{t, dir}.config()).loss(); loss != "" {
+	if loss := start(t, sample{t: t, dir: dir}.config()).loss(); loss != "" {
 		blocks, _ := filepath.Glob(filepath.Join(dir, "jetstream", "*", "streams", "*", "msgs", "*"))
 		t.Error(loss, blocks)
 	}

@@ -1,6 +1,7 @@
 package natsserver
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io/fs"
@@ -10,19 +11,28 @@ import (
 	"strings"
 
 	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats-server/v2/server/tpm"
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/modules/natsserver/internal/store"
 	"github.com/keelson/keelson/probes"
 )
 
+// openStore inspects the store, with the key that the server is going to use.
+func openStore(opts *server.Options) (*store.Store, error) {
+	encryption := store.Encryption{Key: opts.JetStreamKey, OldKey: opts.JetStreamOldKey, Cipher: opts.JetStreamCipher}
+	if t := opts.JetStreamTpm; t.KeysFile != "" && encryption.Key == "" {
+		const defaultRegister = 22
+		// The server makes the same call, and reports a failure.
+		encryption.Key, _ = tpm.LoadJetStreamEncryptionKeyFromTPM(t.SrkPassword, t.KeysFile, t.KeyPassword, cmp.Or(t.Pcr, defaultRegister))
+	}
+	return store.Open(opts.StoreDir, versionIsTested(), encryption)
+}
+
 // reviewLosses logs what the store has lost, and accepts what nats.accept-loss names.
 func (s *Server) reviewLosses(g *generation) error {
 	if g.store == nil {
 		return nil
-	}
-	if err := g.store.CheckEncrypted(); err != nil {
-		return err
 	}
 	losses, err := store.Losses(g.options.StoreDir)
 	if err != nil {

@@ -143,18 +143,27 @@ type contents struct {
 // readBlock reads all of a block. Only the last one of a stream may end in a torn write.
 func (s *Store) readBlock(name streamName, b block, last bool) (contents, error) {
 	file := blockName{name, b.Index}
-	data, err := os.ReadFile(s.blockPath(file))
+	raw, err := os.ReadFile(s.blockPath(file))
 	if err != nil {
 		return contents{}, err
 	}
-	data, whole := decompress(data)
+	key, err := s.blockKey(file)
+	if err != nil {
+		return contents{}, err
+	}
+	data, whole := decompress(key.xor(raw, 0))
+	// What cannot be decrypted must not pass for a torn write.
+	mayBeTorn := last && whole && (key.seed != nil || s.encryption.Key == "" || modTime(filepath.Join(s.streamDir(name), keyFile)) == 0)
+	if len(raw) != len(data) {
+		raw = data // it was compressed
+	}
 	h, c := file.hash(), contents{block: b}
 	offset := c.addIntact(h, data)
 	c.End = int64(offset)
 	intact := data[:offset]
 	for offset < len(data) {
 		next := offset + skipDamage(h, data[offset:])
-		if next == len(data) && last && whole && isTorn(h, data[offset:]) {
+		if next == len(data) && mayBeTorn && isTorn(h, data[offset:], raw[offset:]) {
 			break
 		}
 		var following block
@@ -178,39 +187,27 @@ func (s *Store) readBlock(name streamName, b block, last bool) (contents, error)
 // readAppended brings old up to date with now, the same file after it has grown.
 func (s *Store) readAppended(name streamName, old, now block) (block, error) {
 	file := blockName{name, now.Index}
-	f, err := os.Open(s.blockPath(file))
+	data, err := s.readPart(file, old.End, now.Size)
 	if err != nil {
 		return old, err
 	}
-	defer f.Close()
-	data := make([]byte, now.Size-old.End)
-	n, err := f.ReadAt(data, old.End)
-	if err != nil && !errors.Is(err, io.EOF) {
-		return old, err
-	}
-	old.End += int64(old.addIntact(file.hash(), data[:n]))
+	old.End += int64(old.addIntact(file.hash(), data))
 	old.Size, old.ModTime, old.info = now.Size, now.ModTime, now.info
 	return old, nil
 }
 
-// indexIsCurrent reports whether NATS will trust its index of the stream. It then reads
-// no block as it starts, and so cuts none off.
-func (s *Store) indexIsCurrent(name streamName, last block) bool {
-	index, err := os.ReadFile(s.indexPath(name))
-	end := len(index) - checksumSize
-	if err != nil || end < checksumSize || !bytes.Equal(checksum(newHash(name.Stream), index[:end]), index[end:]) {
-		return false
-	}
-	f, err := os.Open(s.blockPath(blockName{name, last.Index}))
+// readPart returns a block's bytes between two offsets, decrypted, as far as it has them.
+func (s *Store) readPart(file blockName, from, to int64) ([]byte, error) {
+	f, err := os.Open(s.blockPath(file))
 	if err != nil {
-		return false
+		return nil, err
 	}
 	defer f.Close()
-	lastChecksum := make([]byte, checksumSize)
-	_, err = f.ReadAt(lastChecksum, last.Size-checksumSize)
-	return err == nil && bytes.HasSuffix(index[:end], lastChecksum)
-}
-
-func (s *Store) indexPath(name streamName) string {
-	return filepath.Join(s.streamDir(name), "msgs", "index.db")
+	data := make([]byte, to-from)
+	n, err := f.ReadAt(data, from)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	key, err := s.blockKey(file)
+	return key.xor(data[:n], from), err
 }

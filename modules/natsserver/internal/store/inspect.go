@@ -23,6 +23,7 @@ type inspection struct {
 
 	delivered uint64 // the highest sequence that any consumer was given
 	consumers int
+	indexed   indexed // read only after a kill
 	loss      loss
 	repairs   []func() error // to run once the loss is on record
 }
@@ -32,9 +33,7 @@ func (s *Store) inspect() error {
 	if err != nil {
 		return err
 	}
-	if err := os.RemoveAll(filepath.Join(s.dir, linksDir)); err != nil {
-		return err
-	}
+	s.loadResting()
 	names, err := s.streamNames()
 	if err != nil {
 		return err
@@ -70,13 +69,13 @@ func (in *inspection) run(known bool, allowance *int64) error {
 	if err != nil {
 		return err
 	}
-	matches, err := s.checkSum(dir, name.Stream)
+	matches, err := s.checkSum(dir, name.Stream, m.readable)
 	if err != nil {
 		return err
 	}
 	in.now.meta, in.now.Created = m, m.Created
 	switch {
-	case !matches || !m.readable && !m.encrypted:
+	case !matches || !m.readable:
 		// NATS will not touch this stream, and the start fails on that. What is known of
 		// it is kept for when its settings have been restored.
 		in.now = cmp.Or(in.old, in.now)
@@ -89,13 +88,14 @@ func (in *inspection) run(known bool, allowance *int64) error {
 	case in.old != nil && !in.old.Created.Equal(m.Created), in.old == nil && known && !in.before.Exact:
 		in.old = &stream{streamName: name} // it was created after the inventory was taken
 	}
+	if err := s.finishBlocks(name); err != nil {
+		return err
+	}
 	in.now.Blocks, err = s.listBlocks(name)
 	if err != nil {
 		return err
 	}
-	if m.encrypted {
-		in.compareSizes()
-	} else if err := in.readFiles(allowance); err != nil {
+	if err := in.readFiles(allowance); err != nil {
 		return err
 	}
 	if len(in.loss.ranges)+len(in.loss.problems) == 0 {
@@ -113,6 +113,10 @@ func (in *inspection) readFiles(allowance *int64) error {
 	}
 	if err := in.readConsumers(); err != nil {
 		return err
+	}
+	if in.old != nil && !in.before.Exact {
+		index, _ := in.store.readIndex(in.now.streamName)
+		in.indexed = parseIndex(index)
 	}
 	in.findMissing()
 	return nil
@@ -170,14 +174,14 @@ func (in *inspection) readAllBlocksAgain() (err error) {
 
 func (in *inspection) noteDamagedBlock(b block, last bool) {
 	s, file := in.store, blockName{in.now.streamName, b.Index}
-	in.loss.addFiles(file.file()+" is damaged", file.file())
+	in.loss.addFiles(file.file()+" is damaged", file.file(), file.keyFile())
 	in.repairs = append(in.repairs, func() error {
 		// It is read again so that only one block is in memory at a time.
 		c, err := s.readBlock(file.streamName, b, last)
 		if err != nil {
 			return err
 		}
-		return replaceFile(s.blockPath(file), c.intact)
+		return s.writeBlock(file, c.intact)
 	})
 }
 
@@ -212,7 +216,7 @@ func (in *inspection) oldHighest() uint64 {
 func (in *inspection) repair() error {
 	s, name := in.store, in.now.streamName
 	blocksChange := len(in.loss.ranges) > 0 || slices.ContainsFunc(in.loss.files, func(file string) bool { return filepath.Ext(file) == ".blk" })
-	if blocksChange && !in.now.meta.encrypted {
+	if blocksChange {
 		if err := removeIfExists(s.indexPath(name)); err != nil {
 			return err
 		}
@@ -243,5 +247,5 @@ func (in *inspection) holdSequence(sequence uint64) error {
 		}
 		file.index = last.Index + 1
 	}
-	return replaceFile(s.blockPath(file), placeholder(file.hash(), sequence, time.Now().UnixNano()))
+	return s.writeBlock(file, placeholder(file.hash(), sequence, time.Now().UnixNano()))
 }

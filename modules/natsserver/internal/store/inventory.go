@@ -9,8 +9,6 @@ import (
 	"time"
 )
 
-// The inventory's file holds the length and the CRC-32 of a JSON document, in four bytes
-// each, and then the document.
 const (
 	inventoryFile   = "keelson.inventory"
 	inventoryFormat = 1
@@ -36,11 +34,12 @@ type stream struct {
 	Blocks  []block
 	// Consumers holds the CRC-32 of each durable consumer's state, in an exact inventory.
 	Consumers map[string]uint32 `json:",omitempty"`
-	// Resting holds the states that the server had not just replaced, by consumer.
-	Resting map[string]restingState `json:",omitempty"`
+	// Settled says that Blocks shows whatever the writes in them have made the server remove.
+	Settled bool `json:",omitempty"`
 
 	meta       meta
 	unloadable bool  // its settings are damaged, so the entry is kept as it was
+	quiet      bool  // it had not changed when it was last looked at
 	dirTime    int64 // of the blocks' directory, when it was last listed
 }
 
@@ -61,6 +60,11 @@ func (s *stream) highestTombstone() uint64 {
 	return highest
 }
 
+// mayBeRemoving reports whether, at time t, a write that the entry shows may have had removals still to come.
+func (s *stream) mayBeRemoving(t time.Time) bool {
+	return !s.Settled && slices.ContainsFunc(s.Blocks, func(b block) bool { return t.Sub(time.Unix(0, b.ModTime)) < settleTime })
+}
+
 func (inv *inventory) byName() map[streamName]*stream {
 	streams := make(map[streamName]*stream, len(inv.Streams))
 	for _, s := range inv.Streams {
@@ -72,15 +76,11 @@ func (inv *inventory) byName() map[streamName]*stream {
 // load returns false if there is no inventory that says anything about today's files.
 func (s *Store) load() (inventory, bool, error) {
 	data, err := io.ReadAll(s.file)
-	if err != nil || len(data) < 8 {
+	if err != nil {
 		return inventory{}, false, err
 	}
-	length, sum, document := le.Uint32(data), le.Uint32(data[4:]), data[8:]
-	if int64(length) > int64(len(document)) || crc32.ChecksumIEEE(document[:length]) != sum {
-		return inventory{}, false, nil
-	}
 	var inv inventory
-	readable := json.Unmarshal(document[:length], &inv) == nil && inv.Format == inventoryFormat
+	readable := decodeDocument(data, &inv) && inv.Format == inventoryFormat
 	// A server that keeps no inventory, such as an older release, has run here since.
 	lockTime, dirTime := s.times()
 	outdated := lockTime == inv.LockTime && dirTime != inv.DirTime && !s.lostAnAccount(inv)
@@ -109,14 +109,24 @@ func (s *Store) save() {
 	inv := &s.inventory
 	inv.Format, inv.Taken = inventoryFormat, time.Now()
 	inv.LockTime, inv.DirTime = s.times()
-	document, err := json.Marshal(inv)
-	if err == nil {
-		head := le.AppendUint32(le.AppendUint32(nil, uint32(len(document))), crc32.ChecksumIEEE(document))
-		_, err = s.file.WriteAt(append(head, document...), 0)
-	}
-	if err != nil {
+	if _, err := s.file.WriteAt(encodeDocument(inv), 0); err != nil {
 		_ = s.file.Truncate(0)
 	}
+}
+
+// encodeDocument returns the length and the CRC-32 of v's JSON, in four bytes each, and then the JSON.
+func encodeDocument(v any) []byte {
+	document, _ := json.Marshal(v) // the types here always can be; an empty document cannot be decoded
+	head := le.AppendUint32(le.AppendUint32(nil, uint32(len(document))), crc32.ChecksumIEEE(document))
+	return append(head, document...)
+}
+
+func decodeDocument(data []byte, v any) bool {
+	if len(data) < 8 {
+		return false
+	}
+	length, sum, document := le.Uint32(data), le.Uint32(data[4:]), data[8:]
+	return int64(length) <= int64(len(document)) && crc32.ChecksumIEEE(document[:length]) == sum && json.Unmarshal(document[:length], v) == nil
 }
 
 // sync ignores a failure, after which a power cut leaves an earlier inventory.

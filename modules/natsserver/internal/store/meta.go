@@ -11,20 +11,19 @@ import (
 const (
 	metaFile  = server.JetStreamMetaFile
 	sumFile   = server.JetStreamMetaFileSum
+	keyFile   = server.JetStreamMetaFileKey
 	stateFile = "o.dat"
 )
 
 // meta is a stream's settings.
 type meta struct {
 	server.FileStreamInfo
-	readable  bool
-	encrypted bool // so are its blocks, of which only the sizes can be known
+	readable bool
 }
 
 func (s *Store) readMeta(name streamName) (meta, error) {
-	dir := s.streamDir(name)
-	data, err := readIfExists(filepath.Join(dir, metaFile))
-	m := meta{encrypted: modTime(filepath.Join(dir, server.JetStreamMetaFileKey)) != 0}
+	var m meta
+	data, err := s.readSettings(s.streamDir(name), name.Account, name.Stream)
 	m.readable = json.Unmarshal(data, &m.FileStreamInfo) == nil
 	return m, err
 }
@@ -37,10 +36,11 @@ func (s *Store) sumMatches(name streamName) bool {
 }
 
 // checkSum reports whether the settings in dir match their checksum, whose key is given.
+// readable says that they can be decrypted and parsed.
 //
 // NATS replaces the two files one after the other. A kill between the two leaves a pair
 // that NATS refuses although nothing is damaged, so checkSum finishes that update.
-func (s *Store) checkSum(dir, key string) (bool, error) {
+func (s *Store) checkSum(dir, key string, readable bool) (bool, error) {
 	metaPath, sumPath := filepath.Join(dir, metaFile), filepath.Join(dir, sumFile)
 	data, err := readIfExists(metaPath)
 	if err != nil {
@@ -54,7 +54,7 @@ func (s *Store) checkSum(dir, key string) (bool, error) {
 	// A rename leaves the directory at least as new as the file, and a change in place does not.
 	replaced := modTime(metaPath) > modTime(sumPath) && modTime(metaPath) <= modTime(dir)
 	prepared, _ := readIfExists(sumPath + ".tmp")
-	if !s.tested || !json.Valid(data) || !replaced && string(prepared) != want {
+	if !s.tested || !readable || !replaced && string(prepared) != want {
 		return false, nil
 	}
 	return true, replaceFile(sumPath, []byte(want))

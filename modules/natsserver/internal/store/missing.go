@@ -73,9 +73,7 @@ type removal struct {
 
 func (in *inspection) removal() removal {
 	r := removal{inspection: in, tombstone: max(in.now.highestTombstone(), in.old.highestTombstone())}
-	for _, b := range in.old.Blocks {
-		r.written = r.written || in.before.Taken.Sub(time.Unix(0, b.ModTime)) < settleTime
-	}
+	r.written = in.old.mayBeRemoving(in.before.Taken) || in.now.highest() > in.old.highest() || r.tombstone > in.old.highestTombstone()
 	for _, b := range in.now.Blocks {
 		i, found := findBlock(in.old.Blocks, b.Index)
 		r.written = r.written || !found || b.Size > in.old.Blocks[i].Size
@@ -93,19 +91,27 @@ func (r removal) explains(missing sequences, b block, oldest bool) bool {
 	m := r.now.meta
 	_, rewritten := findBlock(r.now.Blocks, b.Index)
 	switch {
+	case r.indexed.lacks(missing):
+		return true // it was purged
 	case m.removesByTime(), oldest && m.MaxAge > 0 && time.Since(time.Unix(0, b.FirstTime)) >= m.MaxAge:
 		return true
 	case rewritten && (r.tombstone != 0 || m.removesOnWrite()):
 		return true // NATS compacts a block in which messages have been removed
-	case m.Retention != server.LimitsPolicy && r.consumers > 0 && (r.delivered >= missing.first || missing.first == missing.last):
+	case m.Retention != server.LimitsPolicy && r.consumers > 0 && r.mayAllBeAcknowledged(missing):
 		return true // the acknowledgement that empties a block leaves no tombstone
-	case m.Retention != server.LimitsPolicy && r.consumers > 0 && r.written && r.tombstonesMayBeGone(b):
+	case m.Retention != server.LimitsPolicy && r.consumers > 0 && r.written && (r.delivered >= missing.first || r.tombstonesMayBeGone(b)):
 		return true // and a consumer's state is saved only a moment after its deliveries
 	case oldest && m.Discard == server.DiscardOld && (m.MaxBytes > 0 && r.bytes+b.End >= m.MaxBytes/2 || m.MaxMsgs > 0 && r.span >= uint64(m.MaxMsgs)):
 		return true // the stream is at a limit, at which the oldest messages go
 	default:
 		return r.written && (r.tombstone >= missing.first || m.removesOnWrite())
 	}
+}
+
+// mayAllBeAcknowledged reports whether consumers may have come to the end of the missing messages.
+// Their states lag, but each acknowledgement before the last has left a tombstone.
+func (r removal) mayAllBeAcknowledged(missing sequences) bool {
+	return max(r.delivered, r.tombstone+1) >= missing.last || missing.first == missing.last
 }
 
 // tombstonesMayBeGone reports whether acknowledgements since the inventory may have left no

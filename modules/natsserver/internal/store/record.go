@@ -117,13 +117,13 @@ func skipDamage(h hash.Hash64, data []byte) int {
 
 // isTorn reports whether tail, which ends the stream and is no intact record, is what an
 // unfinished write leaves. A kill leaves the record short, and a power cut may leave
-// zeros for the sectors that were not written.
-func isTorn(h hash.Hash64, tail []byte) bool {
+// zeros for the sectors that were not written. raw is tail before any decryption.
+func isTorn(h hash.Hash64, tail, raw []byte) bool {
 	if _, whole := readRecordOfSize(h, tail, len(tail)); whole {
 		return false // only its length is damaged
 	}
 	return len(tail) < emptySize || declaredSize(tail) > len(tail) ||
-		le.Uint64(tail) == 0 || le.Uint64(tail[len(tail)-checksumSize:]) == 0
+		le.Uint64(raw) == 0 || le.Uint64(raw[len(raw)-checksumSize:]) == 0
 }
 
 // placeholder is a record with no message. It keeps NATS from giving out a lost sequence

@@ -1,22 +1,31 @@
 package store
 
 import (
+	"context"
+	"errors"
 	"hash/crc32"
 	"maps"
+	"os"
 	"path/filepath"
 	"time"
 )
 
 // A consumer's state has no checksum, and one wrong bit in it can skip messages. The server
 // replaces the file by a rename, which changes the time of its directory. So for as long as that
-// time stays, the inventory can hold the checksum, and it is still good after a kill.
+// time stays, a checksum of the state is still good after a kill.
 
 const (
+	// restingFile is apart from the inventory, which is written far more often.
+	restingFile     = "keelson.consumers"
 	restingInterval = 250 * time.Millisecond
-	// maxResting bounds the consumers of one stream that are followed, since each lengthens
-	// the inventory, which is written often.
-	maxResting = 1000
 )
+
+// restingStates holds the states that the server had not just replaced, by restingKey.
+type restingStates map[string]restingState
+
+func restingKey(name streamName, consumer string) string {
+	return name.Account + "/" + name.Stream + "/" + consumer
+}
 
 // restingState is the CRC-32 that a consumer's state had while its directory had a time.
 type restingState struct {
@@ -24,30 +33,48 @@ type restingState struct {
 	Sum     uint32
 }
 
-// refreshResting brings the resting states up to date, if it is time to.
-func (s *Store) refreshResting() (changed bool) {
-	if time.Now().Before(s.restingDue) {
-		return false
-	}
-	pause := restingInterval
-	for _, st := range s.inventory.Streams {
-		if st.meta.encrypted || st.meta.Replicas > 1 {
-			continue
+func (s *Store) loadResting() {
+	data, _ := os.ReadFile(filepath.Join(s.dir, restingFile))
+	decodeDocument(data, &s.resting)
+}
+
+// followResting keeps the file of resting states current until ctx ends. An entry that has fallen
+// behind names a time that its directory no longer has, so after a failure, such as for lack of
+// descriptors, there is only less evidence.
+func (s *Store) followResting(ctx context.Context) {
+	for pause := time.Duration(0); ; {
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return
 		}
-		// After a failure, such as for lack of descriptors, there is only less evidence.
-		consumers, _ := subdirectories(s.consumerDir(st.streamName, ""))
-		pause += time.Duration(len(consumers)) * perFile
-		resting := map[string]restingState{}
-		for _, consumer := range consumers[:min(len(consumers), maxResting)] {
-			if state, ok := readResting(s.consumerDir(st.streamName, consumer), st.Resting[consumer]); ok {
-				resting[consumer] = state
+		resting := restingStates{}
+		pause = restingInterval
+		names, _ := s.streamNames()
+		for _, name := range names {
+			consumers, _ := subdirectories(s.consumerDir(name, ""))
+			pause += time.Duration(1+len(consumers)) * perFile
+			for _, consumer := range consumers {
+				key := restingKey(name, consumer)
+				if state, ok := readResting(s.consumerDir(name, consumer), s.resting[key]); ok {
+					resting[key] = state
+				}
 			}
 		}
-		changed = changed || !maps.Equal(resting, st.Resting)
-		st.Resting = resting
+		if !maps.Equal(resting, s.resting) && s.saveResting(resting) == nil {
+			s.resting = resting
+		}
 	}
-	s.restingDue = time.Now().Add(pause)
-	return changed
+}
+
+// saveResting writes in place, for the same reasons as save.
+func (s *Store) saveResting(resting restingStates) error {
+	f, err := os.OpenFile(filepath.Join(s.dir, restingFile), os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(encodeDocument(resting))
+	return errors.Join(err, f.Close())
 }
 
 // readResting returns false for a state that is missing, or too new for its time to be trusted.
@@ -67,12 +94,9 @@ func readResting(dir string, old restingState) (restingState, bool) {
 	return restingState{dirTime, crc32.ChecksumIEEE(state)}, err == nil && state != nil && modTime(dir) == dirTime
 }
 
-// changedAtRest reports whether a consumer's state differs from the inventory, although the
+// changedAtRest reports whether a consumer's state differs from its checksum, although the
 // server has not replaced it.
 func (in *inspection) changedAtRest(consumer, dir string, state []byte) bool {
-	if in.old == nil {
-		return false
-	}
-	old, recorded := in.old.Resting[consumer]
+	old, recorded := in.store.resting[restingKey(in.now.streamName, consumer)]
 	return recorded && old.DirTime == modTime(dir) && old.Sum != crc32.ChecksumIEEE(state)
 }

@@ -17,7 +17,6 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
-	"time"
 
 	"github.com/gofrs/flock"
 )
@@ -29,30 +28,31 @@ type Store struct {
 	dir string
 	// tested says that NATS's file format is known to be the one that is read here.
 	// Otherwise none of NATS's files is changed.
-	tested bool
-	lock   *flock.Flock
-	linked []linkedBlock
+	tested     bool
+	encryption Encryption
+	lock       *flock.Flock
+
+	resting restingStates // Open sets it, and then only Watch uses it
 
 	active  chan struct{} // says that the files may be changing
 	verify  chan struct{} // asks for every block to be read
 	damaged chan error    // holds the first damage that was found while the server runs
 
-	mu         sync.Mutex // guards the rest
-	file       *os.File   // holds the inventory
-	inventory  inventory
-	unread     []blockName // the blocks that Open trusted without reading them
-	restingDue time.Time   // when the consumers' states are next looked at
+	mu        sync.Mutex // guards the rest
+	file      *os.File   // holds the inventory
+	inventory inventory
+	unread    []blockName // the blocks that Open trusted without reading them
 }
 
 // Open locks dir, and inspects and repairs what is in it. The server must not be running.
 // A loss is no error: see [Losses].
-func Open(dir string, tested bool) (*Store, error) {
+func Open(dir string, tested bool, encryption Encryption) (*Store, error) {
 	lock, err := lockDir(dir)
 	if err != nil {
 		return nil, err
 	}
 	s := &Store{
-		dir: dir, tested: tested, lock: lock,
+		dir: dir, tested: tested, encryption: encryption, lock: lock,
 		active: make(chan struct{}, 1), verify: make(chan struct{}, 1), damaged: make(chan error, 1),
 	}
 	s.file, err = os.OpenFile(filepath.Join(dir, inventoryFile), os.O_RDWR|os.O_CREATE, 0o600)
@@ -191,9 +191,13 @@ func replaceFile(path string, data []byte) error {
 	if err := os.Rename(temporary, path); err != nil {
 		return err
 	}
-	if dir, err := os.Open(filepath.Dir(path)); err == nil {
+	syncDir(filepath.Dir(path))
+	return nil
+}
+
+func syncDir(path string) {
+	if dir, err := os.Open(path); err == nil {
 		_ = dir.Sync() // not every system can sync a directory
 		_ = dir.Close()
 	}
-	return nil
 }

@@ -47,7 +47,7 @@ func written(t testing.TB, messages int) string {
 
 // inspect returns the store's losses.
 func inspect(t testing.TB, dir string, tested bool) string {
-	s, err := store.Open(dir, tested)
+	s, err := store.Open(dir, tested, store.Encryption{})
 	must(t, err)
 	s.Close()
 	losses, err := store.Losses(dir)
@@ -76,12 +76,12 @@ func TestALargeStoreIsReadAfterItsStart(t *testing.T) {
 	t.Parallel()
 	dir := written(t, 150) // ten blocks of fifteen
 	decay(t, dir, "10.blk")
-	s, err := store.Open(dir, true)
+	s, err := store.Open(dir, true, store.Encryption{})
 	must(t, err)
 	if losses, _ := store.Losses(dir); len(losses) > 0 {
 		t.Errorf("Open read everything: %v", losses)
 	}
-	if err := s.Watch(t.Context()); err == nil || !strings.Contains(err.Error(), "10.blk is damaged") {
+	if err := s.Watch(t.Context(), func(_, _ string) bool { return false }); err == nil || !strings.Contains(err.Error(), "10.blk is damaged") {
 		t.Errorf("Watch returned %v", err)
 	}
 	s.Close()

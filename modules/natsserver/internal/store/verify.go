@@ -42,7 +42,7 @@ func (s *Store) verifyBlocks(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
-		blocks = s.plainBlocks()
+		blocks = s.allBlocks()
 	}
 }
 
@@ -77,15 +77,13 @@ func (s *Store) entry(file blockName) (*stream, *block) {
 	return nil, nil
 }
 
-func (s *Store) plainBlocks() []blockName {
+func (s *Store) allBlocks() []blockName {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var names []blockName
 	for _, st := range s.inventory.Streams {
 		for _, b := range st.Blocks {
-			if !st.meta.encrypted {
-				names = append(names, blockName{st.streamName, b.Index})
-			}
+			names = append(names, blockName{st.streamName, b.Index})
 		}
 	}
 	return names
@@ -124,6 +122,6 @@ func (s *Store) Preserve(path string) error {
 	}
 	s.suspect(file)
 	var l loss
-	l.addFiles(file.file()+" was damaged while the server ran, and the server cut it off there", file.file())
+	l.addFiles(file.file()+" was damaged while the server ran, and the server cut it off there", file.file(), file.keyFile())
 	return s.report(name, l)
 }

@@ -6,6 +6,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"sync"
 	"time"
 )
 
@@ -17,8 +19,8 @@ const (
 	idleInterval = time.Second
 	perFile      = 200 * time.Microsecond
 
-	// The removals that a write causes follow its sync, and are over after settleTime. The
-	// inventory is saved once more by then, to show that the stream was at rest.
+	// The removals that a write causes follow its sync. If the server cannot be asked, they are
+	// taken to be over after settleTime.
 	settleTime = 5 * time.Second
 
 	// A modification time this recent may stay the same through one more change.
@@ -38,29 +40,30 @@ func signal(c chan struct{}) {
 // Watch keeps the inventory current while the server runs, and reads the blocks that
 // Open did not. It returns nil when ctx ends, and an error when it finds damage, which
 // the next Open reports and repairs.
-func (s *Store) Watch(ctx context.Context) error {
+//
+// awaitWrite waits for the write to a stream that is under way, if any. It reports false if it cannot.
+func (s *Store) Watch(ctx context.Context, awaitWrite func(account, stream string) bool) error {
 	ctx, cancel := context.WithCancel(ctx)
-	verified := make(chan struct{})
-	go func() {
-		defer close(verified)
-		s.verifyBlocks(ctx)
-	}()
-	defer func() {
-		cancel()
-		<-verified
-	}()
+	var others sync.WaitGroup
+	others.Go(func() { s.verifyBlocks(ctx) })
+	others.Go(func() { s.followResting(ctx) })
+	defer others.Wait()
+	defer cancel()
 
-	lastChange, synced := time.Now(), time.Now()
+	lastChange, synced, turns := time.Now(), time.Now(), 0
 	for {
 		// Until the inventory is synced, a power cut leaves an earlier one.
 		due := time.Since(synced) > settleTime && synced.Sub(lastChange) <= settleTime
-		changed, pause := s.update(due)
+		changed, pause := s.update(due, s.awaitWrites(awaitWrite))
 		if due {
 			s.sync()
 			synced = time.Now()
 		}
 		if changed {
-			lastChange = time.Now()
+			lastChange, turns = time.Now(), 2 // one to see that the stream is quiet, and one to settle it
+		}
+		if turns > 0 {
+			turns--
 			s.Touch()
 		}
 		select {
@@ -79,14 +82,27 @@ func (s *Store) Watch(ctx context.Context) error {
 	}
 }
 
+// awaitWrites returns the streams that have become quiet, once the writes that the inventory
+// has seen are over. Only Watch changes what it reads of them.
+// It does not hold mu as it waits, since a server that finds damage needs that.
+func (s *Store) awaitWrites(awaitWrite func(account, stream string) bool) []*stream {
+	s.mu.Lock()
+	streams := slices.DeleteFunc(slices.Clone(s.inventory.Streams), func(st *stream) bool { return !st.quiet || st.Settled })
+	s.mu.Unlock()
+	return slices.DeleteFunc(streams, func(st *stream) bool { return st.mayBeRemoving(time.Now()) && !awaitWrite(st.Account, st.Stream) })
+}
+
 // update takes the inventory, and says how long to wait before the next. It saves the
-// inventory if that has changed, or if told to.
-func (s *Store) update(save bool) (changed bool, pause time.Duration) {
+// inventory if that has changed, or if told to. awaited is the result of awaitWrites.
+func (s *Store) update(save bool, awaited []*stream) (changed bool, pause time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// After a failure, such as for lack of descriptors, the next turn tries again.
 	changed, err := s.refresh(false)
-	save = s.refreshResting() || save
+	for _, st := range awaited {
+		st.Settled = st.quiet && err == nil
+		save = save || st.Settled
+	}
 	_, dirTime := s.times()
 	if changed || err == nil && (save || dirTime != s.inventory.DirTime) {
 		s.save()
@@ -113,6 +129,8 @@ func (s *Store) refresh(final bool) (changed bool, err error) {
 			st, changed = &stream{streamName: name}, true
 		}
 		streamChanged, streamErr := s.refreshStream(st, final)
+		st.quiet = !streamChanged && streamErr == nil
+		st.Settled = st.Settled && st.quiet
 		streams[i], changed, err = st, changed || streamChanged, errors.Join(err, streamErr)
 	}
 	s.inventory.Streams = streams
@@ -131,7 +149,7 @@ func (s *Store) refreshStream(st *stream, final bool) (changed bool, err error) 
 	}
 	settled := time.Since(time.Unix(0, dirTime)) > clockTick
 	m, err := s.readMeta(st.streamName)
-	if err != nil || !m.readable && !m.encrypted {
+	if err != nil || !m.readable {
 		return false, err
 	}
 	if !m.Created.Equal(st.Created) || m.Replicas > 1 {
@@ -200,8 +218,6 @@ func (s *Store) refreshBlocks(st *stream) (changed bool, err error) {
 // than it must.
 func (s *Store) refreshBlock(st *stream, old, now block) (block, error) {
 	switch {
-	case st.meta.encrypted:
-		return now, nil
 	case old.Suspect, now.unchangedFrom(old):
 		return old, nil
 	case now.Size > old.Size && old.End <= old.Size && os.SameFile(old.info, now.info):
