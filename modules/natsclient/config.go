@@ -30,7 +30,7 @@ type Config struct {
 	Replicas        int           `help:"copies of each stream and bucket that the program creates, from 1 to 5"`
 	StartUnready    bool          `help:"come up at once, live and unready, and wait for the broker however long it takes"`
 	Optional        bool          `live:"false" help:"start without the broker, and stay ready, degraded, while it is away; for a program that only writes to an outbox"`
-	PingInterval    time.Duration `help:"time between pings; a broker that leaves two unanswered is lost"`
+	PingInterval    time.Duration `help:"time between pings; a broker that sends nothing through two of them is lost"`
 	ReconnectBuffer config.Size   `help:"how much may be published while reconnecting, to be sent later; 0 refuses such publishes"`
 }
 

@@ -98,7 +98,8 @@ func (c *Client) options(ctx context.Context, cfg Config) ([]nats.Option, error)
 		options = append(options, nats.TLSHandshakeFirst())
 	}
 	// Leaving the look-up to the dialer puts it under the dialer's context and timeout.
-	return append(options, nats.SkipHostLookup(), nats.SetCustomDialer(dialer{lifecycle.StopContext(ctx)})), nil
+	return append(options, nats.SkipHostLookup(), nats.MaxPingsOutstanding(maxUnansweredPings),
+		nats.SetCustomDialer(dialer{lifecycle.StopContext(ctx), cfg.PingInterval})), nil
 }
 
 // embeddedTLS gives the client's certificate to an embedded server that asks for one.
@@ -115,11 +116,4 @@ func (c *Client) embeddedTLS(files TLS) nats.Option {
 		o.TLSConfig = &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS12}
 		return nats.ClientCert(files.CertFile, files.KeyFile)(o)
 	}
-}
-
-// dialer keeps an attempt to connect from outlasting its generation.
-type dialer struct{ ctx context.Context }
-
-func (d dialer) Dial(network, address string) (net.Conn, error) {
-	return (&net.Dialer{Timeout: nats.DefaultTimeout}).DialContext(d.ctx, network, address)
 }
