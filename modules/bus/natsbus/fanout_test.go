@@ -3,7 +3,10 @@ package natsbus_test
 import (
 	"context"
 	"fmt"
+	"regexp"
+	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -11,6 +14,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 	"github.com/nats-io/nats.go"
 
+	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/internal/natstest"
@@ -191,4 +195,81 @@ func TestReadsUnderWayCannotBringMoreThanAConnectionHolds(t *testing.T) {
 	if most := mostUnderWay.Load(); most == 0 || most > readers/4 {
 		t.Errorf("%d reads were under way at once", most)
 	}
+}
+
+// fanOut opens subscriptions that count the messages which come at the first attempt.
+func (p *program) fanOut(subscriptions int) *atomic.Int64 {
+	var got atomic.Int64
+	for i := range subscriptions {
+		must(p.t, p.Subscribe(p.t.Context(), fmt.Sprint("s", i), "orders.a", bus.HandlerFunc(func(_ context.Context, m bus.Message) error {
+			if m.Attempt == 1 {
+				got.Add(1)
+			}
+			return nil
+		})))
+	}
+	return &got
+}
+
+// Pulls, pings and requests all go unanswered for a while, since their answers wait behind messages.
+func TestABacklogOnASlowLinkNeitherGrowsNorCutsTheConnection(t *testing.T) {
+	t.Parallel()
+	const subscriptions, size, slowFor = 80, 1<<20 - 100, 9 * time.Second
+	broker := natstest.Start(t)
+	link := natstest.NewFilter(t, broker.URL())
+	p := start(t, on(link.URL), orders, kernel.Set("nats.ping-interval", 2*time.Second))
+	got := p.fanOut(subscriptions)
+	// The first to open had room for the message in their first pulls, and have less in their second.
+	nc, js := natstest.Connect(t, broker.URL())
+	pulls, err := nc.SubscribeSync("$JS.API.CONSUMER.MSG.NEXT.ORDERS.s20")
+	must(t, err)
+	_, err = pulls.NextMsg(patience)
+	must(t, err)
+
+	var underWay, mostUnderWay atomic.Int64 // the large messages that were asked for and have not come
+	slowUntil := sync.OnceValue(func() time.Time { return time.Now().Add(slowFor) })
+	link.Drop(func(f natstest.Frame) bool {
+		switch {
+		case f.ToServer && strings.Contains(f.Payload, `"expires":50000000,`): // a pull that waited for its bytes
+			if n := underWay.Add(1); time.Now().Before(slowUntil()) {
+				mostUnderWay.Store(max(mostUnderWay.Load(), n))
+			}
+		case underWay.Load() <= 0:
+		case len(f.Payload) >= size:
+			time.Sleep(min(700*time.Millisecond, time.Until(slowUntil())))
+			underWay.Add(-1)
+		case strings.Contains(f.Payload, "408 Request Timeout"):
+			underWay.Add(-1)
+		}
+		return false
+	})
+	_, err = js.Publish(t.Context(), "orders.a", make([]byte, size))
+	must(t, err)
+	nc = p.client.State().Conn.NATS
+	natstest.Eventually(t, "every subscription has the message", func() bool { return got.Load() == subscriptions || nc.Stats().Reconnects > 0 })
+	if cut, most := nc.Stats().Reconnects, mostUnderWay.Load(); cut > 0 || most > 16 {
+		t.Errorf("the connection was cut %d times, and %d large pulls were under way at once", cut, most)
+	}
+}
+
+// The server takes 150 ms to come to each pull, so one that is shorter has expired by then.
+func TestALargeMessageComesFromAServerThatIsBehind(t *testing.T) {
+	t.Parallel()
+	const subscriptions, behind = 40, 150 * time.Millisecond
+	broker := natstest.Start(t)
+	link := natstest.NewFilter(t, broker.URL())
+	p := start(t, on(link.URL), orders)
+	got := p.fanOut(subscriptions)
+	expires := regexp.MustCompile(`"expires":\d+`)
+	link.Rewrite(func(f natstest.Frame) string {
+		return expires.ReplaceAllStringFunc(f.Payload, func(field string) string {
+			if lasts, _ := strconv.Atoi(field[len(`"expires":`):]); time.Duration(lasts) > behind {
+				return field
+			}
+			time.Sleep(behind)
+			return fmt.Sprintf("%-*s", len(field), `"expires":1`)
+		})
+	})
+	must(t, p.Publish(t.Context(), "orders.a", make([]byte, 900<<10)))
+	natstest.Eventually(t, "every subscription has the message", func() bool { return got.Load() == subscriptions })
 }

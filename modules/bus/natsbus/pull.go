@@ -56,6 +56,8 @@ type puller struct {
 	allowance   allowance     // the bytes that the open pulls may still bring
 	round       int           // grows whenever no pull is open, so that late news of old pulls can be told apart
 	pullsEnd    time.Time     // when every pull that was sent must be over
+	grantEnds   time.Time     // when the latest pull with a grant expires
+	serverDelay time.Duration // how late such pulls have ended
 	lastSize    int64         // of the latest message
 	lastArrival time.Time
 	lastFirst   time.Time // when a message last came for the first time
@@ -225,6 +227,9 @@ func (p *puller) receiveStatus(msg *nats.Msg) {
 	case msg.Subject != p.replySubject():
 		// The pull belongs to an earlier round, and is already counted as over.
 	case countErr == nil && !strings.EqualFold(description, "Leadership Change"):
+		if status == "408" {
+			p.noteExpiredPull()
+		}
 		p.conn.budget.giveBack(&p.allowance, unusedBytes)
 		p.wanted = max(p.wanted-unfilled, 0)
 		if strings.EqualFold(description, "Message Size Exceeds MaxBytes") {

@@ -15,8 +15,8 @@ const (
 	maxHeldBytes = 8 << 20
 	// busyExpiry is how long a pull lasts while messages flow, so that a stop can wait for it.
 	busyExpiry = 250 * time.Millisecond
-	// grantExpiry is how long a pull with a grant lasts. Its message is already there, unless
-	// another process has taken it, and other pullers are waiting for the bytes.
+	// grantExpiry is how long a pull with a grant lasts on a server that keeps up. Its message is
+	// already there, unless another process has taken it, and other pullers are waiting for the bytes.
 	grantExpiry = 50 * time.Millisecond
 	// lostAfter is how late the end of a pull may be before the pull counts as lost.
 	lostAfter = 2 * time.Second
@@ -131,7 +131,17 @@ func (p *puller) pullWithGrant(size int64) {
 		p.conn.budget.giveBack(&p.allowance, granted)
 		return
 	}
-	p.sendPull(batch, size, grantExpiry)
+	expiry := min(grantExpiry+2*p.serverDelay, p.idleExpiry())
+	p.grantEnds = time.Now().Add(expiry)
+	p.sendPull(batch, size, expiry)
+}
+
+// noteExpiredPull learns how far the server is behind, if the pull had a grant. A server that needs
+// longer to come to a pull than that lasts would otherwise never deliver a large message.
+func (p *puller) noteExpiredPull() {
+	if late := time.Since(p.grantEnds); p.allowance.granted > 0 && late > 0 {
+		p.serverDelay = late + p.serverDelay/2
+	}
 }
 
 // sendPull asks for up to batch messages and size bytes, within the consumer's limits.

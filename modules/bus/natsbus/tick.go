@@ -2,6 +2,7 @@ package natsbus
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -87,7 +88,8 @@ func (p *puller) check(pullsLost bool) {
 		starved := p.wanted > 0 && p.pending > 0 && now.Sub(p.lastFirst) > blockedAfter
 		p.setBlocked(starved && p.atLimit() && p.limits.unacknowledged > 1 && !p.closed)
 	}
-	if pullsLost && !now.Before(p.pullsEnd) {
+	// The answer follows whatever the pulls have brought. Without one, that may still be on its way.
+	if pullsLost && !now.Before(p.pullsEnd) && !errors.Is(err, context.DeadlineExceeded) {
 		p.wanted = 0
 	}
 	p.refill()
