@@ -48,6 +48,7 @@ func (b *Backend) Open(ctx context.Context, setup bus.Setup) (bus.Conn, error) {
 		}
 		c.background.Go(c.keepStreams)
 		c.background.Go(c.keepConsumers)
+		c.background.Go(c.keepPositions)
 		c.background.Go(c.keepDelays)
 	}
 	c.background.Go(c.followLink)

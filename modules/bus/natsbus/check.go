@@ -67,7 +67,7 @@ func (m *consumer) isDue(every time.Duration) bool {
 		}
 	}
 	if maxAge := m.stream.maxAge(); maxAge > 0 {
-		if !m.expiry.resumed {
+		if m.expiry.last.Created.IsZero() { // nothing has been counted yet
 			return true
 		}
 		every = min(every, maxAge/3)
@@ -89,7 +89,7 @@ func (m *consumer) check() {
 	m.checked = time.Now()
 	m.checkSoon.Store(false)
 
-	err := m.conn.try(ctx, tryLimit, m.inspect)
+	err := m.conn.try(ctx, tryLimit, func(ctx context.Context, l *link) error { return m.inspect(ctx, l, m.checked.Add(-reviewEvery)) })
 	if view := m.conn.roster.view.Load(); err == nil && m.needsUpdate(view) {
 		limited, cancel := m.conn.bounded(ctx)
 		defer cancel()
@@ -105,18 +105,19 @@ func (m *consumer) check() {
 	}
 }
 
-func (m *consumer) inspect(ctx context.Context, l *link) error {
-	streamBefore := m.stream.latest.Load()
-	info, err := consumerInfo(ctx, l, m.spec.Stream, m.name)
+// inspect goes by the stream as it was at since, or later.
+func (m *consumer) inspect(ctx context.Context, l *link, since time.Time) error {
+	r, err := m.read(ctx, l, since)
 	if err != nil {
 		return err
 	}
+	info := r.consumer
 	m.latest.Store(info)
 	m.conn.Problem(m.spec.Name, problemPaused, describePause(info))
 	if m.stream.isWorkQueue() {
-		m.checkWorkQueue(ctx, l, info, streamBefore.State.LastSeq)
+		m.checkWorkQueue(ctx, l, info, r.stream.State.LastSeq)
 	}
-	return m.checkExpiry(ctx, l, info, streamBefore)
+	return m.checkPosition(ctx, l, r)
 }
 
 func describePause(info *jetstream.ConsumerInfo) string {

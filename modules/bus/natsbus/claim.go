@@ -59,7 +59,7 @@ func (c *claim) Ack(ctx context.Context) error {
 }
 
 func (c *claim) Retry(ctx context.Context, delay time.Duration) error {
-	c.consumer.retrying(time.Unix(0, c.stored), delay)
+	c.consumer.retrying(c.place, delay)
 	return c.settle(ctx, fmt.Appendf(nil, `-NAK {"delay":%d}`, delay))
 }
 

@@ -56,6 +56,7 @@ type conn struct {
 func (c *conn) Close(ctx context.Context) error {
 	c.end()
 	c.background.Wait()
+	c.savePositions(ctx)
 	c.roster.leave(ctx)
 	for _, s := range c.streams {
 		s.showDisagreement("")

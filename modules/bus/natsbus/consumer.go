@@ -25,13 +25,14 @@ const maxUnacknowledged = 1_000_000
 // consumer is this process's part in the JetStream consumer of a durable subscription, which
 // it shares with other replicas and perhaps with another version of the program.
 type consumer struct {
-	conn   *conn
-	stream *stream
-	spec   bus.Spec
-	name   string          // on the server
-	given  declaration     // see declared
-	open   context.Context // ends at close, and with it any check
-	end    context.CancelFunc
+	conn     *conn
+	stream   *stream
+	spec     bus.Spec
+	name     string      // on the server
+	given    declaration // see declared
+	openedAt time.Time
+	open     context.Context // ends at close, and with it any check
+	end      context.CancelFunc
 
 	latest atomic.Pointer[jetstream.ConsumerInfo]
 	mode   atomic.Pointer[deliveryMode] // set if the subscription has OrderBy
@@ -49,6 +50,7 @@ type consumer struct {
 	released  bool
 	checked   time.Time
 	agreement agreement
+	tracking  tracking
 	expiry    expiry
 	stranded  uint64 // the sequence of a message that the last check found skipped
 }
@@ -56,7 +58,7 @@ type consumer struct {
 // openConsumer makes the consumer of a durable subscription exist and deliver what the
 // subscription declares. It keeps the consumer's position, and whatever other replicas need.
 func (c *conn) openConsumer(ctx context.Context, spec bus.Spec) (*consumer, error) {
-	m := &consumer{conn: c, stream: c.streams[spec.Stream], spec: spec, name: consumerName(spec.Name), given: declarationOf(spec)}
+	m := &consumer{conn: c, stream: c.streams[spec.Stream], spec: spec, name: consumerName(spec.Name), given: declarationOf(spec), openedAt: time.Now()}
 	m.open, m.end = context.WithCancel(c.ctx)
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -117,13 +119,13 @@ func (m *consumer) answer(ctx context.Context) (*rosterView, error) {
 }
 
 func (m *consumer) findOrCreate(ctx context.Context, l *link, view *rosterView) error {
-	info, err := consumerInfo(ctx, l, m.spec.Stream, m.name)
+	r, err := m.read(ctx, l, m.openedAt)
 	if errors.Is(err, jetstream.ErrConsumerNotFound) {
 		if m.spec.Reopened {
 			m.conn.Warn(m.spec.Name, "its consumer was deleted on the server; it is being recreated, and may replay messages that were handled")
 		}
 		blank := jetstream.ConsumerConfig{Metadata: map[string]string{metadataFormat: "2"}}
-		info, err = m.put(ctx, l, createConsumer, blank, m.needed(view, m.ownTerms()))
+		r.consumer, err = m.put(ctx, l, createConsumer, blank, m.needed(view, m.ownTerms()))
 		if errors.Is(err, jetstream.ErrConsumerExists) { // another replica was first
 			return errBeingCreated
 		}
@@ -131,8 +133,9 @@ func (m *consumer) findOrCreate(ctx context.Context, l *link, view *rosterView) 
 	if err != nil {
 		return err
 	}
-	if m.latest.Swap(info) == nil {
-		m.expiry.begin(info, m.stream.latest.Load())
+	if m.latest.Swap(r.consumer) == nil {
+		m.begin(r)
+		_ = m.resume(ctx, l) // each check tries again
 	}
 	return nil
 }

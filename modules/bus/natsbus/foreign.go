@@ -105,6 +105,7 @@ func (m *consumer) checkWorkQueue(ctx context.Context, l *link, info *jetstream.
 // acknowledged, so this repeats nothing but the messages that replicas hold at this moment.
 func (m *consumer) rewind(ctx context.Context, l *link) {
 	problem := ""
+	defer m.tracking.rewinds.Add(1)
 	if err := rewindConsumer(ctx, l, m.spec.Stream, m.name); err != nil {
 		problem = fmt.Sprintf("after a change of subject, its consumer must start again from the first message of work queue %s, and cannot: %v (delete consumer %s to do that)",
 			m.spec.Stream, err, m.name)

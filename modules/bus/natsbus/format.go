@@ -32,8 +32,8 @@ const (
 	// No consumer has that name.
 	fillerToken = ".~reserve."
 
-	// A consumer's [position] is stored under triesPrefix, its stream, a dot, its name and this.
-	positionSuffix = ".position"
+	// A page of [position]s is stored under triesPrefix, its stream, this and a number.
+	positionsToken = ".~positions."
 
 	// Under delayedPrefix and a stream's name, a delayed message's subject is waitingToken and a
 	// [scheduleName] until it is due, and dueToken from then on.

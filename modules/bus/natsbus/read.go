@@ -93,7 +93,7 @@ func (s *stream) firstOfAny(ctx context.Context, l *link, filters []string, from
 // large, so they wait for room in the budget. A try that took too long is followed by a longer
 // one, since asking again would only put another copy in the way.
 func (c *conn) callToRead(ctx context.Context, stream string, f func(context.Context, *link) error) error {
-	if stream == triesStream { // its messages are small
+	if stream == triesStream { // its messages are small, or few are read at once
 		return c.call(ctx, f)
 	}
 	ctx, cancel := c.bounded(ctx)

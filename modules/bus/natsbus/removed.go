@@ -3,41 +3,165 @@ package natsbus
 import (
 	"context"
 	"fmt"
-	"slices"
-
-	"github.com/nats-io/nats.go/jetstream"
+	"time"
 )
 
-// checkRemoved reports undelivered messages that have left the stream since the last check,
-// though they were too young to expire. A purge does that, and so do the limits of an External
-// stream that discards old messages.
-func (m *consumer) checkRemoved(ctx context.Context, l *link, info *jetstream.ConsumerInfo, now position) error {
-	last, beforeOpen := m.expiry.last, m.expiry.discarded
-	m.expiry.discarded = 0
-	// With other subjects in the stream, nothing tells whose messages those were.
-	if beforeOpen > 0 && m.stream.maxAge() == 0 && m.getsWholeStream() && slices.Equal(filterOf(m.expiry.opened.Config), now.filter) {
-		m.reportRemoved(beforeOpen)
+// This file reports the messages that have left a stream before they were handled, though they
+// were too young to expire. A purge does that, and so do the limits of an External stream.
+
+// removal is how many of a consumer's messages are known to be gone, and how many may be.
+type removal struct{ known, possible int64 }
+
+func (r removal) atMost(n int64) removal { return removal{min(r.known, n), min(r.possible, n)} }
+func (r removal) any() bool              { return r.known > 0 || r.possible > 0 }
+
+// addPassed adds sequences that the consumer will never be given. With other subjects in the
+// stream, nothing tells whose messages those were.
+func (r *removal) addPassed(n int64, wholeStream bool) {
+	if wholeStream {
+		r.known = max(r.known, n)
+	} else {
+		r.possible = max(r.possible, n)
 	}
-	if !slices.Equal(last.filter, now.filter) || m.stream.latest.Load().Config.Retention != jetstream.LimitsPolicy {
-		return nil
-	}
-	// More have stopped waiting, or have been passed, than were delivered.
-	moved := int64(last.undelivered) - int64(now.undelivered)
-	if m.getsWholeStream() {
-		moved = max(moved, int64(info.Delivered.Stream)-int64(last.Sequence))
-	}
-	removed := moved - now.firstDeliveriesSince(last)
-	if removed <= 0 {
-		return nil
-	}
-	// A cluster's counts may lag each other, so the stream must confirm it.
-	stream, err := m.stream.lookUp(ctx, l)
-	if err == nil && stream.State.FirstSeq > last.Sequence+1 {
-		m.reportRemoved(removed)
-	}
-	return err
 }
 
-func (m *consumer) reportRemoved(removed int64) {
-	m.conn.Missed(m.spec.Name, 0, fmt.Sprintf("a purge or a limit of stream %s removed about %d messages before they were handled", m.spec.Stream, removed))
+// stoppedWaiting is how many more messages have stopped waiting than were delivered.
+func stoppedWaiting(then, now position, deliveries int64, keepsHandled bool) int64 {
+	n := int64(then.Undelivered) - int64(now.Undelivered) - deliveries
+	if !keepsHandled { // no removal can confirm it then, so it must allow for deliveries that a cluster has yet to count
+		n -= int64(now.Unacknowledged)
+	}
+	return n
+}
+
+// passedUpTo is how many sequences from then up to end were not delivered.
+func passedUpTo(end uint64, then position, deliveries int64) int64 {
+	return int64(end) - int64(then.Sequence) - deliveries
+}
+
+func (m *consumer) mayHaveExpired(then, now position) bool {
+	maxAge := m.stream.maxAge()
+	return maxAge > 0 && now.At.Sub(then.Oldest) >= maxAge
+}
+
+// checkRemoved reports what has been removed since the last check.
+func (m *consumer) checkRemoved(ctx context.Context, l *link, r reading, now position) error {
+	then, keeps, whole := m.tracking.last, r.keepsHandled(), m.getsWholeStream()
+	// In a work queue, a rewind or a crash of the server has the consumer pass what it has handled.
+	wentBack := !keeps && (then.rewinds != now.rewinds || then.link != now.link || now.Deliveries < then.Deliveries || m.asks.Load())
+	if then.Filter != now.Filter || wentBack || m.stream.Name == delayedStream {
+		return nil
+	}
+	if r.retry != nil && now.redelivered == then.redelivered && r.retry.Due > now.At.Add(time.Second).UnixNano() && r.lacks(*r.retry) {
+		m.tracking.retry.CompareAndSwap(r.retry, nil)
+		m.reportRemoved(removal{known: int64(max(then.Unacknowledged-now.Unacknowledged, 1))})
+	}
+	count := func(deliveries int64) (gone removal) {
+		gone.known = stoppedWaiting(then, now, deliveries, keeps)
+		switch {
+		case !keeps:
+			gone = gone.atMost(int64(now.Delivered) - int64(then.Delivered) - deliveries)
+			if whole {
+				gone.addPassed(int64(now.Delivered)-int64(then.Last)-deliveries, whole)
+			}
+		case whole:
+			gone.addPassed(passedUpTo(max(now.Delivered, now.first-1), then, deliveries), whole)
+		case now.first-1 > now.Delivered: // new messages hide the loss from the count of those that wait
+			gone.addPassed(min(passedUpTo(now.first-1, then, deliveries), int64(then.Undelivered)-deliveries), whole)
+		}
+		return gone
+	}
+	least := count(now.deliveriesSince(then))
+	gone := least
+	if keeps {
+		gone = count(now.firstDeliveriesSince(then))
+	}
+	if !gone.any() || m.mayHaveExpired(then, now) {
+		return nil
+	}
+	// The counts may lag each other, so the stream must confirm it.
+	stream, err := m.stream.lookUp(ctx, l)
+	if err != nil {
+		return err
+	}
+	if stream.State.FirstSeq <= then.Sequence+1 {
+		gone = least.atMost(int64(stream.State.NumDeleted - then.Deleted))
+	}
+	m.reportRemoved(gone)
+	return nil
+}
+
+// lacks reports whether both the consumer and the stream are rid of a message that awaited a retry.
+func (r reading) lacks(waiting retry) bool {
+	return waiting.Sequence > 0 && waiting.Sequence <= r.consumer.AckFloor.Stream && waiting.Sequence < r.stream.State.FirstSeq
+}
+
+// reportRemovedWhileClosed compares the stored position with the one at which the consumer was opened.
+func (m *consumer) reportRemovedWhileClosed(then position) {
+	r, now := m.tracking.opened, m.tracking.last
+	keeps, whole := r.keepsHandled(), m.getsWholeStream()
+	if then.At.IsZero() && now.Deliveries > 0 && keeps && whole && m.stream.maxAge() == 0 {
+		m.reportRemoved(removal{known: int64(now.first-1) - int64(now.Delivered)}) // the server's own record has to do
+	}
+	openElsewhere := r.consumer.NumWaiting > 0 || then.At.After(now.At)
+	if then.At.IsZero() || then.Filter != now.Filter || openElsewhere || !keeps && now.Deliveries < then.Deliveries {
+		return
+	}
+	gone := m.removedUndelivered(r, then, now)
+	if now.first <= then.Sequence+1 {
+		gone = gone.atMost(int64(now.Deleted - then.Deleted))
+	}
+	gone.known = max(gone.known, 0) + m.removedUnacknowledged(r, then, now)
+	m.reportRemoved(gone)
+}
+
+func (m *consumer) removedUndelivered(r reading, then, now position) (gone removal) {
+	keeps, whole, deliveries := r.keepsHandled(), m.getsWholeStream(), now.deliveriesSince(then)
+	replicated := r.consumer.Cluster != nil && len(r.consumer.Cluster.Replicas) > 0
+
+	// A purge moves the server's record with no delivery. So do the pulls of a replicated consumer,
+	// past other subjects.
+	lastDelivery := r.consumer.Delivered.Last
+	endsUndelivered := !replicated && now.Delivered == r.stream.State.LastSeq && lastDelivery != nil && r.stream.State.LastTime.After(*lastDelivery)
+	if (deliveries == 0 || endsUndelivered) && (keeps || whole || then.Closed || !replicated) || keeps && whole {
+		gone.addPassed(passedUpTo(now.Delivered, then, deliveries), whole)
+	}
+	// A lone server that crashes forgets the last deliveries of messages that a work queue has removed.
+	if m.mayHaveExpired(then, now) || !keeps && !replicated && (!then.Closed || deliveries > 0) {
+		return gone
+	}
+	gone.known = max(gone.known, stoppedWaiting(then, now, deliveries, keeps))
+	end := now.first - 1
+	if whole && now.Deleted > 0 && (keeps || deliveries == 0) {
+		end = now.Last - now.Undelivered // which counts the gaps ahead too
+	}
+	if keeps {
+		gone.addPassed(passedUpTo(end, then, deliveries), whole)
+	} else if whole {
+		gone.addPassed(int64(max(now.Delivered, end))-int64(then.Last)-deliveries, whole)
+	}
+	return gone
+}
+
+func (m *consumer) removedUnacknowledged(r reading, then, now position) int64 {
+	vanished, noDelivery := int64(then.Unacknowledged-now.Unacknowledged), now.Deliveries == then.Deliveries
+	if maxAge := m.stream.maxAge(); maxAge > 0 && now.At.Sub(then.At) > maxAge/2 {
+		return 0 // resumeExpiry counts them
+	}
+	if r.lacks(then.Retry) && (noDelivery || then.Retry.Due > now.At.UnixNano()) {
+		return max(vanished, 1)
+	}
+	if noDelivery && now.Unacknowledged == 0 && now.first > then.Delivered && (r.keepsHandled() || then.Closed) {
+		return vanished
+	}
+	return 0
+}
+
+func (m *consumer) reportRemoved(gone removal) {
+	switch {
+	case gone.known > 0:
+		m.conn.Missed(m.spec.Name, 0, fmt.Sprintf("a purge or a limit of stream %s removed about %d messages before they were handled", m.spec.Stream, gone.known))
+	case gone.possible > 0:
+		m.conn.Missed(m.spec.Name, 0, fmt.Sprintf("a purge or a limit of stream %s removed up to %d messages that it had not come to, of its subject or of others", m.spec.Stream, gone.possible))
+	}
 }

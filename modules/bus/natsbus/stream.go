@@ -31,6 +31,7 @@ type stream struct {
 	bus.StreamConfig
 	conn      *conn
 	headroom  headroom
+	positions positionStore
 	repairing atomic.Bool
 	commits   committer
 	handle    atomic.Pointer[streamHandle]

@@ -1,0 +1,213 @@
+package natsbus_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/keelson/keelson/modules/bus"
+	"github.com/keelson/keelson/modules/internal/natstest"
+)
+
+const removedText = "w: a purge or a limit of stream ORDERS removed"
+
+// removalCase is the subscription w on one kind of stream, beside one that handles orders.b.
+type removalCase struct {
+	*testing.T
+	broker  *natstest.Server
+	nc      *nats.Conn
+	js      jetstream.JetStream
+	stream  bus.StreamConfig
+	subject string
+}
+
+func forEachKindOfSubscription(t *testing.T, test func(removalCase)) {
+	t.Parallel()
+	for kind, stream := range map[string]bus.StreamConfig{"plain": {}, "MaxAge": {MaxAge: time.Hour}, "work queue": {WorkQueue: true}} {
+		for _, subject := range []string{"orders.>", "orders.a"} {
+			t.Run(kind+" "+subject, func(t *testing.T) {
+				t.Parallel()
+				c := removalCase{T: t, broker: natstest.Start(t), stream: stream, subject: subject}
+				c.nc, c.js = natstest.Connect(t, c.broker.URL())
+				test(c)
+			})
+		}
+	}
+}
+
+func (c removalCase) start(url string, h bus.HandlerFunc, opts ...bus.Option) *program {
+	p := start(c.T, on(url), ordersWith(c.stream))
+	must(c.T, p.Subscribe(c.Context(), "w", c.subject, h, opts...))
+	if c.subject == "orders.a" {
+		p.collect("other", "orders.b")
+	}
+	return p
+}
+
+func succeed(context.Context, bus.Message) error { return nil }
+func refuse(context.Context, bus.Message) error  { return errors.New("not yet") }
+
+func (c removalCase) publish(n int, subjects ...string) {
+	for range n {
+		for _, subject := range subjects {
+			_, err := c.js.Publish(c.Context(), subject, nil)
+			must(c.T, err)
+		}
+	}
+}
+
+func (c removalCase) purge(opts ...jetstream.StreamPurgeOpt) {
+	stream, err := c.js.Stream(c.Context(), "ORDERS")
+	must(c.T, err)
+	must(c.T, stream.Purge(c.Context(), opts...))
+}
+
+func (c removalCase) awaitConsumer(done func(*jetstream.ConsumerInfo) bool) {
+	c.Helper()
+	natstest.Eventually(c.T, "the consumer's state", func() bool {
+		consumer, err := c.js.Consumer(c.Context(), "ORDERS", "w")
+		return err == nil && done(consumer.CachedInfo())
+	})
+}
+
+func (c removalCase) handleSome() {
+	c.publish(5, "orders.a", "orders.b")
+	c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool {
+		return info.Delivered.Stream+1 >= streamInfo(c.T, c.js).State.LastSeq && info.NumPending == 0 && info.NumAckPending == 0
+	})
+}
+
+// awaitStored waits for a stored position of w that has the text, and none of the others.
+func (c removalCase) awaitStored(text string, others ...string) {
+	c.Helper()
+	tries, err := c.js.Stream(c.Context(), "KEELSON_TRIES")
+	must(c.T, err)
+	natstest.Eventually(c.T, "a position with "+text, func() bool {
+		page, err := tries.GetLastMsgForSubject(c.Context(), "keelson.tries.ORDERS.~positions.18")
+		has := func(text string) bool { return strings.Contains(string(page.Data), text) }
+		return err == nil && has(text) && !slices.ContainsFunc(others, has)
+	})
+}
+
+// expectAtStart starts the program again, and closes w, which checks once more.
+func (c removalCase) expectAtStart(reported bool) {
+	c.Helper()
+	p := c.start(c.broker.URL(), succeed)
+	must(c.T, p.Unsubscribe(c.Context(), "w"))
+	if problems := p.problems(); strings.Contains(problems, removedText) != reported {
+		c.Errorf("health says %q, want a report: %v", problems, reported)
+	}
+	p.app.RequireStop()
+}
+
+func TestAPurgeWhileNoReplicaRunsIsReportedOnlyIfItRemovedWhatWasNotHandled(t *testing.T) {
+	forEachKindOfSubscription(t, func(c removalCase) {
+		c.start(c.broker.URL(), succeed).app.RequireStop()
+		c.publish(1, "orders.a")
+		c.purge()
+		c.expectAtStart(true) // though it has never had a message
+		c.expectAtStart(false)
+
+		p := c.start(c.broker.URL(), succeed)
+		c.handleSome()
+		p.app.RequireStop()
+		c.purge()
+		c.broker.Restart()
+		natstest.Eventually(c.T, "the reconnection", func() bool { return c.nc.FlushTimeout(time.Second) == nil })
+		c.expectAtStart(false)
+
+		c.publish(3, "orders.b", "orders.a")
+		c.purge(jetstream.WithPurgeSubject("orders.a"))
+		c.expectAtStart(true)
+
+		p = c.start(c.broker.URL(), refuse, bus.Retry(-1, time.Minute, time.Minute))
+		c.publish(1, "orders.a")
+		natstest.Eventually(c.T, "a failure", func() bool { s, _ := p.StatusOf("w"); return s.Failed > 0 })
+		p.app.RequireStop()
+		c.purge()
+		c.expectAtStart(true)
+	})
+}
+
+func TestAPurgeAfterAKillIsReportedOnlyIfItRemovedWhatWasNotHandled(t *testing.T) {
+	forEachKindOfSubscription(t, func(c removalCase) {
+		for round, unhandled := range []int{0, 3} {
+			link := natstest.NewFilter(c.T, c.broker.URL())
+			p := c.start(link.URL, succeed)
+			c.handleSome()
+			c.awaitStored(fmt.Sprintf(`"sequence":%d,"delivered"`, 10*(round+1)), "undelivered", "unacknowledged")
+			// From here on the broker hears nothing from it, and in the end it is gone.
+			link.Drop(func(f natstest.Frame) bool { return f.ToServer })
+			stop, cancel := context.WithTimeout(c.Context(), 200*time.Millisecond)
+			_ = p.controller.Stop(stop)
+			cancel()
+			c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool { return info.NumWaiting == 0 })
+			c.publish(unhandled, "orders.a")
+			c.purge()
+			c.expectAtStart(unhandled > 0)
+		}
+	})
+}
+
+func TestAPurgeUnderAnOpenSubscriptionIsReportedOnlyIfItRemovedWhatWasNotHandled(t *testing.T) {
+	t.Parallel()
+	t.Run("handled", func(t *testing.T) {
+		forEachKindOfSubscription(t, func(c removalCase) {
+			p := c.start(c.broker.URL(), succeed)
+			c.handleSome()
+			c.purge()
+			c.handleSome()
+			must(c.T, p.Unsubscribe(c.Context(), "w"))
+			if problems := p.problems(); strings.Contains(problems, removedText) {
+				c.Errorf("health says %s", problems)
+			}
+		})
+	})
+	for name, waiting := range map[string]int{"a retry": 1, "a backlog": 10} {
+		t.Run(name, func(t *testing.T) {
+			forEachKindOfSubscription(t, func(c removalCase) {
+				finish := make(chan bool)
+				defer close(finish)
+				handler, stored := refuse, `"retry"`
+				if waiting > 1 {
+					handler, stored = func(context.Context, bus.Message) error { <-finish; return nil }, `"undelivered":9`
+				}
+				p := c.start(c.broker.URL(), handler, bus.Retry(-1, 10*time.Minute, 10*time.Minute))
+				c.publish(waiting, "orders.a")
+				c.awaitStored(stored)
+				c.purge()
+				p.awaitProblem(removedText)
+			})
+		})
+	}
+}
+
+func TestWhatAnExternalStreamDiscardedWhileNoReplicaRanDegrades(t *testing.T) {
+	t.Parallel()
+	for subject, says := range map[string]string{"orders.>": " about 7 messages", "orders.a": " up to 7 messages"} {
+		for _, maxAge := range []time.Duration{0, time.Hour} {
+			c := removalCase{T: t, broker: natstest.Start(t), stream: bus.StreamConfig{External: true}, subject: subject}
+			c.nc, c.js = natstest.Connect(t, c.broker.URL())
+			_, err := c.js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.>"}, MaxMsgs: 10, MaxAge: maxAge})
+			must(t, err)
+			p := c.start(c.broker.URL(), succeed)
+			c.handleSome()
+			p.app.RequireStop()
+			c.publish(10, "orders.a") // which discards only what was handled
+			c.expectAtStart(false)
+
+			p = c.start(c.broker.URL(), succeed)
+			c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool { return info.NumPending == 0 && info.NumAckPending == 0 })
+			p.app.RequireStop()
+			c.publish(17, "orders.a")
+			c.start(c.broker.URL(), succeed).awaitProblem(removedText + says)
+		}
+	}
+}
