@@ -6,12 +6,17 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"go.uber.org/fx"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
 
+	"github.com/keelson/keelson/kernel"
 	"github.com/keelson/keelson/modules/bus"
 	"github.com/keelson/keelson/modules/internal/natstest"
 )
@@ -143,12 +148,9 @@ func TestAPurgeAfterAKillIsReportedOnlyIfItRemovedWhatWasNotHandled(t *testing.T
 			p := c.start(link.URL, succeed)
 			c.handleSome()
 			c.awaitStored(fmt.Sprintf(`"sequence":%d,"delivered"`, 10*(round+1)), "undelivered", "unacknowledged")
-			// From here on the broker hears nothing from it, and in the end it is gone.
-			link.Drop(func(f natstest.Frame) bool { return f.ToServer })
-			stop, cancel := context.WithTimeout(c.Context(), 200*time.Millisecond)
-			_ = p.controller.Stop(stop)
-			cancel()
-			c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool { return info.NumWaiting == 0 })
+			// As after a kill, its stop leaves no position.
+			link.Drop(func(f natstest.Frame) bool { return strings.Contains(f.Subject, "~positions") })
+			p.app.RequireStop()
 			c.publish(unhandled, "orders.a")
 			c.purge()
 			c.expectAtStart(unhandled > 0)
@@ -185,6 +187,58 @@ func TestAPurgeUnderAnOpenSubscriptionIsReportedOnlyIfItRemovedWhatWasNotHandled
 				c.purge()
 				p.awaitProblem(removedText)
 			})
+		})
+	}
+}
+
+func TestRestartsUnderLoadAreNotTakenForAPurge(t *testing.T) {
+	t.Parallel()
+	for name, replicas := range map[string]int{"one server": 1, "a cluster": 3} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			url := natstest.Start(t).URL()
+			if replicas > 1 {
+				url = natstest.StartCluster(t, replicas).URL()
+			}
+			logs, observed := observer.New(zap.WarnLevel)
+			var handled sync.Map
+			failsOnce := func(_ context.Context, m bus.Message) error {
+				time.Sleep(2 * time.Millisecond)
+				if m.Attempt == 1 && m.Sequence%5 == 0 {
+					return errors.New("not yet")
+				}
+				handled.Store(m.ID, true)
+				return nil
+			}
+			replica := func() *program {
+				p := start(t, on(url), kernel.Set("nats.replicas", replicas), fx.Replace(zap.New(logs)),
+					ordersWith(bus.StreamConfig{WorkQueue: true}), bus.Stream(bus.StreamConfig{Name: "JOBS", Subjects: []string{"jobs.>"}, WorkQueue: true}))
+				for name, subject := range map[string]string{"a": "orders.a", "b": "orders.b", "jobs": "jobs.>"} {
+					must(t, p.Subscribe(t.Context(), name, subject, bus.HandlerFunc(failsOnce), bus.AckWait(2*time.Second), bus.Retry(5, 100*time.Millisecond, time.Second)))
+				}
+				return p
+			}
+			var ids []string
+			p := replica()
+			for round := range 8 {
+				for i := range 90 {
+					ids = append(ids, fmt.Sprint(round, "/", i))
+					must(t, p.Publish(t.Context(), []string{"orders.a", "orders.b", "jobs.a"}[i%3], nil, bus.WithID(ids[len(ids)-1])))
+				}
+				old := p
+				if round%2 == 0 { // with a gap, or else side by side
+					old.app.RequireStop()
+				}
+				p = replica()
+				old.app.RequireStop()
+			}
+			natstest.Eventually(t, "all are handled", func() bool {
+				return !slices.ContainsFunc(ids, func(id string) bool { _, ok := handled.Load(id); return !ok })
+			})
+			p.app.RequireStop()
+			if reports := observed.FilterMessageSnippet("a purge").All(); len(reports) > 0 {
+				t.Error(reports)
+			}
 		})
 	}
 }
