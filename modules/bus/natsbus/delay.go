@@ -36,11 +36,13 @@ const (
 
 // delays is what a process knows about delayed messages.
 type delays struct {
-	clock     brokerClock
-	exists    atomic.Bool  // the stream has been seen
-	relaying  sync.Map     // the names of the declared streams that have a relay
-	underWay  atomic.Int64 // the bytes of the delayed publishes in progress
-	storedIDs sync.Map     // a *storedIDs for each subject that has overdue messages
+	clock    brokerClock
+	exists   atomic.Bool  // the stream has been seen
+	relaying sync.Map     // the names of the declared streams that have a relay
+	underWay atomic.Int64 // the bytes of the delayed publishes in progress
+	// storedLate is when a publish last ended so late that a [stuckSearch] may have passed its time.
+	storedLate atomic.Pointer[time.Time]
+	storedIDs  sync.Map // a *storedIDs for each subject that has overdue messages
 }
 
 func dueTime(header nats.Header) time.Time {
@@ -72,6 +74,9 @@ func (c *conn) AppendLater(ctx context.Context, stream string, m bus.Message) (b
 		return bus.Receipt{}, err
 	}
 	receipt, err := c.streams[delayedStream].append(ctx, msg, size)
+	if time.Since(called) > m.Delay+stuckAfter/2 {
+		c.delays.storedLate.Store(new(time.Now()))
+	}
 	switch {
 	case errors.Is(err, bus.ErrExists):
 		return bus.Receipt{Stream: stream, Duplicate: true}, nil

@@ -167,7 +167,7 @@ func TestMessagesThatCameDueAtTheQuotaWhileNoReplicaRanAreDelivered(t *testing.T
 	receiveEach(t, start(t, on(broker.URL()), orders).collect("mailer", "orders.late"), 100)
 }
 
-// Each publish is due in another second, and so has another subject. Most of them go in batches.
+// Each publish is due at another time, and so has another subject. Most of them go in batches.
 func TestConcurrentDelaysOfOneIDStoreOne(t *testing.T) {
 	t.Parallel()
 	const ids = 10
@@ -184,7 +184,7 @@ func TestConcurrentDelaysOfOneIDStoreOne(t *testing.T) {
 			var callers sync.WaitGroup
 			for i := range 200 {
 				callers.Go(func() {
-					if err := p.Publish(t.Context(), "orders.a", nil, bus.WithID(fmt.Sprint(i/(200/ids))), bus.WithDelay(time.Hour+time.Duration(i)*time.Second)); err != nil {
+					if err := p.Publish(t.Context(), "orders.a", nil, bus.WithID(fmt.Sprint(i/(200/ids))), bus.WithDelay(time.Hour+time.Duration(i)*time.Minute)); err != nil {
 						t.Error(err)
 					}
 				})

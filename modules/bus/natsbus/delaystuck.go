@@ -16,10 +16,10 @@ import (
 
 const (
 	// stuckAfter is how long after its time a schedule that is still there counts as stuck.
-	stuckAfter = 3 * time.Second
+	stuckAfter = 2 * time.Second
 	// searchAllEvery is how often the search begins again from the earliest time. That finds a
-	// schedule whose publish took so long that it was stored after the search had passed its time.
-	searchAllEvery = 30 * time.Second
+	// schedule that was stored after the search had passed its time, by a process that has ended since.
+	searchAllEvery = 5 * time.Minute
 	// storeAgainAtOnce is how many stuck schedules are read and stored at a time.
 	storeAgainAtOnce = 16
 
@@ -28,11 +28,11 @@ const (
 
 // stuckSearch finds the schedules that the server has given up on. One that fires at a quota is
 // not tried again until the server restarts, and nothing tells of that. So each round asks
-// whether any schedule is left of the seconds that have passed since the last.
+// whether any schedule is left of the ticks that have passed since the last.
 type stuckSearch struct {
 	conn    *conn
 	stream  string
-	from    int64 // no schedule is left of an earlier second
+	from    int64 // no schedule is left of an earlier tick
 	beganAt time.Time
 }
 
@@ -48,8 +48,9 @@ func (s *stuckSearch) advance() {
 
 func (s *stuckSearch) search() error {
 	info := s.conn.streams[delayedStream].latest.Load()
-	until := info.TimeStamp.Add(-stuckAfter).Unix()
-	if time.Since(s.beganAt) > searchAllEvery {
+	until := tickOf(info.TimeStamp.Add(-stuckAfter))
+	late := s.conn.delays.storedLate.Load()
+	if time.Since(s.beganAt) > searchAllEvery || late != nil && late.After(s.beganAt) {
 		s.from, s.beganAt = 0, time.Now()
 	}
 	if info.State.Msgs == 0 {
