@@ -135,8 +135,8 @@ func AckWait(d time.Duration) Option {
 }
 
 // Prefetch bounds the durable messages that this process holds at once. Within that,
-// it fetches only what its handlers will soon reach. The default is 512, or 1,024 with [OrderBy],
-// which always fetches that many.
+// it fetches only what its handlers will soon reach. The default is 512, or 4,096 with [OrderBy],
+// which fetches more than 1,024 only while blocked keys leave a handler idle.
 func Prefetch(n int) Option {
 	return durableOption("Prefetch", func(o *options) error {
 		o.Prefetch = n

@@ -59,7 +59,7 @@ func defaultRestart() lifecycle.Policy { return lifecycle.Policy{Max: 5 * time.S
 func (o *options) setDefaults() {
 	o.Concurrency = cmp.Or(o.Concurrency, 1)
 	if o.OrderBy {
-		o.Prefetch = cmp.Or(o.Prefetch, max(1024, o.Concurrency))
+		o.Prefetch = cmp.Or(o.Prefetch, max(4096, o.Concurrency))
 	}
 	o.Prefetch = cmp.Or(o.Prefetch, max(512, o.Concurrency))
 	o.AckWait = cmp.Or(o.AckWait, 30*time.Second)

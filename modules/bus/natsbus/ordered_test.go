@@ -234,6 +234,30 @@ func TestAKeyThatFillsTheWindowIsNamed(t *testing.T) {
 	natstest.Eventually(t, "health to recover", func() bool { return p.problems() == "" })
 }
 
+func TestAnOwnerFetchesFarAheadOnlyToGetPastABlockedKey(t *testing.T) {
+	t.Parallel()
+	p := start(t, on(natstest.Start(t).URL()), orders)
+	p.publishNumbers("orders.stuck", 2000)
+	p.publishNumbers("orders.a", 10)
+	var j journal
+	busy := make(chan struct{})
+	must(t, p.Subscribe(t.Context(), "w", "orders.*", j.handler(func(_ context.Context, m bus.Message) error {
+		<-busy
+		if m.Subject == "orders.stuck" {
+			return errors.New("not yet")
+		}
+		return nil
+	}), bySubject, bus.Retry(-1, time.Minute, time.Minute)))
+	time.Sleep(2500 * time.Millisecond) // the window is fitted every second
+	consumer, err := p.ownJetStream().Consumer(t.Context(), "ORDERS", "w")
+	close(busy)
+	must(t, err)
+	if held := consumer.CachedInfo().NumAckPending; held > 1024 {
+		t.Errorf("it holds %d messages while its one handler is busy", held)
+	}
+	j.expect(t, "orders.a", 10)
+}
+
 func TestKeysStayInOrderWhileReplicasComeAndGo(t *testing.T) {
 	t.Parallel()
 	for name, replicas := range map[string]int{"one server": 1, "cluster": 3} {

@@ -32,6 +32,7 @@ func (c orderedClaim) Keep() {
 	defer c.mu.Unlock()
 	c.began = time.Time{}
 	c.attempt++
+	c.order.width.retriedAt = time.Now()
 	c.working--
 	c.lag.Add(1)
 	c.order.leave()
@@ -51,6 +52,10 @@ func (c orderedClaim) Ack(ctx context.Context) error {
 	c.release()
 	c.working--
 	c.order.leave()
+	// Without retries, a handler is idle here only until the key's next message begins.
+	if time.Since(c.order.width.retriedAt) < wideLasts {
+		c.order.fitOrderedWindow(widenPerAck)
+	}
 	c.refill()
 	c.mu.Unlock()
 	if err == nil && c.triesSequence != 0 {

@@ -29,10 +29,10 @@ const (
 )
 
 // minWindow lets concurrent handlers find work. The owner of a subscription with OrderBy takes
-// work from nobody, and needs all the room it can get to find keys that are not busy.
+// work from nobody, and needs more room to find keys that are not busy.
 func (p *puller) minWindow() int {
 	if p.order != nil {
-		return p.spec.Prefetch
+		return p.order.width.size(p.spec)
 	}
 	return min(2*p.spec.Concurrency-1, p.spec.Prefetch)
 }

@@ -48,6 +48,8 @@ type sequencer struct {
 	released uint64 // the stream's sequence of the latest message that was put in the inbox
 	repeated uint64 // the sequence of the latest message that came again after its acknowledgement
 
+	width orderedWindow
+
 	hasGap  bool
 	staged  []stagedMessage
 	missing int // how many messages may be fetched beyond the window, to find those that are missing

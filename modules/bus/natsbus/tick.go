@@ -32,6 +32,10 @@ func (p *puller) tick() {
 		return
 	}
 	p.extendDeadlines(now)
+	if p.order != nil {
+		p.order.fitOrderedWindow(p.spec.Prefetch)
+		p.refill()
+	}
 
 	expiry := p.idleExpiry()
 	pullsLost := p.wanted > 0 && !now.Before(p.pullsEnd)
