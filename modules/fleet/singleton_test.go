@@ -47,6 +47,23 @@ func TestAStandbyIsReadyAndTakesOverAfterACleanStop(t *testing.T) {
 	}
 }
 
+// To the standby, the broker's clock is decades behind its own.
+func TestWallClocksDoNotMatter(t *testing.T) {
+	t.Parallel()
+	url, l := natstest.Start(t).URL(), newLedger(t)
+	holderLink, standbyLink := natstest.NewFilter(t, url), natstest.NewFilter(t, url)
+	standbyLink.Rewrite(func(f natstest.Frame) string {
+		return strings.ReplaceAll(f.Payload, fmt.Sprintf(`":"%d-`, time.Now().UTC().Year()), `":"2001-`)
+	})
+	startReplica(t, holderLink.URL, shortLease, l.poller("a"))
+	l.await("poller", "a")
+	startReplica(t, standbyLink.URL, shortLease, l.poller("b"))
+	awaitHeartbeats(t, holderLink, 10, nil)
+	l.await("poller", "a")
+	holderLink.Drop(isHeartbeat)
+	l.await("poller", "b")
+}
+
 func TestAHolderThatStopsSlowlyKeepsItsLease(t *testing.T) {
 	t.Parallel()
 	url, l := natstest.Start(t).URL(), newLedger(t)
