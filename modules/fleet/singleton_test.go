@@ -47,23 +47,6 @@ func TestAStandbyIsReadyAndTakesOverAfterACleanStop(t *testing.T) {
 	}
 }
 
-// To the standby, the broker's clock is decades behind its own.
-func TestWallClocksDoNotMatter(t *testing.T) {
-	t.Parallel()
-	url, l := natstest.Start(t).URL(), newLedger(t)
-	holderLink, standbyLink := natstest.NewFilter(t, url), natstest.NewFilter(t, url)
-	standbyLink.Rewrite(func(f natstest.Frame) string {
-		return strings.ReplaceAll(f.Payload, fmt.Sprintf(`":"%d-`, time.Now().UTC().Year()), `":"2001-`)
-	})
-	startReplica(t, holderLink.URL, shortLease, l.poller("a"))
-	l.await("poller", "a")
-	startReplica(t, standbyLink.URL, shortLease, l.poller("b"))
-	awaitHeartbeats(t, holderLink, 10, nil)
-	l.await("poller", "a")
-	holderLink.Drop(isHeartbeat)
-	l.await("poller", "b")
-}
-
 func TestAHolderThatStopsSlowlyKeepsItsLease(t *testing.T) {
 	t.Parallel()
 	url, l := natstest.Start(t).URL(), newLedger(t)
@@ -196,19 +179,33 @@ func TestAFirstStartWaitsForNoLease(t *testing.T) {
 	}
 }
 
-func TestAStandbyWhoseWatchIsSilentTakesOverAndNeverSteals(t *testing.T) {
+func TestAMisledStandbyTakesOverAndNeverSteals(t *testing.T) {
 	t.Parallel()
-	url, l := natstest.Start(t).URL(), newLedger(t)
-	holderLink, standbyLink := natstest.NewFilter(t, url), natstest.NewFilter(t, url)
-	startReplica(t, holderLink.URL, shortLease, l.poller("a"))
-	l.await("poller", "a")
-	startReplica(t, standbyLink.URL, shortLease, l.poller("b"))
+	for name, mislead := range map[string]func(*natstest.Filter){
+		"its watch is silent": func(link *natstest.Filter) {
+			link.Drop(func(f natstest.Frame) bool { return !f.ToServer && strings.HasPrefix(f.Subject, "$KV.") })
+		},
+		"the broker's clock is decades behind": func(link *natstest.Filter) {
+			link.Rewrite(func(f natstest.Frame) string {
+				return strings.ReplaceAll(f.Payload, fmt.Sprintf(`":"%d-`, time.Now().UTC().Year()), `":"2001-`)
+			})
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			url, l := natstest.Start(t).URL(), newLedger(t)
+			holderLink, standbyLink := natstest.NewFilter(t, url), natstest.NewFilter(t, url)
+			startReplica(t, holderLink.URL, shortLease, l.poller("a"))
+			l.await("poller", "a")
+			startReplica(t, standbyLink.URL, shortLease, l.poller("b"))
 
-	standbyLink.Drop(func(f natstest.Frame) bool { return !f.ToServer && strings.HasPrefix(f.Subject, "$KV.") })
-	awaitHeartbeats(t, holderLink, 15, nil)
-	l.await("poller", "a")
-	holderLink.Drop(isHeartbeat)
-	l.await("poller", "b")
+			mislead(standbyLink)
+			awaitHeartbeats(t, holderLink, 15, nil)
+			l.await("poller", "a")
+			holderLink.Drop(isHeartbeat)
+			l.await("poller", "b")
+		})
+	}
 }
 
 func TestAnOutageOfTheBrokerOnlyInterruptsTheSingleton(t *testing.T) {

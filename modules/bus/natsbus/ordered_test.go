@@ -204,6 +204,24 @@ func TestNothingPassesALostDeliveryOrAcknowledgement(t *testing.T) {
 	}
 }
 
+func TestNothingPassesWhatTheOpenPullOfAStalledOwnerTakes(t *testing.T) {
+	t.Parallel()
+	broker := natstest.Start(t)
+	p := start(t, on(broker.URL()), orders)
+	var j journal
+	must(t, p.Subscribe(t.Context(), "w", "orders.*", j.handler(nil), bySubject, bus.Concurrency(4)))
+	natstest.Eventually(t, "it owns the subscription", func() bool { return p.owns("w") })
+	nc, _ := natstest.Connect(t, broker.URL())
+	stalled, err := nc.SubscribeSync(nc.NewInbox())
+	must(t, err)
+	must(t, errors.Join(nc.PublishRequest("$JS.API.CONSUMER.MSG.NEXT.ORDERS.w", stalled.Subject, []byte(`{"batch":3}`)), nc.Flush()))
+	p.publishNumbers("orders.a", 20)
+	j.expect(t, "orders.a", 20)
+	if _, err := stalled.NextMsg(patience); err != nil {
+		t.Errorf("the stalled pull took nothing: %v", err)
+	}
+}
+
 func TestAKeyThatFillsTheWindowIsNamed(t *testing.T) {
 	t.Parallel()
 	broker := natstest.Start(t)
