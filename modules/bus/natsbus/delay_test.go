@@ -170,7 +170,7 @@ func TestMessagesThatCameDueAtTheQuotaWhileNoReplicaRanAreDelivered(t *testing.T
 // Each publish is due at another time, and so has another subject. Most of them go in batches.
 func TestConcurrentDelaysOfOneIDStoreOne(t *testing.T) {
 	t.Parallel()
-	const ids = 10
+	const callers, ids = 100, 500
 	for name, broker := range map[string]func(*testing.T) fx.Option{
 		"embedded": embedded,
 		"cluster": func(t *testing.T) fx.Option {
@@ -181,15 +181,18 @@ func TestConcurrentDelaysOfOneIDStoreOne(t *testing.T) {
 			t.Parallel()
 			p := start(t, broker(t), orders)
 			p.delay("orders.a", "0", time.Hour)
-			var callers sync.WaitGroup
-			for i := range 200 {
-				callers.Go(func() {
-					if err := p.Publish(t.Context(), "orders.a", nil, bus.WithID(fmt.Sprint(i/(200/ids))), bus.WithDelay(time.Hour+time.Duration(i)*time.Minute)); err != nil {
+			places := make(chan struct{}, callers)
+			var publishes sync.WaitGroup
+			for i := range 2 * ids {
+				places <- struct{}{}
+				publishes.Go(func() {
+					defer func() { <-places }()
+					if err := p.Publish(t.Context(), "orders.a", nil, bus.WithID(fmt.Sprint(i/2)), bus.WithDelay(time.Hour+time.Duration(i)*time.Minute)); err != nil {
 						t.Error(err)
 					}
 				})
 			}
-			callers.Wait()
+			publishes.Wait()
 			if stored := p.ownStream("KEELSON_DELAYED").CachedInfo().State.Msgs; stored != ids {
 				t.Errorf("%d are stored, for %d ids", stored, ids)
 			}
