@@ -12,15 +12,20 @@ import (
 	"github.com/keelson/keelson/modules/bus"
 )
 
-// A server that syncs before it acknowledges pays one sync for a lone message, and
-// about a dozen for an atomic batch of any size.
+// A server that syncs before it acknowledges pays one sync for a lone message. For an atomic
+// batch of any size it pays six, and makes and deletes a directory of files.
 const (
 	minBatch      = 16
 	maxBatch      = 1000 // the server's limit
 	maxBatchBytes = 4 << 20
 
-	// gatherTime is how long a batch waits for the callers of the one before to come back.
-	gatherTime = time.Millisecond
+	// A batch waits up to maxGather for the callers of the one before to come back, unless none
+	// has come for quietTime.
+	maxGather = 10 * time.Millisecond
+	quietTime = 4 * time.Millisecond
+	// maxIdle is how long batching goes on with an empty queue. Handlers that are fed by the
+	// batches of another stream publish in bursts, and each would begin with lone messages.
+	maxIdle = 20 * time.Millisecond
 	// After this many batches in a row that were slower than lone messages, batching pauses.
 	maxSlowBatches = 3
 	batchingPause  = time.Second
@@ -124,11 +129,11 @@ func (c *committer) flush() {
 	timer := time.NewTimer(tryLimit)
 	defer timer.Stop()
 	for range maxBatchesInARow {
-		batch := c.gather(timer)
+		began := c.gather(timer)
+		batch := c.take()
 		if batch == nil {
 			break
 		}
-		began := time.Now()
 		if !c.batchIsSafe() {
 			c.pause(batch)
 			break
@@ -160,20 +165,34 @@ func (c *committer) pause(unsent []*waiter) {
 	c.queue, c.pausedUntil = append(unsent, c.queue...), time.Now().Add(batchingPause)
 }
 
-// gather takes the next batch from the queue, or returns nil if it would be too small to pay.
-func (c *committer) gather(timer *time.Timer) []*waiter {
+// gather waits for the queue to fill, and returns since when publishes have waited for that.
+func (c *committer) gather(timer *time.Timer) (began time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	timer.Reset(gatherTime)
-	for late := false; !late && len(c.queue) < c.want; {
+	began = time.Now()
+	idleUntil := began.Add(maxIdle)
+	for quiet := false; !quiet && len(c.queue) < c.want && time.Since(began) < maxGather; {
+		before := len(c.queue)
 		c.mu.Unlock()
+		timer.Reset(min(quietTime, maxGather-time.Since(began)))
 		select {
 		case <-c.enough:
 		case <-timer.C:
-			late = true
+			quiet = true
 		}
 		c.mu.Lock()
+		quiet = quiet && len(c.queue) == before
+		if now := time.Now(); before == 0 && now.Before(idleUntil) {
+			began, quiet = now, false
+		}
 	}
+	return began
+}
+
+// take removes the next batch from the queue, or returns nil if it would be too small to pay.
+func (c *committer) take() []*waiter {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	if len(c.queue) < minBatch || time.Now().Before(c.pausedUntil) {
 		return nil
 	}
@@ -202,7 +221,8 @@ func (c *committer) gather(timer *time.Timer) []*waiter {
 }
 
 // score pauses batching where it is slower than lone messages: on a server that does not
-// sync, say, or under a run of duplicates.
+// sync, say, or under a run of duplicates. took includes the gathering, so batching also
+// pauses when publishes come slowly enough for lone messages to keep up.
 func (c *committer) score(size int, took time.Duration, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
