@@ -173,8 +173,7 @@ func (p *puller) receive(msg *nats.Msg) {
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.conn.budget.giveBack(&p.allowance, size)
-	p.wanted = max(p.wanted-1, 0)
+	p.countOff(1, size)
 	p.pending, p.pendingKnownAt = meta.NumPending, now
 	p.lastSize, p.lastArrival = size, now
 	// Handing back takes no time, so this process would fetch all that waits for a slower version.
@@ -230,8 +229,7 @@ func (p *puller) receiveStatus(msg *nats.Msg) {
 		if status == "408" {
 			p.noteExpiredPull()
 		}
-		p.conn.budget.giveBack(&p.allowance, unusedBytes)
-		p.wanted = max(p.wanted-unfilled, 0)
+		p.countOff(unfilled, unusedBytes)
 		if strings.EqualFold(description, "Message Size Exceeds MaxBytes") {
 			p.noteLargerMessage(unusedBytes)
 		}

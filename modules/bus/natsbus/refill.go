@@ -21,6 +21,8 @@ const (
 	// lostAfter is how late the end of a pull may be before the pull counts as lost.
 	lostAfter = 2 * time.Second
 
+	// minGrant is also what a pull asks of the shared pool while it expects nothing larger. An idle
+	// pull keeps its bytes for seconds, so asking for more would leave none for later subscriptions.
 	minGrant = 64 << 10
 	// maxBatchGrant bounds a grant that is larger than one message needs.
 	maxBatchGrant = poolBytes / 4
@@ -76,7 +78,7 @@ func (p *puller) refill() {
 		return
 	}
 	likely := 2 * int64(batch) * p.lastSize
-	share := p.conn.budget.takeShare(max(likely, p.largestMessage(), p.neededBytes))
+	share := p.conn.budget.takeShare(max(likely, minGrant, p.neededBytes))
 	p.allowance.shared += share
 	if share < p.neededBytes {
 		p.conn.budget.giveBack(&p.allowance, share)
@@ -89,6 +91,16 @@ func (p *puller) refill() {
 
 func (p *puller) mayPull() bool {
 	return !p.stopped && (p.heldSize < maxHeldBytes || p.order != nil) && p.nc.IsConnected()
+}
+
+// countOff takes messages and bytes off what the open pulls may still bring. A server says nothing
+// when a message uses up exactly the bytes of a pull, so with no bytes left they are all over.
+func (p *puller) countOff(messages int, bytes int64) {
+	p.conn.budget.giveBack(&p.allowance, bytes)
+	p.wanted = max(p.wanted-messages, 0)
+	if p.allowance.total() == 0 {
+		p.wanted = 0
+	}
 }
 
 // endRound is for when no pull is open any more.
@@ -154,9 +166,11 @@ func (p *puller) sendPull(batch int, size int64, expiry time.Duration) {
 		expiry = min(expiry, p.limits.expiry)
 	}
 	if p.limits.bytes > 0 && size > p.limits.bytes {
-		size = p.limits.bytes
-		if p.neededBytes > size { // only a pull that names no size can bring such a message
+		if p.neededBytes > p.limits.bytes { // only a pull that names no size can bring such a message
 			batch, size = 1, 0
+		} else {
+			p.conn.budget.giveBack(&p.allowance, size-p.limits.bytes)
+			size = p.limits.bytes
 		}
 	}
 	p.neededBytes = 0
