@@ -38,31 +38,25 @@ const (
 )
 
 func init() {
-	const withBatches, byDefault = true, false
-	beside := func(name string, target float64, batches bool, measure func(*meter, outboxSite, outboxWriter)) row {
+	beside := func(name string, target float64, measure func(*meter, outboxSite, outboxWriter)) row {
 		return row{group: outboxGroup, name: name, against: "watermill", target: target, slow: true, contenders: []contender{
-			{keelson, onOutboxSite(batches, keelsonWriter, measure)}, {"watermill", onOutboxSite(batches, watermillWriter, measure)},
+			{keelson, onOutboxSite(keelsonWriter, measure)}, {"watermill", onOutboxSite(watermillWriter, measure)},
 		}}
 	}
-	// Only in batches does the relay keep up with these writers, and so take its full share of the machine.
 	writers := func(name string, newWriter func(outboxSite) outboxWriter) row {
 		return row{group: outboxGroup, name: name, against: "plain inserts", target: nearParity, slow: true, contenders: []contender{
-			{keelson, onOutboxSite(withBatches, newWriter, outboxWriting)}, {"plain inserts", onOutboxSite(withBatches, plainWriter, outboxWriting)},
+			{keelson, onOutboxSite(newWriter, outboxWriting)}, {"plain inserts", onOutboxSite(plainWriter, outboxWriting)},
 		}}
 	}
 	add(
-		beside("Outbox, from commit to handler", 50, byDefault, outboxLatency),
-		beside("Outbox, draining a backlog, each", 10, byDefault, outboxDrain),
-		beside("Outbox, draining a backlog in batches, each", 10, withBatches, outboxDrain),
+		beside("Outbox, from commit to handler", 50, outboxLatency),
+		beside("Outbox, draining a backlog, each", 10, outboxDrain),
 		writers("Outbox, a transaction of one of 8 writers, with the relay and the broker on their cores", keelsonWriter),
 		writers("Outbox, a transaction of one of 8 writers, with the relay held back", unrelayedWriter),
 	)
 }
 
-type outboxSite struct {
-	database, broker string
-	batches          bool // natsbus.batch-on-outside-broker
-}
+type outboxSite struct{ database, broker string }
 
 // outboxWriter is one way to add a message to a transaction, and to pass it on.
 type outboxWriter struct {
@@ -73,7 +67,7 @@ type outboxWriter struct {
 	stop       func()
 }
 
-func onOutboxSite(batches bool, newWriter func(outboxSite) outboxWriter, measure func(*meter, outboxSite, outboxWriter)) func(*meter) {
+func onOutboxSite(newWriter func(outboxSite) outboxWriter, measure func(*meter, outboxSite, outboxWriter)) func(*meter) {
 	return func(m *meter) {
 		server := postgrestest.Server{Durable: true}
 		err := server.Start()
@@ -85,7 +79,7 @@ func onOutboxSite(batches bool, newWriter func(outboxSite) outboxWriter, measure
 		defer server.Close()
 		broker, stopBroker := startFleetBroker()
 		defer stopBroker()
-		site := outboxSite{server.URL("postgres"), broker, batches}
+		site := outboxSite{server.URL("postgres"), broker}
 		w := newWriter(site)
 		defer w.stop()
 		measure(m, site, w)
@@ -93,7 +87,7 @@ func onOutboxSite(batches bool, newWriter func(outboxSite) outboxWriter, measure
 }
 
 func (s outboxSite) replica() fx.Option {
-	return fx.Options(quiet, natsclient.Module, natsbus.Module, kernel.Set("nats.url", s.broker), kernel.Set("natsbus.batch-on-outside-broker", s.batches),
+	return fx.Options(quiet, natsclient.Module, natsbus.Module, kernel.Set("nats.url", s.broker),
 		bus.Stream(bus.StreamConfig{Name: "EVENTS", Subjects: []string{outboxSubject}}))
 }
 

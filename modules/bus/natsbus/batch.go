@@ -53,9 +53,13 @@ func (c *committer) noteSettings(info *jetstream.StreamInfo) {
 // stream that captures its output then refuses the messages. So does one that gets the same
 // messages in another account or behind a leaf node.
 func (c *conn) allowsBatches(info *jetstream.StreamInfo) bool {
+	return c.hasNoSecondStream() && settingsAllowBatches(info)
+}
+
+// hasNoSecondStream reports whether that is known without asking the broker.
+func (c *conn) hasNoSecondStream() bool {
 	_, embedded := c.client.StoreRoom()
-	onlyStream := embedded && !c.client.EmbeddedForwards() || !embedded && c.config.Current().BatchOnOutsideBroker
-	return onlyStream && settingsAllowBatches(info)
+	return embedded && !c.client.EmbeddedForwards() || !embedded && c.config.Current().BatchOnOutsideBroker
 }
 
 func settingsAllowBatches(info *jetstream.StreamInfo) bool {

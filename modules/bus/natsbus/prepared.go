@@ -42,8 +42,10 @@ func (b *Backend) CheckSize(m bus.Message) error {
 // Unlike group commit, it does so on a server whose quota is unknown too. A batch that meets the
 // quota is stored only in part, and gets no answer. But that part is its beginning, and the
 // caller goes on from there with the same ids, so the order holds and nothing is lost.
+// It also does so on an outside broker, if that shows that no second stream takes the subjects.
 func (c *conn) AppendBatch(ctx context.Context, stream string, messages []bus.Message) int {
-	if len(messages) < minBatch || !c.config.Current().GroupCommit {
+	s, alone := c.streams[stream], c.hasNoSecondStream()
+	if len(messages) < minBatch || !c.config.Current().GroupCommit || !alone && !s.mayAskRoute() {
 		return 0
 	}
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
@@ -51,7 +53,7 @@ func (c *conn) AppendBatch(ctx context.Context, stream string, messages []bus.Me
 	var sizeLimit int64
 	err := c.withInfo(ctx, stream, func(ctx context.Context, l *link, info *jetstream.StreamInfo) error {
 		room, err := c.quotaRoom(ctx, l, info)
-		if err == nil && room >= quotaMargin && c.allowsBatches(info) {
+		if err == nil && room >= quotaMargin && settingsAllowBatches(info) {
 			sizeLimit = min(maxBatchedSize, l.NATS.MaxPayload()-batchHeaderRoom)
 		}
 		return err
@@ -71,8 +73,7 @@ func (c *conn) AppendBatch(ctx context.Context, stream string, messages []bus.Me
 		}
 		batch, total, ids[idOf(msg)] = append(batch, &waiter{msg: msg}), total+size, true
 	}
-	s := c.streams[stream]
-	if len(batch) < minBatch || s.WorkQueue && s.keepHeadroom(ctx, total) != nil {
+	if len(batch) < minBatch || !alone && !s.takesAlone(ctx, batch) || s.WorkQueue && s.keepHeadroom(ctx, total) != nil {
 		return 0
 	}
 	if r := c.router.Load(); r != nil {

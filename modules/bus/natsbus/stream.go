@@ -37,6 +37,8 @@ type stream struct {
 	handle    atomic.Pointer[streamHandle]
 	latest    atomic.Pointer[jetstream.StreamInfo]
 
+	askRouteAt atomic.Pointer[time.Time] // see mayAskRoute
+
 	// These are learned from the server's refusals.
 	maxAckPending                   atomic.Int64
 	noAtomicPublish, fewerConsumers atomic.Bool

@@ -61,7 +61,6 @@ func (s *site) start(opts ...fx.Option) *replica {
 	r := &replica{t: s.t, metrics: prometheus.NewPedanticRegistry()}
 	r.App = kerneltest.Start(s.t, postgres.Module, natsclient.Module, natsbus.Module, outbox.Module, bus.Stream(s.stream),
 		kernel.Set("postgres.url", s.database), kernel.Set("nats.url", s.broker.URL()), kernel.Set("outbox.poll-interval", "1h"),
-		kernel.Set("natsbus.batch-on-outside-broker", true),
 		fx.Provide(func() prometheus.Registerer { return r.metrics }), fx.Options(opts...), fx.Populate(&r.db, &r.bus, &r.outbox, &r.inbox))
 	return r
 }
