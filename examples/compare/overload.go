@@ -11,12 +11,18 @@ import (
 	"os/exec"
 	"runtime"
 	"strings"
+	"time"
+
+	"github.com/keelson/keelson/kernel/config"
+	"github.com/keelson/keelson/modules/overload"
 )
 
 func init() {
+	add(row{group: wideGroup, name: "Admit and end a call under normal load", contenders: []contender{{keelson, admitCalls}}})
 	for _, work := range []string{cpuBound, dependencyBound} {
 		with := func(protection string, use func(caller)) { withLoadedServer(work, protection, use) }
 		addOverloadRows(work, 8, with)
+		addLoopRow(work+", 2,000", 8, 2000, with)
 		add(row{group: overloadGroup, name: "Time to goodput, " + work, cells: func() (own, others string) {
 			capacity := capacityOf(8, with)
 			return compareUnderLoad(capacity, 10, with, []string{goZero, failsafe}, func(r loadResult) string {
@@ -24,6 +30,20 @@ func init() {
 			})
 		}})
 	}
+}
+
+// admitCalls times all that the protection adds to a call, which is too little to show beside a server without it.
+func admitCalls(m *meter) {
+	route := must(overload.New(config.Fixed(overload.DefaultConfig()), "bench", overload.Options{})).Route("call")
+	ctx, cancel := context.WithTimeout(context.Background(), time.Hour)
+	defer cancel()
+	m.loop(1, 500_000, func(int) {
+		var call overload.Call
+		if !route.RefuseEarly() {
+			check(call.Admit(ctx, route))
+		}
+		call.End()
+	})
 }
 
 // loadTarget starts a server with the given protection, and gives use a way to call it.
@@ -36,6 +56,18 @@ func addOverloadRows(work string, callers int, with loadTarget) {
 			return compareUnderLoad(capacityOf(callers, with), times, with, []string{unprotected}, loadResult.String)
 		}})
 	}
+}
+
+// addLoopRow measures callers that make their next call as soon as the last is served, refused or timed out.
+func addLoopRow(work string, capacityCallers, callers int, with loadTarget) {
+	add(row{group: overloadGroup, name: "Goodput, " + work + " callers that call again at once", cells: func() (own, others string) {
+		capacity := capacityOf(capacityCallers, with)
+		measure := func(protection string) (text string) {
+			with(protection, func(call caller) { text = callInLoops(capacity, callers, call).String() })
+			return text
+		}
+		return measure(keelson), unprotected + " " + measure(unprotected)
+	}})
 }
 
 func capacityOf(callers int, with loadTarget) (capacity float64) {

@@ -19,14 +19,7 @@ import (
 
 func init() {
 	addOverloadRows("`orders` over gRPC", 256, withLoadedOrders)
-	add(row{group: overloadGroup, name: "Goodput, `orders` over gRPC, 30,000 callers that call again at once", cells: func() (own, others string) {
-		capacity := capacityOf(256, withLoadedOrders)
-		measure := func(protection string) (text string) {
-			withLoadedOrders(protection, func(call caller) { text = callInLoops(capacity, maxOutstanding, call).String() })
-			return text
-		}
-		return measure(keelson), unprotected + " " + measure(unprotected)
-	}})
+	addLoopRow("`orders` over gRPC, 30,000", 256, maxOutstanding, withLoadedOrders)
 	peakMemory := func(name string, load func(orders)) row {
 		measure := func(protection string) (text string) {
 			withOrdersServer(protection, func(o orders) {

@@ -80,7 +80,7 @@ func (g *generation) newSocketServer() *grpc.Server {
 	if secure := g.TLSConfig("h2"); secure != nil {
 		creds = credentials.NewTLS(secure)
 	}
-	return g.newServer(
+	return g.newServerThatRefusesEarly(
 		grpc.Creds(followedCredentials{creds, g}),
 		grpc.StaticStreamWindowSize(overload.StreamWindow),
 		grpc.StaticConnWindowSize(connectionWindow),

@@ -31,22 +31,23 @@ const (
 	rateSmoothing = 250 * time.Millisecond
 )
 
-func newBound(now, baseline time.Duration, rate float64, maxWait time.Duration) *bound {
+func newBound(now, baseline time.Duration, rate float64, queue time.Duration) *bound {
 	b := &bound{since: now, baseline: baseline, rate: rate, latency: baseline}
-	b.limit = rate * b.goal(maxWait).Seconds()
+	b.limit = rate * b.goal(queue).Seconds()
 	return b
 }
 
 func (b *bound) calls() int64 { return max(minLimit, int64(math.Ceil(b.limit))) }
 
-// goal is the latency that the bound aims for.
-func (b *bound) goal(maxWait time.Duration) time.Duration {
-	return b.baseline*3/2 + 2*targetWait(maxWait)
+// goal is the latency that the bound aims for, of which queue is spent waiting.
+func (b *bound) goal(queue time.Duration) time.Duration {
+	return b.baseline*3/2 + queue
 }
 
-func (b *bound) update(w, previous window, maxWait time.Duration) {
-	goal := b.goal(maxWait)
-	weight := min(1, float64(w.end-previous.end)/float64(max(rateSmoothing, goal)))
+func (b *bound) update(w, previous window, queue time.Duration) {
+	goal := b.goal(queue)
+	// A long queue empties in bursts, between which the throughput only seems to fall.
+	weight := min(1, float64(w.end-previous.end)/float64(max(rateSmoothing, goal, 3*queue)))
 	b.rate += weight * (w.rateSince(previous) - b.rate)
 	b.latency += scale(w.mean-b.latency, min(1, float64(w.completed-previous.completed)/maxSamples))
 

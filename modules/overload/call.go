@@ -56,6 +56,7 @@ func (c *Call) Admit(ctx context.Context, route *Route) error {
 		route.leave()
 		return err
 	}
+	route.screen.repay(passesPerAdmission)
 	c.ctx, c.began = ctx, now
 	c.route.Store(route)
 	return nil

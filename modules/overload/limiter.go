@@ -43,6 +43,8 @@ type Limiter struct {
 	began  time.Time
 
 	scheduler scheduler
+	flood     flood
+	pacer     pacer
 	routes    sync.Map // of *Route, by name
 	memory    memory
 	pool      *connPool // shared with the other limiters of the process

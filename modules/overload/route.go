@@ -22,6 +22,7 @@ type Route struct {
 	latest      [maxSamples]struct{ began, took atomic.Int64 } // of the completed calls
 	yielding    atomic.Int64                                   // those in flight that wait for the CPU, and have not reached their handler
 	expiries    expiries
+	screen      screen
 	lastRefusal atomic.Int64
 	nextReview  atomic.Int64
 
@@ -63,9 +64,13 @@ func (w window) rateSince(earlier window) float64 {
 	return float64(w.completed-earlier.completed) / (w.end - earlier.end).Seconds()
 }
 
-func (r *Route) refuse(now time.Duration) error {
-	r.lastRefusal.Store(int64(now))
-	return r.limiter.refuse(reasonPileUp)
+func (r *Route) refuse(now time.Duration, why reason) error {
+	if why == reasonPileUp {
+		r.lastRefusal.Store(int64(now))
+	}
+	r.screen.noteRefusal(now, why)
+	r.limiter.flood.noteRefusal(now)
+	return r.limiter.refuse(why)
 }
 
 func (r *Route) enter(now time.Duration, cfg Config) error {
@@ -74,10 +79,10 @@ func (r *Route) enter(now time.Duration, cfg Config) error {
 	switch {
 	case limit > 0 && inFlight > limit:
 		r.leave()
-		return r.refuse(now)
+		return r.refuse(now, reasonPileUp)
 	case cfg.MaxCalls > 0 && inFlight > int64(cfg.MaxCalls):
 		r.leave()
-		return r.limiter.refuse(reasonMaxCalls)
+		return r.refuse(now, reasonMaxCalls)
 	}
 	return nil
 }
@@ -123,7 +128,7 @@ func (r *Route) review(now, maxWait time.Duration) int64 {
 	if fresh >= r.trend.samplesNeeded() || fresh > 0 && r.bound != nil {
 		r.sample(&w, fresh)
 		if r.bound != nil {
-			r.bound.update(w, r.previous, maxWait)
+			r.bound.update(w, r.previous, r.queueGoal(now, maxWait))
 		} else if rate, found := r.trend.pileUp(w, maxWait); found {
 			r.setBound(now, r.trend.baseline(), rate, maxWait)
 		} else if w.inFlight >= minPileUp && w.median > 2*r.quickest+maxWait && r.limiter.scheduler.isShedding(now) {
@@ -164,22 +169,30 @@ func (r *Route) awaitCPU(now, maxWait time.Duration) error {
 	if maxWait == 0 || !l.scheduler.mustYield(now, maxWait) {
 		return nil
 	}
-	r.yielding.Add(1)
-	admitted := l.scheduler.yieldAndJudge(now, maxWait)
-	yielding := r.yielding.Add(-1)
-	if !admitted {
-		return l.refuse(reasonCPU)
+	if r.limit.Load() > 0 && r.inFlight.Load()-r.yielding.Load() > minPileUp {
+		return nil // the queue is in the handlers, where the bound sees it
 	}
+	r.yielding.Add(1)
+	admitted := l.scheduler.yieldAndJudge(now, maxWait, l.flood.wait(now, maxWait))
+	yielding := r.yielding.Add(-1)
 	now = l.clock()
+	if !admitted {
+		return r.refuse(now, reasonCPU)
+	}
 	r.reviewIfDue(now)
 	if limit := r.limit.Load(); limit > 0 && r.inFlight.Load()-yielding > limit {
-		return r.refuse(now)
+		return r.refuse(now, reasonPileUp)
 	}
 	return nil
 }
 
+// queueGoal is the wait that a bound aims for.
+func (r *Route) queueGoal(now, maxWait time.Duration) time.Duration {
+	return 2*targetWait(maxWait) + r.limiter.flood.wait(now, maxWait)
+}
+
 func (r *Route) setBound(now, baseline time.Duration, rate float64, maxWait time.Duration) {
-	r.bound = newBound(now, baseline, rate, maxWait)
+	r.bound = newBound(now, baseline, rate, r.queueGoal(now, maxWait))
 	r.expiries.from.Store(int64(now))
 }
 

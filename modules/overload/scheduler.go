@@ -1,7 +1,6 @@
 package overload
 
 import (
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -58,7 +57,7 @@ func (s *scheduler) mustYield(now, maxWait time.Duration) bool {
 func (s *scheduler) isCongested(now time.Duration) bool { return int64(now) < s.congestedUntil.Load() }
 
 // yieldAndJudge reports whether a call that arrives now may run.
-func (s *scheduler) yieldAndJudge(now, maxWait time.Duration) bool {
+func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
 	// The call has been through the queue once to get here. The last probe is only an estimate
 	// of how long that took, so it counts for half.
 	earlier := time.Duration(s.probeWait.Load()) / 2
@@ -66,7 +65,7 @@ func (s *scheduler) yieldAndJudge(now, maxWait time.Duration) bool {
 	after := s.clock()
 	wait := max(after-now, s.probeAge(after))
 	s.noteWait(after, wait, slowWait(maxWait))
-	return s.judge(after, earlier, wait, maxWait)
+	return s.judge(after, earlier, wait, maxWait, allowed)
 }
 
 func (s *scheduler) probeIfDue(now, slow time.Duration) {
@@ -102,10 +101,10 @@ func (s *scheduler) noteWait(now, wait, slow time.Duration) {
 }
 
 // judge reports whether a call may run that has waited for so long, before and after it yielded.
-func (s *scheduler) judge(now, earlier, wait, maxWait time.Duration) bool {
+func (s *scheduler) judge(now, earlier, wait, maxWait, allowed time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if wait <= targetWait(maxWait) {
+	if wait <= targetWait(maxWait)+allowed {
 		s.lateSince = 0
 		s.spendFloor(now)
 		return true
@@ -139,7 +138,6 @@ func (s *scheduler) isShedding(now time.Duration) bool {
 // spendFloor counts an admitted call, so that the floor adds nothing while enough are.
 func (s *scheduler) spendFloor(now time.Duration) {
 	if now < s.sheddingUntil {
-		interval := time.Second / time.Duration(floorPerSecondAndCPU*runtime.GOMAXPROCS(0))
-		s.floorDue = min(max(s.floorDue, now-floorBurst), now) + interval
+		s.floorDue = min(max(s.floorDue, now-floorBurst), now) + intervalPerCPU(floorPerSecondAndCPU)
 	}
 }

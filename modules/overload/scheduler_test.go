@@ -21,8 +21,7 @@ func (c cpu) run(d time.Duration) {
 // onCPU makes calls wait for a CPU before the limiter sees them, and hold it until they end.
 // Their route's own bound is kept out of the way, since it sees no queue in a real program either.
 func (s *simulation) onCPU(t *testing.T) cpu {
-	previous := runtime.GOMAXPROCS(1) // which sets the floor
-	t.Cleanup(func() { runtime.GOMAXPROCS(previous) })
+	useOneCPU(t)
 	s.cpu = make(cpu, 1)
 	s.scheduler.roundTrip = func() { s.cpu.run(0) }
 	s.scheduler.yield = func() {
@@ -31,6 +30,12 @@ func (s *simulation) onCPU(t *testing.T) cpu {
 	}
 	t.Cleanup(func() { s.cpu.run(0) }) // the last probe is ahead of this
 	return s.cpu
+}
+
+// useOneCPU fixes the rates that are given for each CPU.
+func useOneCPU(t *testing.T) {
+	previous := runtime.GOMAXPROCS(1)
+	t.Cleanup(func() { runtime.GOMAXPROCS(previous) })
 }
 
 func computes(d time.Duration) handler {

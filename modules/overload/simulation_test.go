@@ -19,6 +19,8 @@ type simulation struct {
 	start   time.Time
 	timeout time.Duration // of each call, if it is not zero
 	cpu     cpu           // if it is not nil, calls need it
+	early   bool          // whether the server can refuse early
+	refusal time.Duration // the CPU that a refusal takes
 	running sync.WaitGroup
 
 	mu       sync.Mutex // guards the rest
@@ -30,6 +32,7 @@ type outcome struct {
 	route      string
 	sent, took time.Duration
 	err        error
+	early      bool
 }
 
 type handler func(context.Context)
@@ -62,21 +65,30 @@ func (s *simulation) call(route string, handle handler) error {
 		ctx, cancel = context.WithTimeout(ctx, s.timeout)
 		defer cancel()
 	}
+	err := ErrOverloaded
+	early := s.early && s.Route(route).RefuseEarly()
+	if !early {
+		err = s.serve(ctx, route, handle)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.outcomes = append(s.outcomes, outcome{route, sent.Sub(s.start), time.Since(sent), err, early})
+	return err
+}
+
+func (s *simulation) serve(ctx context.Context, route string, handle handler) error {
 	if s.cpu != nil {
 		s.cpu <- struct{}{}
 		defer func() { <-s.cpu }()
 	}
 	var c Call
-	err := c.Admit(ctx, s.Route(route))
-	if err == nil {
-		handle(context.WithValue(ctx, ContextKey{}, &c))
-		c.End()
-		err = ctx.Err()
+	if err := c.Admit(ctx, s.Route(route)); err != nil {
+		time.Sleep(s.refusal)
+		return err
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.outcomes = append(s.outcomes, outcome{route, sent.Sub(s.start), time.Since(sent), err})
-	return err
+	handle(context.WithValue(ctx, ContextKey{}, &c))
+	c.End()
+	return ctx.Err()
 }
 
 // offer sends calls at random moments, at the given rate, and does not wait for replies.
@@ -105,6 +117,7 @@ func (s *simulation) callers(route string, n int, duration time.Duration, handle
 // summary describes the calls that were sent in a span of time.
 type summary struct {
 	served, refused int
+	early           int // of those that were refused
 	firstRefusal    time.Duration
 	p99             time.Duration // of those that were served
 }
@@ -120,6 +133,9 @@ func (s *simulation) between(from, to time.Duration) summary {
 			took = append(took, o.took)
 		case o.err == ErrOverloaded: //nolint:errorlint // it is never wrapped
 			sum.refused, sum.firstRefusal = sum.refused+1, min(sum.firstRefusal, o.sent)
+			if o.early {
+				sum.early++
+			}
 		}
 	}
 	slices.Sort(took)

@@ -1,0 +1,61 @@
+package grpcserver
+
+import (
+	"context"
+	"reflect"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/tap"
+)
+
+// newServerThatRefusesEarly refuses the bulk of an overload as each call's headers are read,
+// before the call has a goroutine. grpc-go allows a server only one such hook, and panics at
+// a second, so a program that has its own among its raw options keeps that.
+func (g *generation) newServerThatRefusesEarly(transport ...grpc.ServerOption) (server *grpc.Server) {
+	defer func() {
+		if recover() != nil { // a panic with another cause happens again
+			server = g.newServer(transport...)
+		}
+	}()
+	return g.newServer(append(transport, grpc.InTapHandle(g.refuseEarly))...)
+}
+
+func (g *generation) refuseEarly(ctx context.Context, info *tap.Info) (context.Context, error) {
+	m := g.catalog.methods[info.FullMethodName]
+	if m == nil {
+		return ctx, nil
+	}
+	route := m.route.Load()
+	if route == nil || !route.RefuseEarly() {
+		return ctx, nil
+	}
+	stopDeadlineTimer(ctx)
+	if metrics := g.server.metrics; metrics != nil {
+		metrics.observe(m, codes.Unavailable, 0)
+	}
+	return ctx, errOverloaded
+}
+
+// stopDeadlineTimer frees the context of a call that the hook refuses. grpc-go does not cancel
+// it, so its timer would keep it in memory until the deadline, which the client chooses.
+func stopDeadlineTimer(ctx context.Context) {
+	// A timer that is about to fire clears the field itself, under a lock that is out of reach.
+	if deadline, has := ctx.Deadline(); !has || time.Until(deadline) < time.Second {
+		return
+	}
+	withMetadata := reflect.Indirect(reflect.ValueOf(ctx))
+	if withMetadata.Kind() != reflect.Struct || withMetadata.Field(0).Kind() != reflect.Interface {
+		return
+	}
+	withDeadline := reflect.Indirect(withMetadata.Field(0).Elem())
+	if withDeadline.Kind() != reflect.Struct {
+		return
+	}
+	for i := range withDeadline.NumField() {
+		if field := withDeadline.Field(i); field.Type() == reflect.TypeFor[*time.Timer]() && !field.IsNil() {
+			(*time.Timer)(field.UnsafePointer()).Stop()
+		}
+	}
+}

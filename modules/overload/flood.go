@@ -1,0 +1,50 @@
+package overload
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// flood follows how fast calls are being refused. Refusing takes CPU too, and admitted calls
+// queue behind that work. Admitting fewer would not shorten such a wait, and would only
+// leave the server doing nothing but refuse. So the wait that shedding aims for grows with it.
+type flood struct {
+	refusals atomic.Int64
+	next     atomic.Int64 // when the rate is measured again, by the limiter's clock
+	share    atomic.Int64 // of a full flood, in thousandths
+
+	mu       sync.Mutex // guards the rest
+	measured time.Duration
+	rate     float64 // refusals in a second for each CPU, smoothed
+}
+
+const (
+	// fullFlood is the refusals in a second for each CPU at which the wait has grown by half of max-wait.
+	fullFlood      = 15_000
+	floodInterval  = 50 * time.Millisecond
+	floodSmoothing = 300 * time.Millisecond
+)
+
+func (f *flood) noteRefusal(now time.Duration) {
+	f.refusals.Add(1)
+	if int64(now) < f.next.Load() || !f.mu.TryLock() {
+		return
+	}
+	defer f.mu.Unlock()
+	elapsed := max(now-f.measured, floodInterval)
+	latest := float64(f.refusals.Swap(0)) / elapsed.Seconds() / float64(runtime.GOMAXPROCS(0))
+	f.rate += min(1, float64(elapsed)/float64(floodSmoothing)) * (latest - f.rate)
+	f.measured = now
+	f.share.Store(int64(1000 * min(1, f.rate/fullFlood)))
+	f.next.Store(int64(now + floodInterval))
+}
+
+// wait is what admitted calls may wait for on top of the usual target.
+func (f *flood) wait(now, maxWait time.Duration) time.Duration {
+	if now-time.Duration(f.next.Load()) > calmPeriod {
+		return 0
+	}
+	return maxWait / 2 / 1000 * time.Duration(f.share.Load())
+}
