@@ -11,9 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
-
 	"github.com/keelson/keelson/examples/orders/orderspb"
 )
 
@@ -74,18 +71,17 @@ func withLoadedOrders(protection string, use func(caller)) {
 }
 
 func (o orders) withCaller(use func(caller)) {
-	// Each connection carries at most grpc.max-streams calls, and more would wait in the client.
-	clients := make([]orderspb.OrdersClient, maxOutstanding/1000)
+	clients := make([]*lightClient, maxOutstanding/maxStreams)
 	for i := range clients {
-		conn := must(grpc.NewClient(o.grpc, grpc.WithTransportCredentials(insecure.NewCredentials())))
-		defer conn.Close()
-		clients[i] = orderspb.NewOrdersClient(conn)
-		must(clients[i].PutTenant(context.Background(), &orderspb.Tenant{Tenant: "acme"}))
+		clients[i] = dialLightClient(o.grpc)
+		defer clients[i].Close()
+		if !clients[i].call(context.Background(), orderspb.Orders_PutTenant_FullMethodName, &orderspb.Tenant{Tenant: "acme"}) {
+			panic("the tenant was not created")
+		}
 	}
 	var placed atomic.Int64
 	use(func(ctx context.Context) bool {
 		n := int(placed.Add(1))
-		_, err := clients[n%len(clients)].PlaceOrder(ctx, &orderspb.PlaceOrderRequest{Tenant: "acme", Id: strconv.Itoa(n), Item: "anvil"})
-		return err == nil
+		return clients[n%len(clients)].call(ctx, orderspb.Orders_PlaceOrder_FullMethodName, &orderspb.PlaceOrderRequest{Tenant: "acme", Id: strconv.Itoa(n), Item: "anvil"})
 	})
 }

@@ -33,8 +33,8 @@ const (
 	paceBurst = 100 * time.Millisecond
 
 	// earlyRefusals is the most early refusals in a second for each CPU. They take about
-	// a third of it. There is no trial, since the reader of a connection cannot see its backlog.
-	earlyRefusals = 40_000
+	// half of it. There is no trial, since the reader of a connection cannot see its backlog.
+	earlyRefusals = 60_000
 	// minEarlyPause lets a reader work through many refusals between two pauses.
 	minEarlyPause = 5 * time.Millisecond
 
