@@ -10,11 +10,12 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/resolver"
 
 	"github.com/keelson/keelson/modules/internal/outbound"
 )
+
+const roundRobin = `{"loadBalancingConfig": [{"round_robin": {}}]}`
 
 // Dial returns a bare connection to cfg.Address, as a [Client] makes for itself: balanced over
 // the name's addresses, with TLS from files, and quick to reconnect. It does not wait for the
@@ -35,11 +36,10 @@ func dial(cfg Config, lookup outbound.LookupFunc) (*grpc.ClientConn, error) {
 		target = "dns:///" + cfg.hostPort() // or a host might be read as a scheme
 	}
 	return grpc.NewClient(target,
-		grpc.WithTransportCredentials(creds),
+		grpc.WithTransportCredentials(watchingCredentials{creds}),
 		grpc.WithResolvers(resolverBuilder{lookup}),
-		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
+		grpc.WithDefaultServiceConfig(roundRobin),
 		withQuickReconnects(),
-		withKeepalive(),
 	)
 }
 
@@ -49,12 +49,6 @@ func withQuickReconnects() grpc.DialOption {
 		Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second},
 		MinConnectTimeout: 20 * time.Second,
 	})
-}
-
-// withKeepalive pings a little less often than every five minutes, which is the most that a
-// server with grpc's defaults allows.
-func withKeepalive() grpc.DialOption {
-	return grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 5*time.Minute + 10*time.Second})
 }
 
 // renewingCredentials reads the files for each connection. One that finds them half replaced

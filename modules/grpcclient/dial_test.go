@@ -22,7 +22,7 @@ func dialStock(t *testing.T, away time.Duration) (healthpb.HealthClient, *health
 	go server.Serve(listener) //nolint:errcheck // it ends with Stop
 	t.Cleanup(server.Stop)
 	back := time.Now().Add(away)
-	conn, err := grpc.NewClient("passthrough:///stock", grpc.WithTransportCredentials(insecure.NewCredentials()), withKeepalive(), withQuickReconnects(),
+	conn, err := grpc.NewClient("passthrough:///stock", grpc.WithTransportCredentials(watchingCredentials{insecure.NewCredentials()}), withQuickReconnects(),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			if time.Now().Before(back) {
 				return nil, errors.New("refused")
@@ -47,7 +47,7 @@ func TestCallsResumeWithinTwoSecondsOfAPeerThatWasAwayForTenMinutes(t *testing.T
 	})
 }
 
-func TestAStockServerAcceptsThePingsOfAQuietStream(t *testing.T) {
+func TestAQuietStreamFromAStockServerStaysOpen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		client, checks := dialStock(t, 0)
 		stream, err := client.Watch(t.Context(), &healthpb.HealthCheckRequest{})
