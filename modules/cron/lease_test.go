@@ -9,6 +9,10 @@ import (
 	"testing"
 	"time"
 
+	"go.uber.org/fx"
+
+	"github.com/keelson/keelson/kernel"
+	"github.com/keelson/keelson/kernel/kerneltest"
 	"github.com/keelson/keelson/modules/cron"
 	"github.com/keelson/keelson/modules/fleet/lease"
 	"github.com/keelson/keelson/modules/internal/natstest"
@@ -169,4 +173,31 @@ func TestALongRunIsNotTakenForAStuckOne(t *testing.T) {
 		t.Errorf("readiness: %v", report)
 	}
 	l.finishOnce(t, r)
+}
+
+func TestARunThatAStopEndsIsNoFailure(t *testing.T) {
+	t.Parallel()
+	url, first, again := natstest.Start(t).URL(), &longRun{}, &longRun{finish: make(chan struct{})}
+	defer close(again.finish)
+	var scheduler *cron.Scheduler
+	a := kerneltest.Start(t, replicaOptions(url), kernel.Set("stop.timeout", 5*time.Second), cron.Job("report", "@yearly", first.run), fx.Populate(&scheduler))
+	must(t, scheduler.Fire(t.Context(), "report", time.Unix(7, 0)))
+	first.began.await(t, 1)
+	a.Stop()
+	b := startReplica(t, url, "@yearly", again.run)
+	if slot := again.began.await(t, 1)[0]; slot.Unix() != 7 || b.readiness().Status != probes.OK {
+		t.Errorf("it ran again for %v; readiness: %v", slot, b.readiness())
+	}
+}
+
+// A run that was under way when the stream was deleted stores such a result in the new one.
+func TestAResultSaysNothingOfAClaimThatCameAfterIt(t *testing.T) {
+	t.Parallel()
+	url, all := natstest.Start(t).URL(), &runs{}
+	r := startReplica(t, url, "@yearly", all.record, cron.Overlap(cron.AllowOverlap))
+	_, js := natstest.Connect(t, url)
+	_, err := js.Publish(t.Context(), "keelson.jobs.shop.report.result", []byte(`{"sequence":3}`)) // it follows the job's first claim
+	must(t, err)
+	must(t, r.scheduler.Fire(t.Context(), "report", time.Time{}))
+	all.await(t, 1)
 }

@@ -34,11 +34,13 @@ func (j *job) handle(ctx context.Context, c claim, m bus.Message) error {
 	defer held.Release(context.WithoutCancel(ctx))
 
 	var last result
-	if _, err := j.store.last(ctx, j.results, &last); err != nil {
+	storedAt, err := j.store.last(ctx, j.results, &last)
+	if err != nil {
 		return notTheJobsFailure(fmt.Errorf("read the job's last result: %w", err))
 	}
 	switch {
-	case j.isFinished(last, m.Sequence) && !bus.IsReplay(ctx):
+	// An earlier result can name this claim's sequence only if it is about a stream that was deleted.
+	case storedAt > m.Sequence && j.isFinished(last, m.Sequence) && !bus.IsReplay(ctx):
 		return nil // its acknowledgement was lost, or another replica has had it meanwhile
 	case j.overlap == SkipOverlap && !c.Wanted && last.overlaps(m.Sequence, c.Slot):
 		j.record(ctx, held, m.Sequence, func(r *result) {
@@ -51,9 +53,14 @@ func (j *job) handle(ctx context.Context, c claim, m bus.Message) error {
 		return notTheJobsFailure(lease.ErrLost)
 	}
 
+	began := time.Now()
 	runErr := j.runSlot(ctx, held, c.Slot)
-	if runErr != nil && !held.Valid() {
-		return notTheJobsFailure(fmt.Errorf("the lease was lost during the run: %s", runErr.Error())) // not wrapped, since it may be Permanent
+	switch { // runErr is not wrapped, since it may be Permanent
+	case runErr == nil:
+	case !held.Valid():
+		return notTheJobsFailure(fmt.Errorf("the lease was lost during the run: %s", runErr.Error()))
+	case ctx.Err() != nil && time.Since(began) < j.timeout:
+		return notTheJobsFailure(fmt.Errorf("a stop ended the run: %s", runErr.Error()))
 	}
 	now := j.store.now()
 	j.record(ctx, held, m.Sequence, func(r *result) {
