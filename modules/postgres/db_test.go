@@ -223,3 +223,26 @@ func TestQueriesJoinTheTraceAndThePoolIsMeasured(t *testing.T) {
 	equal(t, values["keelson_postgres_connections_max"], 10)
 	equal(t, values["keelson_postgres_acquires_total"], 2)
 }
+
+// pgx closes the connection, and then reports that in place of the deadline.
+func TestADeadlineInASavepointIsNoOutage(t *testing.T) {
+	t.Parallel()
+	p := start(t, server.Database(t))
+	for _, returned := range []bool{true, false} {
+		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+		err := p.db.Tx(ctx, func(tx pgx.Tx) error {
+			err := pgx.BeginFunc(ctx, tx, func(tx pgx.Tx) error {
+				_, err := tx.Exec(ctx, "SELECT pg_sleep(60)")
+				return err
+			})
+			if !returned {
+				return nil
+			}
+			return err
+		})
+		cancel()
+		if errors.Is(err, lifecycle.ErrUnavailable) || !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("got %v", err)
+		}
+	}
+}

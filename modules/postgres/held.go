@@ -3,6 +3,8 @@ package postgres
 import (
 	"context"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -15,7 +17,7 @@ import (
 // If it fails, so does that later call, and the transaction cannot commit. In any other
 // transaction, such as a nested one, it runs at once.
 func ExecLater(ctx context.Context, tx pgx.Tx, sql string, args ...any) error {
-	if t, ours := tx.(*holdingTx); ours && !t.direct {
+	if t, ours := tx.(*holdingTx); ours && !t.direct && fitsInBatch(sql, args) {
 		if err := t.flush(ctx); err != nil {
 			return err
 		}
@@ -26,6 +28,14 @@ func ExecLater(ctx context.Context, tx pgx.Tx, sql string, args ...any) error {
 	}
 	_, err := tx.Exec(ctx, sql, args...)
 	return err
+}
+
+// fitsInBatch is false for what only Exec takes: several statements, or a mode.
+func fitsInBatch(sql string, args []any) bool {
+	return !strings.Contains(strings.TrimRight(sql, "; \t\r\n"), ";") && !slices.ContainsFunc(args, func(arg any) bool {
+		_, isMode := arg.(pgx.QueryExecMode)
+		return isMode
+	})
 }
 
 // holdingTx is the transaction of [DB.Tx]. It holds back at most one statement, for [ExecLater].

@@ -123,3 +123,12 @@ func TestAConflictAtAHeldStatementIsRetried(t *testing.T) {
 	equal(t, attempts, 2)
 	equal(t, number(t, p.db.QueryRow(ctx, "SELECT n FROM n")), 3)
 }
+
+func TestExecLaterTakesWhatOnlyExecTakes(t *testing.T) {
+	t.Parallel()
+	p, ctx := startWithNumbers(t), t.Context()
+	for sql, args := range map[string][]any{insertOne + "; INSERT INTO n VALUES (2)": nil, "INSERT INTO n VALUES ($1)": {pgx.QueryExecModeExec, 3}} {
+		must(t, p.db.Tx(ctx, func(tx pgx.Tx) error { return postgres.ExecLater(ctx, tx, sql, args...) }))
+	}
+	equal(t, number(t, p.db.QueryRow(ctx, countAll)), 3)
+}

@@ -2,11 +2,13 @@ package postgres
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/keelson/keelson/lifecycle"
@@ -68,12 +70,21 @@ func (db *DB) tryTx(ctx context.Context, options pgx.TxOptions, f func(pgx.Tx) e
 	}()
 	if err := f(tx); err != nil {
 		if conn.Conn().IsClosed() { // otherwise a socket's error is that of some other call in f
-			return db.classify(err)
+			return db.classifyInTx(ctx, err)
 		}
 		return err
 	}
 	err = tx.Commit(ctx)
 	committed = err == nil
+	return db.classifyInTx(ctx, err)
+}
+
+// classifyInTx knows that pgx closes the connection when ctx ends during a statement. The next one,
+// such as the rollback of a savepoint, then fails as it would in an outage.
+func (db *DB) classifyInTx(ctx context.Context, err error) error {
+	if ctx.Err() != nil && errors.Is(err, pgconn.ErrConnClosed) {
+		return fmt.Errorf("%w: %w", ctx.Err(), err)
+	}
 	return db.classify(err)
 }
 
