@@ -276,3 +276,26 @@ func TestARenewedCertificateIsPresented(t *testing.T) {
 	}
 	app.WaitFor("the second is presented", func() bool { return c.get(t) == "200 second" })
 }
+
+func TestAFrozenReplicaIsPassedOverUntilItAnswers(t *testing.T) {
+	well := serve(t, "127.0.0.1:"+strconv.Itoa(natstest.Port(t)), answering("well"))
+	_, port, _ := net.SplitHostPort(well.Listener.Addr().String())
+	frozen, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.2:"+port) // nothing accepts yet
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer frozen.Close()
+	cfg := httpclient.DefaultConfig("peer")
+	cfg.URL, cfg.Timeout = config.URL("http://localhost:"+port), 500*time.Millisecond
+	client, err := httpclient.New(config.Fixed(cfg), httpclient.Options{LookupHost: func(context.Context, string) ([]string, error) {
+		return []string{"127.0.0.1", "127.0.0.2"}, nil
+	}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	app, c := kerneltest.Start(t, kernel.Service("peer", client), kerneltest.Patience(30*time.Second)), caller{client.HTTP()}
+	app.WaitFor("the frozen replica gets a request", func() bool { return c.get(t) != "200 well" })
+	app.WaitFor("it is passed over", func() bool { return c.get(t)+c.get(t) == "200 well200 well" })
+	go http.Serve(frozen, answering("back")) //nolint:errcheck,gosec // it ends with its listener
+	app.WaitFor("it gets its turn again", func() bool { return c.get(t) == "200 back" })
+}

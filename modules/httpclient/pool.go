@@ -40,6 +40,7 @@ type pool struct {
 	requests sync.WaitGroup
 	turn     atomic.Uint64
 	reached  atomic.Bool // the latest attempt to connect to the URL's server succeeded
+	doubted  atomic.Bool // a request to it has got no answer since every address was last asked
 
 	mu         sync.Mutex // guards the rest
 	tls        *tls.Config

@@ -121,6 +121,7 @@ func under(base url.URL, relative *url.URL) url.URL {
 func (c *Client) send(p *pool, req *http.Request) (*http.Response, error) {
 	for retry := 1; ; retry++ {
 		resp, err := p.next().RoundTrip(req)
+		p.noteError(req, err)
 		if err == nil && !isUnavailable(resp.StatusCode) {
 			c.budget.Succeeded()
 			return resp, nil
