@@ -458,3 +458,31 @@ func TestTheCopyOfAnEncryptedBlockHasItsKeyAndTheRepairGetsAnother(t *testing.T)
 		t.Errorf("%d messages, and the check says %q", r.state(t).Msgs, r.loss())
 	}
 }
+
+func TestAKillBetweenTheCreationOfABlockAndOfItsKeyIsNoLoss(t *testing.T) {
+	t.Parallel()
+	running, _, _ := fillUnder(t, file(t, "jetstream {key: secret}"), jetstream.StreamConfig{})
+	s := running.copy(t)
+	must(t, os.WriteFile(s.path("msgs/5.blk"), nil, 0o600))
+	if r := start(t, s.config()); r.loss() != "" || r.state(t).Msgs != stored {
+		t.Errorf("%d messages, and the check says %q", r.state(t).Msgs, r.loss())
+	}
+}
+
+func TestAnEmptyStreamStaysAsItsEncryptionChanges(t *testing.T) {
+	t.Parallel()
+	s := sample{t: t, dir: t.TempDir()}
+	for i, settings := range []string{"", "key: one", "key: one, cipher: aes", "key: two, prev_key: one", "key: two"} {
+		s.serverConfig = file(t, "jetstream {"+settings+"}")
+		r := start(t, s.config())
+		if i == 0 {
+			_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+			_, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "S"})
+			must(t, err)
+		}
+		if r.state(t); r.loss() != "" {
+			t.Fatalf("with %s, the check says %q", settings, r.loss())
+		}
+		must(t, r.Stop(t.Context()))
+	}
+}

@@ -172,6 +172,29 @@ func (s *Store) writeBlock(n blockName, records []byte) error {
 	return s.finishBlocks(n.streamName)
 }
 
+// keyEmptyBlocks gives a current key to each empty block that lacks one, as a kill leaves it between
+// the creation of the two. NATS would try to convert the block, find no record, and refuse the stream.
+func (s *Store) keyEmptyBlocks(name streamName) error {
+	if s.encryption.Key == "" || !s.tested {
+		return nil
+	}
+	blocks, err := s.listBlocks(name)
+	for _, b := range blocks {
+		if b.Size > 0 {
+			continue
+		}
+		file := blockName{name, b.Index}
+		key, err := s.blockKey(file)
+		if err == nil && key.outdated {
+			err = s.writeBlock(file, nil)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return err
+}
+
 // finishBlocks puts in place what writeBlock has prepared, also if a crash came between.
 func (s *Store) finishBlocks(name streamName) error {
 	if s.encryption.Key == "" {
