@@ -181,6 +181,7 @@ func (s *session) drain(ctx context.Context) error {
 	if err := nc.Drain(); err != nil {
 		return fmt.Errorf("the last messages may not have been sent: %w", err)
 	}
+	go pingUntilClosed(nc)
 	select {
 	case <-s.closed:
 	case <-ctx.Done():

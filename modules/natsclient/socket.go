@@ -68,3 +68,16 @@ func (s *socket) Close() error {
 	s.timer.Stop()
 	return s.Conn.Close()
 }
+
+// pingUntilClosed is for a drain, during which nats.go sends no pings. A broker that works would
+// have nothing to say, and be taken for silent.
+func pingUntilClosed(nc *nats.Conn) {
+	closed := nc.StatusChanged(nats.CLOSED)
+	for !nc.IsClosed() {
+		select {
+		case <-closed:
+		case <-time.After(nc.Opts.PingInterval):
+			_ = nc.FlushTimeout(nc.Opts.PingInterval) // the socket judges the answer
+		}
+	}
+}
