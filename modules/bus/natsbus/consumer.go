@@ -248,9 +248,12 @@ func (c *conn) openConsumers() []*consumer {
 }
 
 func (c *conn) Forget(ctx context.Context, stream, subscription string) error {
-	return c.call(ctx, func(ctx context.Context, l *link) error {
-		return deleteConsumer(ctx, l, stream, consumerName(subscription))
-	})
+	name := consumerName(subscription)
+	err := c.call(ctx, func(ctx context.Context, l *link) error { return deleteConsumer(ctx, l, stream, name) })
+	if s := c.streams[stream]; s != nil && err == nil {
+		s.positions.put(name, position{})
+	}
+	return err
 }
 
 func gone(err error) bool {

@@ -89,10 +89,11 @@ func (m *consumer) countExpired(ctx context.Context, l *link, info *jetstream.Co
 	return nil
 }
 
-// getsWholeStream reports whether every message of the stream is for this consumer.
+// getsWholeStream reports whether each new sequence of the stream is a message for this consumer.
+// A mirror skips the sequences that it filters out, and those that its origin no longer has.
 func (m *consumer) getsWholeStream() bool {
-	filter := filterOf(m.latest.Load().Config)
-	return !slices.ContainsFunc(storedSubjects(m.stream.latest.Load().Config), func(subject string) bool { return !covered(filter, subject) })
+	filter, stream := filterOf(m.latest.Load().Config), m.stream.latest.Load().Config
+	return stream.Mirror == nil && !slices.ContainsFunc(storedSubjects(stream), func(subject string) bool { return !covered(filter, subject) })
 }
 
 // resumeExpiry has the count go on from a stored position, which may be zero.

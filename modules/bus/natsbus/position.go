@@ -27,6 +27,7 @@ type position struct {
 
 	first       uint64 // the stream's first sequence
 	redelivered uint64 // this process's count of redeliveries
+	received    uint64 // and of all deliveries
 	rewinds     uint64
 	link        <-chan struct{} // stands for the state of the connection
 	// sampled says that this process took the position while it was fetching messages.
@@ -55,7 +56,16 @@ type progress struct {
 // retry is, of the messages that a process has sent back, the one that is due last.
 type retry struct {
 	Sequence uint64 `json:"sequence"`
-	Due      int64  `json:"due"` // in Unix nanoseconds
+	Stored   int64  `json:"stored"` // in Unix nanoseconds, as is Due
+	Due      int64  `json:"due"`
+	// AckWait is the consumer's at the time. The server counts from that, so a change moves the retry.
+	AckWait time.Duration `json:"ackWait"`
+}
+
+// isOf tells the position of a consumer from that of an earlier one of its name. The servers of a
+// cluster, and one that has restarted, differ slightly on when a consumer was created.
+func (p position) isOf(info *jetstream.ConsumerInfo) bool {
+	return p.Created.Equal(info.Created) || p.Created.Sub(info.Created).Abs() <= time.Second && p.At.After(info.Created)
 }
 
 // firstDeliveriesSince counts another replica's redeliveries too, so it may be too high.
@@ -73,9 +83,10 @@ type tracking struct {
 	stored  position // as it was last read from or given to the store
 	resumed bool     // the stored position has been read, or cannot matter
 	// opened is what the server said before this process fetched anything.
-	opened  reading
-	retry   atomic.Pointer[retry]
-	rewinds atomic.Uint64
+	opened   reading
+	retry    atomic.Pointer[retry]
+	rewinds  atomic.Uint64
+	received atomic.Uint64
 }
 
 // reading is what the server says of a consumer, and what was known just before.
@@ -84,13 +95,14 @@ type reading struct {
 	stream   *jetstream.StreamInfo
 	retry    *retry
 	rewinds  uint64
+	received uint64
 	link     <-chan struct{}
 }
 
 // read reads the consumer, after its stream unless that has been read since the given time. If
 // only the consumer cannot be read, the rest of the result is still good.
 func (m *consumer) read(ctx context.Context, l *link, since time.Time) (r reading, err error) {
-	r = reading{retry: m.tracking.retry.Load(), rewinds: m.tracking.rewinds.Load(), link: m.conn.client.State().Changed()}
+	r = reading{retry: m.tracking.retry.Load(), rewinds: m.tracking.rewinds.Load(), received: m.tracking.received.Load(), link: m.conn.client.State().Changed()}
 	r.stream, err = m.stream.lookUpSince(ctx, l, since)
 	if err == nil {
 		r.consumer, err = consumerInfo(ctx, l, m.spec.Stream, m.name)
@@ -105,7 +117,8 @@ func (m *consumer) positionAt(r reading, earlier position) position {
 	info, state := r.consumer, r.stream.State
 	p := position{
 		At: info.TimeStamp, Created: info.Created, Oldest: earlier.Oldest,
-		first: max(state.FirstSeq, 1), redelivered: m.redelivered.Load(), rewinds: r.rewinds, link: r.link, sampled: true,
+		first: max(state.FirstSeq, 1), redelivered: m.redelivered.Load(), received: m.tracking.received.Load(),
+		rewinds: r.rewinds, link: r.link, sampled: true,
 		progress: progress{
 			Delivered: info.Delivered.Stream, Deliveries: info.Delivered.Consumer, Unacknowledged: info.NumAckPending, Undelivered: info.NumPending,
 			Filter: crc32.ChecksumIEEE([]byte(strings.Join(filterOf(info.Config), " "))),
@@ -125,11 +138,20 @@ func (m *consumer) positionAt(r reading, earlier position) position {
 // retrying is told that a message will next be delivered after delay.
 func (m *consumer) retrying(p place, delay time.Duration) {
 	due := time.Now().Add(time.Duration(m.expiry.clockSkew.Load()) + delay)
-	if m.expiresBy(time.Unix(0, p.stored), due) {
+	info := m.latest.Load()
+	if m.expiresBy(time.Unix(0, p.stored), due) || p.sequence <= info.AckFloor.Stream {
 		return
 	}
 	if last := m.tracking.retry.Load(); last == nil || last.Due < due.UnixNano() {
-		m.tracking.retry.Store(&retry{p.sequence, due.UnixNano()})
+		m.tracking.retry.Store(&retry{p.sequence, p.stored, due.UnixNano(), info.Config.AckWait})
+	}
+}
+
+// noteDelivery is told of each message that comes to this process.
+func (t *tracking) noteDelivery(sequence uint64) {
+	t.received.Add(1)
+	if waiting := t.retry.Load(); waiting != nil && waiting.Sequence == sequence {
+		t.retry.CompareAndSwap(waiting, nil)
 	}
 }
 
@@ -146,20 +168,24 @@ func (m *consumer) resume(ctx context.Context, l *link) error {
 		return nil
 	}
 	var stored position
-	state := t.opened.stream.State
-	if m.stream.Name != delayedStream && (state.Msgs < state.LastSeq || m.stream.maxAge() > 0) {
+	info, state := t.opened.consumer, t.opened.stream.State
+	if m.stream.Name != delayedStream && (state.Msgs < state.LastSeq || m.stream.maxAge() > 0 || info.NumAckPending > 0) {
 		var err error
 		if stored, err = m.stream.storedPosition(ctx, m.name); err != nil {
 			return err
 		}
 	}
-	if stored.Created.Sub(t.last.Created).Abs() > time.Second {
-		stored = position{} // it is an earlier consumer's
+	if !stored.isOf(info) {
+		stored = position{}
 	}
 	if err := m.resumeExpiry(ctx, l, stored); err != nil {
 		return err
 	}
 	m.reportRemovedWhileClosed(stored)
+	if waiting := stored.Retry; waiting.Sequence > info.AckFloor.Stream && waiting.Due > t.last.At.UnixNano() {
+		t.retry.CompareAndSwap(nil, &waiting)
+		t.last.Retry = waiting
+	}
 	t.resumed, t.stored, t.last.Oldest = true, stored, later(t.last.Oldest, stored.Oldest)
 	if m.stream.maxAge() == 0 { // else what has expired is still to be counted
 		m.storePosition()
@@ -170,6 +196,11 @@ func (m *consumer) resume(ctx context.Context, l *link) error {
 // checkPosition reports what has been removed since the last check, and moves the position on.
 func (m *consumer) checkPosition(ctx context.Context, l *link, r reading) error {
 	t := &m.tracking
+	if !t.last.isOf(r.consumer) { // it was deleted, and another replica has created it again
+		t.retry.Store(nil)
+		r.retry, t.resumed = nil, false
+		m.begin(r)
+	}
 	if err := m.resume(ctx, l); err != nil {
 		return err
 	}

@@ -67,6 +67,7 @@ func (s *stream) lookUpSince(ctx context.Context, l *link, since time.Time) (*je
 	return p.info, nil
 }
 
+// put removes the consumer's position if at is zero.
 func (p *positionStore) put(consumer string, at position) {
 	page := &p.pages[pageOf(consumer)]
 	page.mu.Lock()
@@ -132,6 +133,9 @@ func (s *stream) savePage(ctx context.Context, number int) (err error) {
 		maps.Copy(all, page.stored)
 		for consumer, at := range saving {
 			all[consumer], newest = laterPosition(all[consumer], at), later(newest, at.At)
+			if at.At.IsZero() {
+				delete(all, consumer)
+			}
 		}
 		maps.DeleteFunc(all, func(_ string, at position) bool { return newest.Sub(at.At) > triesMaxAge })
 		msg := &nats.Msg{Subject: s.pageSubject(number), Data: []byte(asJSON(all))}

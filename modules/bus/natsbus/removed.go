@@ -34,9 +34,14 @@ func stoppedWaiting(then, now position, deliveries int64, keepsHandled bool) int
 	return n
 }
 
-// passedUpTo is how many sequences from then up to end were not delivered.
-func passedUpTo(end uint64, then position, deliveries int64) int64 {
-	return int64(end) - int64(then.Sequence) - deliveries
+// passedUpTo is how many sequences from then up to end were not delivered, less those that are
+// known to have had no message even then.
+func passedUpTo(end uint64, then position, deliveries int64, wholeStream bool) int64 {
+	var gaps int64
+	if wholeStream {
+		gaps = max(int64(then.Last)-int64(then.Sequence)-int64(then.Undelivered), 0)
+	}
+	return int64(end) - int64(then.Sequence) - deliveries - gaps
 }
 
 func (m *consumer) mayHaveExpired(then, now position) bool {
@@ -49,11 +54,13 @@ func (m *consumer) checkRemoved(ctx context.Context, l *link, r reading, now pos
 	then, keeps, whole := m.tracking.last, r.keepsHandled(), m.getsWholeStream()
 	// In a work queue, a rewind or a crash of the server has the consumer pass what it has handled.
 	wentBack := !keeps && (then.rewinds != now.rewinds || then.link != now.link || now.Deliveries < then.Deliveries || m.asks.Load())
+	if wentBack {
+		m.tracking.retry.CompareAndSwap(r.retry, nil)
+	}
 	if then.Filter != now.Filter || wentBack || m.stream.Name == delayedStream {
 		return nil
 	}
-	if r.retry != nil && now.redelivered == then.redelivered && r.retry.Due > now.At.Add(time.Second).UnixNano() && r.lacks(*r.retry) {
-		m.tracking.retry.CompareAndSwap(r.retry, nil)
+	if r.lostItsRetry(then, now) && m.tracking.retry.CompareAndSwap(r.retry, nil) { // else it has just come again
 		m.reportRemoved(removal{known: int64(max(then.Unacknowledged-now.Unacknowledged, 1))})
 	}
 	count := func(deliveries int64) (gone removal) {
@@ -65,9 +72,9 @@ func (m *consumer) checkRemoved(ctx context.Context, l *link, r reading, now pos
 				gone.addPassed(int64(now.Delivered)-int64(then.Last)-deliveries, whole)
 			}
 		case whole:
-			gone.addPassed(passedUpTo(max(now.Delivered, now.first-1), then, deliveries), whole)
+			gone.addPassed(passedUpTo(max(now.Delivered, now.first-1), then, deliveries, whole), whole)
 		case now.first-1 > now.Delivered: // new messages hide the loss from the count of those that wait
-			gone.addPassed(min(passedUpTo(now.first-1, then, deliveries), int64(then.Undelivered)-deliveries), whole)
+			gone.addPassed(min(passedUpTo(now.first-1, then, deliveries, whole), int64(then.Undelivered)-deliveries), whole)
 		}
 		return gone
 	}
@@ -91,9 +98,23 @@ func (m *consumer) checkRemoved(ctx context.Context, l *link, r reading, now pos
 	return nil
 }
 
-// lacks reports whether both the consumer and the stream are rid of a message that awaited a retry.
+// lostItsRetry reports whether the message that this process sent back is gone, though no other replica can have had it.
+func (r reading) lostItsRetry(then, now position) bool {
+	if r.retry == nil || !r.lacks(*r.retry) {
+		return false
+	}
+	earliest := time.Unix(0, r.retry.Due)
+	noneWentElsewhere := now.deliveriesSince(then) <= int64(r.received-then.received)
+	return earliest.After(now.At.Add(time.Second)) || earliest.After(then.At) && noneWentElsewhere
+}
+
+// lacks reports whether both the consumer and the stream are rid of a message that awaited a retry,
+// and was too young to expire.
 func (r reading) lacks(waiting retry) bool {
-	return waiting.Sequence > 0 && waiting.Sequence <= r.consumer.AckFloor.Stream && waiting.Sequence < r.stream.State.FirstSeq
+	info, state, maxAge := r.consumer, r.stream.State, r.stream.Config.MaxAge
+	expired := maxAge > 0 && info.TimeStamp.Sub(time.Unix(0, waiting.Stored)) >= maxAge
+	return waiting.AckWait == info.Config.AckWait && !expired && waiting.Sequence <= info.AckFloor.Stream &&
+		(waiting.Sequence < state.FirstSeq || state.NumDeleted > 0)
 }
 
 // reportRemovedWhileClosed compares the stored position with the one at which the consumer was opened.
@@ -124,7 +145,7 @@ func (m *consumer) removedUndelivered(r reading, then, now position) (gone remov
 	lastDelivery := r.consumer.Delivered.Last
 	endsUndelivered := !replicated && now.Delivered == r.stream.State.LastSeq && lastDelivery != nil && r.stream.State.LastTime.After(*lastDelivery)
 	if (deliveries == 0 || endsUndelivered) && (keeps || whole || then.Closed || !replicated) || keeps && whole {
-		gone.addPassed(passedUpTo(now.Delivered, then, deliveries), whole)
+		gone.addPassed(passedUpTo(now.Delivered, then, deliveries, whole), whole)
 	}
 	// A lone server that crashes forgets the last deliveries of messages that a work queue has removed.
 	if m.mayHaveExpired(then, now) || !keeps && !replicated && (!then.Closed || deliveries > 0) {
@@ -136,7 +157,7 @@ func (m *consumer) removedUndelivered(r reading, then, now position) (gone remov
 		end = now.Last - now.Undelivered // which counts the gaps ahead too
 	}
 	if keeps {
-		gone.addPassed(passedUpTo(end, then, deliveries), whole)
+		gone.addPassed(passedUpTo(end, then, deliveries, whole), whole)
 	} else if whole {
 		gone.addPassed(int64(max(now.Delivered, end))-int64(then.Last)-deliveries, whole)
 	}

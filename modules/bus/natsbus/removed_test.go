@@ -39,9 +39,7 @@ func forEachKindOfSubscription(t *testing.T, test func(removalCase)) {
 		for _, subject := range []string{"orders.>", "orders.a"} {
 			t.Run(kind+" "+subject, func(t *testing.T) {
 				t.Parallel()
-				c := removalCase{T: t, broker: natstest.Start(t), stream: stream, subject: subject}
-				c.nc, c.js = natstest.Connect(t, c.broker.URL())
-				test(c)
+				test(newRemovalCase(t, stream, subject))
 			})
 		}
 	}
@@ -247,8 +245,7 @@ func TestWhatAnExternalStreamDiscardedWhileNoReplicaRanDegrades(t *testing.T) {
 	t.Parallel()
 	for subject, says := range map[string]string{"orders.>": " about 7 messages", "orders.a": " up to 7 messages"} {
 		for _, maxAge := range []time.Duration{0, time.Hour} {
-			c := removalCase{T: t, broker: natstest.Start(t), stream: bus.StreamConfig{External: true}, subject: subject}
-			c.nc, c.js = natstest.Connect(t, c.broker.URL())
+			c := newRemovalCase(t, bus.StreamConfig{External: true}, subject)
 			_, err := c.js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.>"}, MaxMsgs: 10, MaxAge: maxAge})
 			must(t, err)
 			p := c.start(c.broker.URL(), succeed)
@@ -264,4 +261,151 @@ func TestWhatAnExternalStreamDiscardedWhileNoReplicaRanDegrades(t *testing.T) {
 			c.start(c.broker.URL(), succeed).awaitProblem(removedText + says)
 		}
 	}
+}
+
+func newRemovalCase(t *testing.T, stream bus.StreamConfig, subject string) removalCase {
+	c := removalCase{T: t, broker: natstest.Start(t), stream: stream, subject: subject}
+	c.nc, c.js = natstest.Connect(t, c.broker.URL())
+	return c
+}
+
+func (c removalCase) awaitHandled(deliveries uint64) {
+	c.Helper()
+	c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool {
+		return info.Delivered.Consumer >= deliveries && info.NumAckPending == 0
+	})
+}
+
+// expectNoReport closes w, which checks once more.
+func (c removalCase) expectNoReport(p *program) {
+	c.Helper()
+	must(c.T, p.Unsubscribe(c.Context(), "w"))
+	if problems := p.problems(); problems != "" {
+		c.Errorf("health says %s", problems)
+	}
+}
+
+func TestTheSequencesThatAMirrorSkipsAreNoLoss(t *testing.T) {
+	t.Parallel()
+	c := newRemovalCase(t, bus.StreamConfig{External: true}, "orders.>")
+	for _, config := range []jetstream.StreamConfig{
+		{Name: "ALL", Subjects: []string{"orders.>", "other"}},
+		{Name: "ORDERS", Mirror: &jetstream.StreamSource{Name: "ALL", FilterSubject: "orders.>"}},
+	} {
+		_, err := c.js.CreateStream(t.Context(), config)
+		must(t, err)
+	}
+	p := c.start(c.broker.URL(), succeed)
+	c.publish(5, "orders.a", "other", "orders.a")
+	c.awaitHandled(10)
+	c.expectNoReport(p)
+	p.app.RequireStop()
+
+	c.publish(5, "other", "orders.a")
+	natstest.Eventually(t, "the mirror has them", func() bool { return streamInfo(t, c.js).State.Msgs == 15 })
+	c.expectAtStart(false)
+}
+
+func TestGapsThatAreOlderThanASubscriptionAreNoLoss(t *testing.T) {
+	t.Parallel()
+	c := newRemovalCase(t, bus.StreamConfig{}, "orders.>")
+	start(t, on(c.broker.URL()), orders)
+	c.publish(10, "orders.b", "orders.a")
+	c.purge(jetstream.WithPurgeSubject("orders.b"))
+	p := c.start(c.broker.URL(), succeed)
+	c.awaitHandled(10)
+	c.purge()
+	c.expectNoReport(p)
+}
+
+func TestForgetTakesThePositionToo(t *testing.T) {
+	t.Parallel()
+	c := newRemovalCase(t, bus.StreamConfig{}, "orders.>")
+	p := c.start(c.broker.URL(), refuse)
+	c.publish(10, "orders.a")
+	must(t, p.Unsubscribe(t.Context(), "w"))
+	must(t, p.Forget(t.Context(), "w"))
+	c.purge()
+	must(t, p.Subscribe(t.Context(), "w", c.subject, bus.HandlerFunc(succeed)))
+	c.expectNoReport(p)
+
+	c.awaitStored(`"w"`)
+	must(t, p.Forget(t.Context(), "w"))
+	c.awaitStored("{}")
+}
+
+func TestAPurgeOfWhatAwaitsARetryIsReported(t *testing.T) {
+	t.Parallel()
+	t.Run("that an earlier process sent back, and of its subject only", func(t *testing.T) {
+		forEachKindOfSubscription(t, func(c removalCase) {
+			p := c.start(c.broker.URL(), refuse, bus.Retry(-1, 10*time.Minute, 10*time.Minute))
+			c.publish(1, "orders.c", "orders.a")
+			c.awaitStored(`"retry"`)
+			p.app.RequireStop()
+			p = c.start(c.broker.URL(), succeed)
+			if c.subject == "orders.a" {
+				c.purge(jetstream.WithPurgeSubject(c.subject))
+			} else {
+				c.purge()
+			}
+			p.awaitProblem(removedText)
+		})
+	})
+	t.Run("just after a retry", func(t *testing.T) {
+		forEachKindOfSubscription(t, func(c removalCase) {
+			p := c.start(c.broker.URL(), func(_ context.Context, m bus.Message) error {
+				if m.Attempt == 1 {
+					return bus.RetryAfter(time.Millisecond, errors.New("not yet"))
+				}
+				return bus.RetryAfter(2*time.Second, errors.New("not yet"))
+			}, bus.Retry(-1, 0, 0))
+			c.publish(1, "orders.a")
+			c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool { return info.Delivered.Consumer >= 2 })
+			c.purge()
+			p.awaitProblem(removedText)
+		})
+	})
+}
+
+func TestARetryThatAShorterAckWaitBringsForwardIsNoLoss(t *testing.T) {
+	t.Parallel()
+	c := newRemovalCase(t, bus.StreamConfig{WorkQueue: true}, "orders.>")
+	failsOnce := func(_ context.Context, m bus.Message) error {
+		if m.Attempt == 1 {
+			return bus.RetryAfter(10*time.Minute, errors.New("not yet"))
+		}
+		return nil
+	}
+	p := c.start(c.broker.URL(), failsOnce, bus.AckWait(time.Hour))
+	c.publish(1, "orders.a")
+	c.awaitStored(`"retry"`)
+	must(t, p.Unsubscribe(t.Context(), "w"))
+	must(t, p.Subscribe(t.Context(), "w", c.subject, bus.HandlerFunc(failsOnce)))
+	c.awaitHandled(2)
+	c.awaitStored(`"deliveries":2`, "unacknowledged")
+	c.expectNoReport(p)
+}
+
+func TestThePositionStartsOverInAStreamThatAnotherReplicaRecreated(t *testing.T) {
+	t.Parallel()
+	c := newRemovalCase(t, bus.StreamConfig{}, "orders.>")
+	finish := make(chan bool)
+	defer close(finish)
+	c.start(c.broker.URL(), func(_ context.Context, m bus.Message) error {
+		if m.Sequence == 50 { // so it has no pull open, and is not told of the deletion
+			<-finish
+		}
+		return nil
+	}, bus.Prefetch(1))
+	c.publish(50, "orders.a")
+	c.awaitStored(`"sequence":50`)
+	consumer, err := c.js.Consumer(t.Context(), "ORDERS", "w")
+	must(t, err)
+	config := streamInfo(t, c.js).Config
+	must(t, c.js.DeleteStream(t.Context(), "ORDERS"))
+	_, err = c.js.CreateOrUpdateStream(t.Context(), config)
+	must(t, err)
+	_, err = c.js.CreateConsumer(t.Context(), "ORDERS", consumer.CachedInfo().Config)
+	must(t, err)
+	c.awaitStored(`"w"`, `"sequence":50`)
 }
