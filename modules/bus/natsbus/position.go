@@ -208,6 +208,9 @@ func (m *consumer) checkPosition(ctx context.Context, l *link, r reading) error 
 	if err := m.checkRemoved(ctx, l, r, now); err != nil {
 		return err
 	}
+	if err := m.checkOvertaken(ctx, l, r, &now); err != nil {
+		return err
+	}
 	t.last = now
 	if err := m.checkExpiry(ctx, l, r); err != nil {
 		return err

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
 )
 
 // This file reports the messages that have left a stream before they were handled, though they
@@ -95,6 +97,34 @@ func (m *consumer) checkRemoved(ctx context.Context, l *link, r reading, now pos
 		gone = least.atMost(int64(stream.State.NumDeleted - then.Deleted))
 	}
 	m.reportRemoved(gone)
+	return nil
+}
+
+// checkOvertaken is for a backlog in part of a stream that discards old messages. While messages
+// come and are delivered, no count shows a loss. But the stream then begins past the consumer.
+// It moves now up to the first message that waits, so that discarding those of others is no loss.
+func (m *consumer) checkOvertaken(ctx context.Context, l *link, r reading, now *position) error {
+	then, config := m.tracking.last, r.stream.Config
+	discards := config.Discard == jetstream.DiscardOld && (config.MaxMsgs > 0 || config.MaxBytes > 0)
+	if !discards || now.Undelivered == 0 || !r.keepsHandled() || m.getsWholeStream() {
+		return nil
+	}
+	next, err := m.stream.firstOfAny(ctx, l, filterOf(r.consumer.Config), now.Sequence+1)
+	if err != nil {
+		return err
+	}
+	stream, err := m.stream.lookUp(ctx, l) // that of r is older than the consumer's
+	if err != nil {
+		return err
+	}
+	removed := max(stream.State.FirstSeq, 1) - 1
+	if then.Undelivered > 0 && then.Filter == now.Filter && removed > then.Sequence && !m.mayHaveExpired(then, *now) {
+		m.reportRemoved(removal{possible: int64(removed) - int64(max(then.Sequence, now.Delivered))})
+		m.checkSoon.Store(true) // each pull puts the consumer ahead for a moment
+	}
+	if next != nil {
+		now.Sequence = max(now.Sequence, next.Sequence-1)
+	}
 	return nil
 }
 

@@ -409,3 +409,37 @@ func TestThePositionStartsOverInAStreamThatAnotherReplicaRecreated(t *testing.T)
 	must(t, err)
 	c.awaitStored(`"w"`, `"sequence":50`)
 }
+
+func TestASlowSubscriptionToPartOfAStreamThatDiscards(t *testing.T) {
+	t.Parallel()
+	keeping := func(t *testing.T, messages int64) removalCase {
+		t.Parallel()
+		c := newRemovalCase(t, bus.StreamConfig{External: true}, "orders.a")
+		_, err := c.js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "ORDERS", Subjects: []string{"orders.>"}, MaxMsgs: messages})
+		must(t, err)
+		return c
+	}
+	t.Run("is degraded when it is overtaken", func(t *testing.T) {
+		c := keeping(t, 10)
+		p := c.start(c.broker.URL(), func(context.Context, bus.Message) error { time.Sleep(50 * time.Millisecond); return nil })
+		natstest.Eventually(t, "a report", func() bool {
+			c.publish(5, "orders.a", "orders.c")
+			return strings.Contains(p.problems(), removedText)
+		})
+	})
+	t.Run("is not when only others' messages go", func(t *testing.T) {
+		c, finish := keeping(t, 100), make(chan bool)
+		defer close(finish)
+		p := c.start(c.broker.URL(), func(context.Context, bus.Message) error { <-finish; return nil }, bus.Prefetch(1))
+		c.publish(1, "orders.a")
+		c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool { return info.NumAckPending == 1 })
+		c.publish(90, "orders.c")
+		c.publish(1, "orders.a")
+		c.awaitStored(`"undelivered":1`)
+		c.publish(50, "orders.c")
+		c.awaitStored(`"last":142`)
+		if problems := p.problems(); strings.Contains(problems, removedText) {
+			t.Errorf("health says %s", problems)
+		}
+	})
+}
