@@ -28,7 +28,7 @@ func (g *generation) refuseEarly(ctx context.Context, info *tap.Info) (context.C
 		return ctx, nil
 	}
 	route := m.route.Load()
-	if route == nil || !route.RefuseEarly() {
+	if route == nil || !canBeLeftUncancelled(ctx) || !route.RefuseEarly() {
 		return ctx, nil
 	}
 	stopDeadlineTimer(ctx)
@@ -38,18 +38,22 @@ func (g *generation) refuseEarly(ctx context.Context, info *tap.Info) (context.C
 	return ctx, errOverloaded
 }
 
-// stopDeadlineTimer frees the context of a call that the hook refuses. grpc-go does not cancel
-// it, so its timer would keep it in memory until the deadline, which the client chooses.
+// canBeLeftUncancelled reports whether nothing but its timer refers to the context that the hook
+// is given. grpc-go does not cancel the context of a call that the hook refuses. If a stats
+// handler has given the connection a context that can end, that would keep every such call in memory.
+func canBeLeftUncancelled(ctx context.Context) bool {
+	ofConnection := parentOf(parentOf(ctx)) // the metadata wraps the call's own
+	return ofConnection != nil && ofConnection.Done() == nil
+}
+
+// stopDeadlineTimer frees the context of a call that the hook refuses. Its timer would keep it
+// in memory until the deadline, which the client chooses.
 func stopDeadlineTimer(ctx context.Context) {
 	// A timer that is about to fire clears the field itself, under a lock that is out of reach.
 	if deadline, has := ctx.Deadline(); !has || time.Until(deadline) < time.Second {
 		return
 	}
-	withMetadata := reflect.Indirect(reflect.ValueOf(ctx))
-	if withMetadata.Kind() != reflect.Struct || withMetadata.Field(0).Kind() != reflect.Interface {
-		return
-	}
-	withDeadline := reflect.Indirect(withMetadata.Field(0).Elem())
+	withDeadline := reflect.Indirect(reflect.ValueOf(parentOf(ctx)))
 	if withDeadline.Kind() != reflect.Struct {
 		return
 	}
@@ -58,4 +62,17 @@ func stopDeadlineTimer(ctx context.Context) {
 			(*time.Timer)(field.UnsafePointer()).Stop()
 		}
 	}
+}
+
+// parentOf returns the context that one of the standard library's embeds, or nil.
+func parentOf(ctx context.Context) context.Context {
+	field := reflect.Indirect(reflect.ValueOf(ctx))
+	for field.Kind() == reflect.Struct && field.NumField() > 0 {
+		field = field.Field(0)
+	}
+	if field.Kind() != reflect.Interface || !field.CanInterface() {
+		return nil
+	}
+	parent, _ := field.Interface().(context.Context)
+	return parent
 }
