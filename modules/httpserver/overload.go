@@ -70,7 +70,6 @@ func asksForStream(r *http.Request) bool {
 
 // prepareRefusal comes before the header of a 503 for a request that was shed.
 func (w *reply) prepareRefusal() {
-	w.x.pipeline.limiter.PaceRefusal(w.x.original.Context())
 	w.Header().Set("Retry-After", strconv.Itoa(int(overload.RetryAfter.Seconds())))
 	if w.x.original.ProtoMajor == 1 && !w.x.body.discardBuffered() { // or net/http would wait for the body before it answers
 		w.Header().Set("Connection", "close")

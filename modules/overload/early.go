@@ -56,7 +56,7 @@ func (r *Route) RefuseEarly() bool {
 	}
 	r.limiter.flood.noteRefusal(now)
 	r.limiter.count(reason(s.why.Load()))
-	time.Sleep(r.limiter.pacer.earlyPause(now))
+	time.Sleep(r.limiter.pacer.pause(now))
 	return true
 }
 

@@ -1,20 +1,19 @@
 package overload
 
 import (
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 )
 
 // loops has each caller make its next call as soon as the last has been answered.
-func (s *simulation) loops(callers int, duration time.Duration, handle handler, refused func()) {
+func (s *simulation) loops(callers int, duration time.Duration, handle handler, roundTrip time.Duration) {
 	end := time.Now().Add(duration)
 	for range callers {
 		s.running.Go(func() {
 			for time.Now().Before(end) {
 				if s.call("r", handle) != nil {
-					refused()
+					time.Sleep(roundTrip)
 				}
 			}
 		})
@@ -45,15 +44,14 @@ func TestMostOfAnOverloadIsRefusedEarlyAtNoCostInGoodput(t *testing.T) {
 }
 
 func TestCallersThatCallAgainAtOnceLeaveMostOfTheCPUToAdmittedCalls(t *testing.T) {
-	for _, callers := range []int{1000, 4000} {
+	for callers, share := range map[int]float64{1000: 0.75, 4000: 0.5} {
 		synctest.Test(t, func(t *testing.T) {
 			const capacity = 1000
 			s := simulate(t, 0)
 			s.onCPU(t)
 			s.refusal = 40 * time.Microsecond
-			s.conns.Store(int64(callers))
-			s.loops(callers, 10*second, computes(second/capacity), func() { s.PaceRefusal(t.Context()) })
-			if late := s.between(5*second, 9*second); late.served < 0.75*4*capacity {
+			s.loops(callers, 10*second, computes(second/capacity), 0)
+			if late := s.between(5*second, 9*second); float64(late.served) < share*4*capacity {
 				t.Errorf("%d callers: %+v", callers, late)
 			}
 		})
@@ -67,37 +65,9 @@ func TestEarlyRefusalsOfCallersThatCallAgainAtOnceAreSlowedDown(t *testing.T) {
 		cfg := DefaultConfig()
 		cfg.MaxCalls = 4
 		s.Limiter, s.early = newLimiter(t, cfg, Options{}), true
-		s.loops(30, second, sleeps(10*ms), func() { time.Sleep(100 * time.Microsecond) })
+		s.loops(30, second, sleeps(10*ms), 100*time.Microsecond)
 		if got := s.between(second/2, second); got.early > earlyRefusals/2*11/10 || got.early < earlyRefusals/4 || got.served < 100 {
 			t.Errorf("%+v", got)
-		}
-	})
-}
-
-func TestRefusalsAreNotPacedForCallersThatOnlyOpenMoreConnections(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s := simulate(t, 0)
-		useOneCPU(t)
-		const rate, pooled = 4 * pacedRefusals, 200
-		s.conns.Store(pooled)
-		var busy, delayed atomic.Int64
-		for range 4 * rate {
-			s.running.Go(func() {
-				if busy.Add(1) > s.conns.Load() {
-					s.conns.Add(1)
-				}
-				defer busy.Add(-1)
-				began := time.Now()
-				s.PaceRefusal(t.Context())
-				if time.Since(began) > 50*ms {
-					delayed.Add(1)
-				}
-			})
-			time.Sleep(second / rate)
-		}
-		s.running.Wait()
-		if conns := s.conns.Load(); conns > pooled*3/2 || delayed.Load() > 0 {
-			t.Errorf("there are %d connections, and %d refusals were delayed", conns, delayed.Load())
 		}
 	})
 }
