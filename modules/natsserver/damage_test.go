@@ -486,3 +486,25 @@ func TestAnEmptyStreamStaysAsItsEncryptionChanges(t *testing.T) {
 		must(t, r.Stop(t.Context()))
 	}
 }
+
+func TestAKillAfterABlockWasCompressedAndBeforeTheNextHadARecordIsNoLoss(t *testing.T) {
+	t.Parallel()
+	for _, serverConfig := range []string{"", file(t, "jetstream {key: secret}")} {
+		s, r, _ := fillUnder(t, serverConfig, jetstream.StreamConfig{Compression: jetstream.S2Compression})
+		natstest.Eventually(t, "the last full block is compressed", func() bool { return len(s.read("msgs/3.blk")) < 10*recordSize })
+		must(t, r.Stop(t.Context()))
+		s.cut("msgs/4.blk", 0)
+		s.remove("msgs/index.db")
+		must(t, os.Remove(filepath.Join(s.dir, "keelson.inventory")))
+
+		r = start(t, s.config())
+		_, js := natstest.Connect(t, "", nats.InProcessServer(r.Server))
+		_, err := js.Publish(t.Context(), "S", nil)
+		must(t, err)
+		must(t, r.Stop(t.Context()))
+		s.remove("msgs/index.db")
+		if r = start(t, s.config()); r.loss() != "" || r.state(t).Msgs != 3*32+1 {
+			t.Errorf("%d messages, and the check says %q", r.state(t).Msgs, r.loss())
+		}
+	}
+}

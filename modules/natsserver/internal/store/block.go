@@ -16,6 +16,7 @@ import (
 	"strings"
 
 	"github.com/klauspost/compress/s2"
+	"github.com/nats-io/nats-server/v2/server"
 )
 
 // blockName is a block's place in the store.
@@ -137,7 +138,9 @@ type damage struct {
 type contents struct {
 	block
 	damage []damage
-	intact []byte // the records without the damage, if there is any
+	intact []byte // the records without the damage
+
+	compressed bool
 }
 
 // readBlock reads all of a block. Only the last one of a stream may end in a torn write.
@@ -151,13 +154,14 @@ func (s *Store) readBlock(name streamName, b block, last bool) (contents, error)
 	if err != nil {
 		return contents{}, err
 	}
-	data, whole := decompress(key.xor(raw, 0))
+	plain := key.xor(raw, 0)
+	data, whole := decompress(plain)
 	// What cannot be decrypted must not pass for a torn write.
 	mayBeTorn := last && whole && (key.seed != nil || s.encryption.Key == "" || modTime(filepath.Join(s.streamDir(name), keyFile)) == 0)
-	if len(raw) != len(data) {
-		raw = data // it was compressed
+	h, c := file.hash(), contents{block: b, compressed: len(plain) != len(data)}
+	if c.compressed {
+		raw = data
 	}
-	h, c := file.hash(), contents{block: b}
 	offset := c.addIntact(h, data)
 	c.End = int64(offset)
 	intact := data[:offset]
@@ -178,10 +182,29 @@ func (s *Store) readBlock(name streamName, b block, last bool) (contents, error)
 	if !s.tested && len(intact) == 0 {
 		c.damage = nil // more likely a format of a later NATS than a block with nothing left
 	}
-	if len(c.damage) > 0 {
-		c.intact = intact
-	}
+	c.intact = intact
 	return c, nil
+}
+
+// decompressLastBlock is for a kill that came after a full block was compressed, and before the next
+// had a record. NATS would drop the next, append to the compressed one, and so destroy it.
+func (s *Store) decompressLastBlock(name streamName, m meta) error {
+	if m.Compression == server.NoCompression || !s.tested {
+		return nil
+	}
+	blocks, err := s.listBlocks(name)
+	for i, b := range slices.Backward(blocks) {
+		c, err := s.readBlock(name, b, i == len(blocks)-1)
+		switch {
+		case err != nil, len(c.damage) > 0: // the repair leaves it decompressed
+			return err
+		case c.compressed:
+			return s.writeBlock(blockName{name, b.Index}, c.intact)
+		case c.End > 0:
+			return nil
+		}
+	}
+	return err
 }
 
 // readAppended brings old up to date with now, the same file after it has grown.

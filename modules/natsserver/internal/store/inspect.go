@@ -94,6 +94,9 @@ func (in *inspection) run(known bool, allowance *int64) error {
 	if err := s.keyEmptyBlocks(name); err != nil {
 		return err
 	}
+	if err := s.decompressLastBlock(name, m); err != nil {
+		return err
+	}
 	in.now.Blocks, err = s.listBlocks(name)
 	if err != nil {
 		return err
