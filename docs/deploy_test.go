@@ -115,6 +115,7 @@ type pod struct {
 			Name string
 			Port int `yaml:"containerPort"`
 		}
+		Resources struct{ Limits struct{ Memory string } }
 		Readiness probe `yaml:"readinessProbe"`
 		Liveness  probe `yaml:"livenessProbe"`
 	}
@@ -129,8 +130,17 @@ func checkManifest(t *testing.T, program folder) {
 	}
 	grace, container := time.Duration(set.Spec.Template.Spec.Grace)*time.Second, set.Spec.Template.Spec.Containers[0]
 	var env []string
+	var goLimit int
 	for _, variable := range container.Env {
+		if variable.Name == "GOMEMLIMIT" {
+			goLimit = must(strconv.Atoi(strings.TrimSuffix(variable.Value, "MiB")))
+			continue
+		}
 		env = append(env, variable.Name+"="+variable.Value)
+	}
+	containerLimit := must(strconv.Atoi(strings.TrimSuffix(container.Resources.Limits.Memory, "Mi")))
+	if goLimit == 0 || goLimit >= containerLimit {
+		t.Errorf("GOMEMLIMIT is %d MiB, and the container has %d", goLimit, containerLimit)
 	}
 	s := deployed(t, program, env)
 

@@ -27,6 +27,8 @@ spec:
             - {name: NOTES_HTTP_LISTEN, value: ":8080"}
             - {name: NOTES_OPS_LISTEN, value: ":8081"}
             - {name: NOTES_DB_STORE_DIR, value: /data}
+            # A little below the container's limit. It also bounds the connections.
+            - {name: GOMEMLIMIT, value: 224MiB}
           ports:
             - {name: http, containerPort: 8080}
             - {name: ops, containerPort: 8081}

@@ -2,6 +2,8 @@ package overload
 
 import (
 	"cmp"
+	"math"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
@@ -18,7 +20,7 @@ type Conn interface {
 // The descriptor limit belongs to the process, whatever servers and applications it runs,
 // so the connections that count against it are kept for the whole process too.
 var (
-	ordinaryConns = connPool{capacity: func(limit, reserve int) int { return limit - reserve }}
+	ordinaryConns = connPool{capacity: func(limit, reserve int) int { return min(limit-reserve, connsThatFitInMemory()) }}
 	reservedConns = connPool{capacity: func(_, reserve int) int { return reserve / 4 }}
 )
 
@@ -26,6 +28,9 @@ const (
 	// minReserve is what a store, the listeners and a few outbound connections need. Under a
 	// very low limit, the reserve is half of it.
 	minReserve = 64
+	// memoryPerConn leaves room for the rest of the program, beside the 50 KiB that a busy
+	// HTTP/1 connection takes with its garbage.
+	memoryPerConn = 96 << 10
 	// minIdle gives a new connection the time to send its first request.
 	minIdle = 100 * time.Millisecond
 	// roomInterval is the least time between two searches for an idle connection that find none.
@@ -98,6 +103,12 @@ func (l *Limiter) maxConns() int {
 	limit := descriptorLimit()
 	reserve := max(int(int64(limit)*int64(percent)/100), min(minReserve, limit/2))
 	return max(1, l.pool.capacity(limit, reserve))
+}
+
+// connsThatFitInMemory follows GOMEMLIMIT. Over HTTP/1 each call that waits has a connection, so
+// an overload would otherwise fill the memory with calls that have not even been judged.
+func connsThatFitInMemory() int {
+	return int(min(debug.SetMemoryLimit(-1)/memoryPerConn, math.MaxInt32))
 }
 
 // add reports whether there was room.

@@ -1,6 +1,7 @@
 package overload
 
 import (
+	"runtime/debug"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -60,4 +61,13 @@ func TestTheIdlestConnectionOfAnyServerGivesWayAndBusyOnesNever(t *testing.T) {
 			t.Errorf("%d and %d are open", one.conns.Load(), other.conns.Load())
 		}
 	})
+}
+
+func TestTheMemoryLimitBoundsConnectionsButNotThoseOfOps(t *testing.T) {
+	ordinary, ops := newLimiter(t, DefaultConfig(), Options{}), newLimiter(t, DefaultConfig(), Options{Reserved: true})
+	forOps := ops.maxConns()
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(48 << 20))
+	if got := ordinary.maxConns(); got != 512 || ops.maxConns() != forOps {
+		t.Errorf("48 MiB allow %d connections, and ops has %d instead of %d", got, ops.maxConns(), forOps)
+	}
 }

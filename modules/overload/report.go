@@ -43,8 +43,8 @@ func (r reason) describe() description {
 		reasonPileUp:      {"pile-up", "is refusing calls", "they pile up in their handlers", "max-wait"},
 		reasonMaxCalls:    {"max-calls", "is refusing calls", "a route has too many in flight", "max-calls"},
 		reasonMemory:      {"memory", "is refusing large requests", "others hold all the memory for them", "request-memory"},
-		reasonConnClosed:  {"connection-closed", "is closing idle connections", "the descriptor limit is near", "descriptor-reserve"},
-		reasonConnDelayed: {"connection-delayed", "is delaying new connections", "the descriptor limit is near, and none is idle", "descriptor-reserve"},
+		reasonConnClosed:  {"connection-closed", "is closing idle connections", "the limit on descriptors or memory is near", "descriptor-reserve"},
+		reasonConnDelayed: {"connection-delayed", "is delaying new connections", "the limit on descriptors or memory is near, and none is idle", "descriptor-reserve"},
 		reasonDeadline:    {label: "deadline"},
 		reasonStalled:     {label: "stalled-client"},
 	}[r]
