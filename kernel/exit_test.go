@@ -138,6 +138,12 @@ func TestLogsNeverDecideTheStop(t *testing.T) {
 			expect(t, err, nil)
 
 			if c.closed {
+				// Before the stop, a line with no reader ends the program, as in any other. This one comes after it is up.
+				for lines := bufio.NewScanner(logReader); !strings.Contains(lines.Text(), "started"); {
+					if !lines.Scan() {
+						t.Fatalf("the start was not logged: %v", lines.Err())
+					}
+				}
 				logReader.Close()
 			} else {
 				go logWriter.Write(make([]byte, 4<<20)) //nolint:errcheck // it fills the pipe, and fails at cleanup

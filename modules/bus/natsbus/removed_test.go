@@ -82,8 +82,12 @@ func (c removalCase) awaitConsumer(done func(*jetstream.ConsumerInfo) bool) {
 
 func (c removalCase) handleSome() {
 	c.publish(5, "orders.a", "orders.b")
-	c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool {
-		return info.Delivered.Stream+1 >= streamInfo(c.T, c.js).State.LastSeq && info.NumPending == 0 && info.NumAckPending == 0
+	last := streamInfo(c.T, c.js).State.LastSeq
+	if c.subject == "orders.a" {
+		last--
+	}
+	c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool { // NumPending lags behind a publish
+		return info.Delivered.Stream >= last && info.NumPending == 0 && info.NumAckPending == 0
 	})
 }
 
