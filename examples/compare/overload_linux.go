@@ -38,10 +38,12 @@ func withOrdersServer(protection string, use func(orders)) {
 	store := must(os.MkdirTemp("", "orders"))
 	defer os.RemoveAll(store)
 	var args []string
+	env := append(serverEnvironment(), "GOMEMLIMIT=224MiB") // as in the manifest
 	if protection == unprotected {
+		env = serverEnvironment() // or it would do nothing but collect garbage
 		args = []string{"--grpc.overload.max-wait=0s", "--grpc.overload.max-calls=0", "--http.overload.request-memory=0"}
 	}
-	o := startOrders(store, serverEnvironment(), args...)
+	o := startOrders(store, env, args...)
 	defer kill(o.cmd)
 	use(o)
 }
