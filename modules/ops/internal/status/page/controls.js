@@ -26,6 +26,7 @@ function choose(name, args = []) {
   $("control-confirm").textContent = chosen.confirm ?? "";
   $("control-params").replaceChildren(...(chosen.params ?? []).map((param, i) => field(param, args[i])));
   $("control-result").replaceChildren();
+  $("control-run").disabled = false;
   askForToken();
   if (!$("control").open) $("control").showModal();
   (token ? $(chosen.confirm ? "control-close" : "control-run") : $("token")).focus();
@@ -39,7 +40,6 @@ function askForToken() {
 async function run() {
   const request = running = new AbortController();
   token = $("token").value.trim();
-  $("control-run").disabled = true;
   showLine({ progress: "Working…" });
   try {
     const reply = await fetch("controls/" + chosen.name, {
@@ -47,6 +47,7 @@ async function run() {
       body: new URLSearchParams(new FormData($("control-form"))),
     });
     if (reply.status === 401) token = "";
+    askForToken();
     let last = {}, partial = "";
     const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
     for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
@@ -58,12 +59,11 @@ async function run() {
   } catch (error) {
     if (!request.signal.aborted) showLine({ error: `No whole answer came, and the work may be partly done: ${error.message}` });
   }
-  $("control-run").disabled = false;
-  askForToken();
   refresh();
 }
 
 function showLine({ progress, error, message, items = [], actions }) {
+  $("control-run").disabled = error === undefined && message === undefined;
   const text = element("p", { className: "why" + (error ? " failed" : "") }, error ?? progress ?? message);
   $("control-result").replaceChildren(text, buttons(actions), ...items.map((item) =>
     element("div", { className: "item" },
