@@ -15,6 +15,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"google.golang.org/grpc"
 
 	"github.com/keelson/keelson/examples/orders/orderspb"
 )
@@ -94,7 +95,8 @@ func soak(t *testing.T, seed uint64, length time.Duration, url string, apps, bro
 	placements, fulfilments := census(t, js, placedStream.Name), census(t, js, fulfilledStream.Name)
 	var lost int
 	for _, o := range l.acked {
-		got, err := clients[0].grpc.GetOrder(t.Context(), &orderspb.GetOrderRequest{Tenant: o.Tenant, Id: o.ID})
+		// The app may have come up just now, while its client is still waiting to connect again.
+		got, err := clients[0].grpc.GetOrder(t.Context(), &orderspb.GetOrderRequest{Tenant: o.Tenant, Id: o.ID}, grpc.WaitForReady(true))
 		if got.GetState() != orderspb.Order_FULFILLED || got.GetItem() != o.ID {
 			lost++
 			if lost <= 10 {
