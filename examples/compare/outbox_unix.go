@@ -144,8 +144,8 @@ func outboxDrain(m *meter, site outboxSite, w outboxWriter) {
 }
 
 func outboxWriting(m *meter, _ outboxSite, w outboxWriter) {
-	execute := func(tx pgx.Tx, sql string) error {
-		_, err := tx.Exec(context.Background(), sql)
+	execute := func(tx pgx.Tx, sql string, args ...any) error {
+		_, err := tx.Exec(context.Background(), sql, args...)
 		return err
 	}
 	check(w.transact(func(tx pgx.Tx) error {
@@ -153,7 +153,7 @@ func outboxWriting(m *meter, _ outboxSite, w outboxWriter) {
 	}))
 	m.loop(outboxWriters, 20_000, func(int) {
 		check(w.transact(func(tx pgx.Tx) error {
-			return errors.Join(execute(tx, "INSERT INTO invoices (cents) VALUES (100)"), w.publish(tx, make([]byte, 128)))
+			return errors.Join(execute(tx, "INSERT INTO invoices (cents) VALUES ($1)", 100), w.publish(tx, make([]byte, 128)))
 		}))
 	})
 }

@@ -199,6 +199,10 @@ func TestQueriesJoinTheTraceAndThePoolIsMeasured(t *testing.T) {
 	ctx, parent := traces.Tracer("test").Start(t.Context(), "request")
 	_, err := p.db.Exec(ctx, "-- name: Divide :exec\nSELECT length($1) / 0", "private")
 	failsWith(t, err, "division by zero")
+	must(t, p.db.Tx(ctx, func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, "-- name: First :exec\nSELECT length($1)", "private")
+		return errors.Join(err, postgres.ExecLater(ctx, tx, "-- name: Last :exec\nSELECT 1"))
+	}))
 
 	var found []string
 	for _, span := range recorder.Ended() {
@@ -212,7 +216,7 @@ func TestQueriesJoinTheTraceAndThePoolIsMeasured(t *testing.T) {
 			}
 		}
 	}
-	equal(t, fmt.Sprint(found), "[Divide 22012]")
+	equal(t, fmt.Sprint(found), "[Divide 22012 First Last]")
 
 	families, err := registry.Gather()
 	must(t, err)
@@ -221,28 +225,44 @@ func TestQueriesJoinTheTraceAndThePoolIsMeasured(t *testing.T) {
 		values[f.GetName()] = f.GetMetric()[0].GetGauge().GetValue() + f.GetMetric()[0].GetCounter().GetValue()
 	}
 	equal(t, values["keelson_postgres_connections_max"], 10)
-	equal(t, values["keelson_postgres_acquires_total"], 2)
+	equal(t, values["keelson_postgres_acquires_total"], 3)
 }
 
 // pgx closes the connection, and then reports that in place of the deadline.
-func TestADeadlineInASavepointIsNoOutage(t *testing.T) {
+func TestADeadlineInATransactionIsNoOutage(t *testing.T) {
 	t.Parallel()
 	p := start(t, server.Database(t))
-	for _, returned := range []bool{true, false} {
-		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
-		err := p.db.Tx(ctx, func(tx pgx.Tx) error {
-			err := pgx.BeginFunc(ctx, tx, func(tx pgx.Tx) error {
-				_, err := tx.Exec(ctx, "SELECT pg_sleep(60)")
-				return err
-			})
-			if !returned {
+	const slow = "SELECT pg_sleep(60)"
+	for name, f := range map[string]func(ctx context.Context, tx pgx.Tx) error{
+		"in a savepoint": func(ctx context.Context, tx pgx.Tx) error {
+			return pgx.BeginFunc(t.Context(), tx, func(tx pgx.Tx) error { return tx.QueryRow(ctx, slow).Scan(nil) })
+		},
+		"ignored in a savepoint": func(ctx context.Context, tx pgx.Tx) error {
+			return pgx.BeginFunc(t.Context(), tx, func(tx pgx.Tx) error {
+				_, _ = tx.Exec(ctx, slow)
 				return nil
+			})
+		},
+		"ignored before the commit": func(ctx context.Context, tx pgx.Tx) error {
+			_ = tx.QueryRow(ctx, slow).Scan(nil)
+			return nil
+		},
+		"ignored before another statement": func(ctx context.Context, tx pgx.Tx) error {
+			_ = tx.Conn().PgConn().Exec(ctx, slow).Close()
+			return tx.QueryRow(t.Context(), "SELECT 1").Scan(nil)
+		},
+	} {
+		for _, ofTheStatement := range []bool{true, false} {
+			brief, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+			whole := brief
+			if ofTheStatement {
+				whole = t.Context()
 			}
-			return err
-		})
-		cancel()
-		if errors.Is(err, lifecycle.ErrUnavailable) || !errors.Is(err, context.DeadlineExceeded) {
-			t.Errorf("got %v", err)
+			err := p.db.Tx(whole, func(tx pgx.Tx) error { return f(brief, tx) })
+			cancel()
+			if errors.Is(err, lifecycle.ErrUnavailable) || !errors.Is(err, context.DeadlineExceeded) {
+				t.Errorf("%s, with a deadline of the statement alone %v: got %v", name, ofTheStatement, err)
+			}
 		}
 	}
 }

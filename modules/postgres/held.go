@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -21,7 +22,7 @@ func ExecLater(ctx context.Context, tx pgx.Tx, sql string, args ...any) error {
 		if err := t.flush(ctx); err != nil {
 			return err
 		}
-		if conn := t.tx.Conn().PgConn(); !conn.IsBusy() && conn.TxStatus() == 'T' { // otherwise Exec says what is wrong
+		if conn := t.conn.PgConn(); !conn.IsBusy() && conn.TxStatus() == 'T' { // otherwise Exec says what is wrong
 			t.heldSQL, t.heldArgs = sql, args
 			return nil
 		}
@@ -30,30 +31,38 @@ func ExecLater(ctx context.Context, tx pgx.Tx, sql string, args ...any) error {
 	return err
 }
 
-// fitsInBatch is false for what only Exec takes: several statements, or a mode.
+// fitsInBatch is false for what a batch does not take: several statements, a mode, or formats.
 func fitsInBatch(sql string, args []any) bool {
 	return !strings.Contains(strings.TrimRight(sql, "; \t\r\n"), ";") && !slices.ContainsFunc(args, func(arg any) bool {
-		_, isMode := arg.(pgx.QueryExecMode)
-		return isMode
+		switch arg.(type) {
+		case pgx.QueryExecMode, pgx.QueryResultFormats, pgx.QueryResultFormatsByOID:
+			return true
+		}
+		return false
 	})
 }
 
-// holdingTx is the transaction of [DB.Tx]. It holds back at most one statement, for [ExecLater].
-// It does not embed tx, so that no method can overtake that statement.
+// holdingTx is the transaction of [DB.Tx]. It holds back its BEGIN, and then at most one statement,
+// for [ExecLater]. It does not embed tx, so that no method can overtake what it holds.
 type holdingTx struct {
-	tx  pgx.Tx
-	ctx context.Context // for the methods that take none
+	conn    *pgx.Conn
+	options pgx.TxOptions
+	ctx     context.Context // for the BEGIN, and the methods that take none
+	begun   bool
+	tx      pgx.Tx // a closed one until then
 
 	heldSQL  string
 	heldArgs []any
 	// direct says that nothing may be held, since the caller has a way to the connection that
 	// does not lead through here, or a commit statement of its own.
 	direct bool
-	// err fails every later call but Rollback: a held statement has failed, or the transaction has ended.
+	// err fails every later call but Rollback: what was held has failed, or the transaction has ended.
 	err error
 }
 
+// flush sends what is held.
 func (t *holdingTx) flush(ctx context.Context) error {
+	t.begin()
 	if t.heldSQL != "" && t.err == nil {
 		if _, err := t.tx.Exec(ctx, t.heldSQL, t.heldArgs...); err != nil {
 			t.err = fmt.Errorf("the earlier statement %.40q: %w", t.heldSQL, err)
@@ -67,6 +76,10 @@ func (t *holdingTx) flush(ctx context.Context) error {
 func (t *holdingTx) Commit(ctx context.Context) error {
 	if t.err != nil {
 		return t.err
+	}
+	if !t.begun {
+		t.err = pgx.ErrTxClosed
+		return t.ctx.Err()
 	}
 	if t.heldSQL == "" {
 		t.direct = true
@@ -88,10 +101,20 @@ func (t *holdingTx) Rollback(ctx context.Context) error {
 		return t.err
 	}
 	t.err = pgx.ErrTxClosed
+	if !t.begun {
+		return nil
+	}
 	return t.tx.Rollback(ctx)
 }
 
 func (t *holdingTx) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
+	// With no arguments, pgx sends a statement as text. A batch would prepare it, which takes a round trip.
+	if len(args) > 0 {
+		if results := t.beginWith(ctx, sql, args); results != nil {
+			tag, err := results.Exec()
+			return tag, cmp.Or(err, results.Close())
+		}
+	}
 	if err := t.flush(ctx); err != nil {
 		return pgconn.CommandTag{}, err
 	}
@@ -106,6 +129,9 @@ func (t *holdingTx) Query(ctx context.Context, sql string, args ...any) (pgx.Row
 }
 
 func (t *holdingTx) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
+	if results := t.beginWith(ctx, sql, args); results != nil {
+		return lastRow{results}
+	}
 	if err := t.flush(ctx); err != nil {
 		return failedRows{err}
 	}
@@ -141,11 +167,17 @@ func (t *holdingTx) Begin(ctx context.Context) (pgx.Tx, error) {
 	return t.tx.Begin(ctx)
 }
 
-func (t *holdingTx) LargeObjects() pgx.LargeObjects { return t.unwrap().LargeObjects() }
-func (t *holdingTx) Conn() *pgx.Conn                { return t.unwrap().Conn() }
+func (t *holdingTx) LargeObjects() pgx.LargeObjects {
+	t.holdNoMore()
+	return t.tx.LargeObjects()
+}
 
-func (t *holdingTx) unwrap() pgx.Tx {
+func (t *holdingTx) Conn() *pgx.Conn {
+	t.holdNoMore()
+	return t.conn
+}
+
+func (t *holdingTx) holdNoMore() {
 	_ = t.flush(t.ctx) // Commit reports it
 	t.direct = true
-	return t.tx
 }

@@ -44,8 +44,20 @@ func (o *observer) TraceQueryEnd(ctx context.Context, _ *pgx.Conn, data pgx.Trac
 	o.endSpan(ctx, data.Err)
 }
 
-func (o *observer) TraceBatchStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceBatchStartData) context.Context {
-	return o.startSpan(ctx, "BATCH")
+func (o *observer) TraceBatchStart(ctx context.Context, _ *pgx.Conn, data pgx.TraceBatchStartData) context.Context {
+	return o.startSpan(ctx, batchText(data.Batch.QueuedQueries))
+}
+
+// batchText is the statement itself for one that goes with its transaction's begin or commit.
+func batchText(queries []*pgx.QueuedQuery) string {
+	switch {
+	case len(queries) != 2:
+	case strings.HasPrefix(queries[0].SQL, "begin"):
+		return queries[1].SQL
+	case queries[1].SQL == "commit":
+		return queries[0].SQL
+	}
+	return "BATCH"
 }
 
 func (*observer) TraceBatchQuery(context.Context, *pgx.Conn, pgx.TraceBatchQueryData) {}

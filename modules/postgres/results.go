@@ -1,6 +1,8 @@
 package postgres
 
 import (
+	"cmp"
+
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
@@ -39,6 +41,13 @@ func (b classifiedBatch) Query() (pgx.Rows, error) {
 
 func (b classifiedBatch) QueryRow() pgx.Row { return classifiedRow{b.BatchResults.QueryRow(), b.db} }
 func (b classifiedBatch) Close() error      { return b.db.classify(b.BatchResults.Close()) }
+
+// lastRow is the last result of a batch, which reading it closes.
+type lastRow struct{ results pgx.BatchResults }
+
+func (r lastRow) Scan(dest ...any) error {
+	return cmp.Or(r.results.QueryRow().Scan(dest...), r.results.Close())
+}
 
 // failedRows is the result of a query that was never sent.
 type failedRows struct{ err error }

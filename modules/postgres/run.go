@@ -175,6 +175,7 @@ func (db *DB) open(ctx context.Context) (*pools, error) {
 	}
 	forMain := db.settings.Copy()
 	forMain.ConnConfig.Tracer = &observer{db, db.settings.ConnConfig}
+	forMain.ConnConfig.BuildContextWatcherHandler = newInterrupter
 	main, err := pgxpool.NewWithConfig(ctx, forMain)
 	if err != nil {
 		check.Close()

@@ -2,13 +2,11 @@ package postgres
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/keelson/keelson/lifecycle"
@@ -24,7 +22,7 @@ var txBackoff = lifecycle.Policy{Initial: 2 * time.Millisecond, Max: 200 * time.
 
 // Tx calls f in a transaction, which it commits if f returns nil, and rolls back if f fails or
 // panics. After a serialization failure or a deadlock it calls f again in a new transaction, up
-// to 30 times in all, so f must be safe to repeat.
+// to 30 times in all, so f must be safe to repeat. The transaction begins with its first statement.
 //
 // If the connection is lost during the commit, the error wraps [lifecycle.ErrUnavailable], and
 // the transaction may or may not have committed.
@@ -55,11 +53,11 @@ func (db *DB) tryTx(ctx context.Context, options pgx.TxOptions, f func(pgx.Tx) e
 		return err
 	}
 	defer conn.Release()
-	begun, err := conn.BeginTx(ctx, options)
+	forgetInterruption(conn.Conn())
+	tx, err := newHoldingTx(ctx, conn.Conn(), options)
 	if err != nil {
 		return db.classify(err)
 	}
-	tx := &holdingTx{tx: begun, ctx: ctx, direct: options.CommitQuery != ""}
 	committed := false
 	defer func() {
 		if !committed {
@@ -70,22 +68,13 @@ func (db *DB) tryTx(ctx context.Context, options pgx.TxOptions, f func(pgx.Tx) e
 	}()
 	if err := f(tx); err != nil {
 		if conn.Conn().IsClosed() { // otherwise a socket's error is that of some other call in f
-			return db.classifyInTx(ctx, err)
+			return db.classifyInTx(conn.Conn(), err)
 		}
 		return err
 	}
 	err = tx.Commit(ctx)
 	committed = err == nil
-	return db.classifyInTx(ctx, err)
-}
-
-// classifyInTx knows that pgx closes the connection when ctx ends during a statement. The next one,
-// such as the rollback of a savepoint, then fails as it would in an outage.
-func (db *DB) classifyInTx(ctx context.Context, err error) error {
-	if ctx.Err() != nil && errors.Is(err, pgconn.ErrConnClosed) {
-		return fmt.Errorf("%w: %w", ctx.Err(), err)
-	}
-	return db.classify(err)
+	return db.classifyInTx(conn.Conn(), err)
 }
 
 // afterTxKey holds, in a connection's custom data, the channels to notify at its release.
@@ -95,10 +84,13 @@ const afterTxKey = "keelson.after-tx"
 // the pool, whether it committed or not. It wakes a worker that has to look at what tx wrote.
 // For a transaction that is not from a [DB], it does nothing.
 func NotifyAfter(tx pgx.Tx, ch chan<- struct{}) {
+	var conn *pgx.Conn
 	if t, ours := tx.(*holdingTx); ours {
-		tx = t.tx // its own Conn would send what it holds
+		conn = t.conn // its Conn would send what it holds
+	} else {
+		conn = tx.Conn()
 	}
-	waiting := afterTx(tx.Conn())
+	waiting := afterTx(conn)
 	if waiting != nil && !slices.Contains(*waiting, ch) {
 		*waiting = append(*waiting, ch)
 	}
