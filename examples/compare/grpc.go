@@ -21,6 +21,7 @@ import (
 	"github.com/keelson/keelson/modules/gateway"
 	"github.com/keelson/keelson/modules/grpcserver"
 	"github.com/keelson/keelson/modules/httpserver"
+	"github.com/keelson/keelson/modules/overload"
 )
 
 const (
@@ -79,30 +80,38 @@ func sendID(ctx context.Context, request any, _ *grpc.UnaryServerInfo, next grpc
 }
 
 type keelsonServers struct {
+	*lifecycle.Controller
 	grpc    *grpcserver.Server
 	gateway *gateway.Gateway
 	http    *httpserver.Server
 }
 
 func withKeelsonServers(use func(keelsonServers)) {
+	s := newKeelsonServers(overload.DefaultConfig(), oneOrder{})
+	check(s.Start(context.Background()))
+	use(s)
+	check(s.Stop(context.Background()))
+}
+
+func newKeelsonServers(limits overload.Config, service orderspb.OrdersServer) keelsonServers {
 	c, registry := lifecycle.NewController(lifecycle.WithLogger(quietInfoLogger())), prometheus.NewRegistry()
 	grpcConfig, httpConfig := grpcserver.DefaultConfig(), httpserver.DefaultConfig()
 	grpcConfig.Listen, httpConfig.Listen = "127.0.0.1:0", "127.0.0.1:0"
+	grpcConfig.Overload, httpConfig.Overload = limits, limits
 	s := keelsonServers{
-		grpc: must(grpcserver.New(grpcConfig, grpcserver.Options{Probes: c.Probes(), Registerer: registry})),
-		http: must(httpserver.New(httpConfig, httpserver.Options{Registerer: registry})),
+		Controller: c,
+		grpc:       must(grpcserver.New(grpcConfig, grpcserver.Options{Probes: c.Probes(), Registerer: registry})),
+		http:       must(httpserver.New(httpConfig, httpserver.Options{Registerer: registry})),
 	}
 	s.grpc.InterceptUnary(passOn)
-	orderspb.RegisterOrdersServer(s.grpc, oneOrder{})
+	orderspb.RegisterOrdersServer(s.grpc, service)
 	s.gateway = must(gateway.New(gateway.DefaultConfig(), gateway.Options{Local: s.grpc}))
 	check(gateway.Register(s.gateway, orderspb.RegisterOrdersHandlerClient, orderspb.NewOrdersClient))
 	check(s.gateway.Mount(s.http))
 	check(c.Register("grpc", s.grpc))
 	check(c.Register("gateway", s.gateway))
 	check(c.Register("http", s.http))
-	check(c.Start(context.Background()))
-	use(s)
-	check(c.Stop(context.Background()))
+	return s
 }
 
 // grpcLink is a listener, and a connection that leads to it.

@@ -88,13 +88,13 @@ func offerLoad(capacity, times float64, call caller) loadResult {
 }
 
 // callInLoops has each caller make its next call as soon as the last is served, refused or timed out.
-func callInLoops(capacity float64, callers int, call caller) loadResult {
+func callInLoops(capacity float64, callers int, duration time.Duration, call caller) loadResult {
 	served := make([][]servedCall, callers)
 	var running sync.WaitGroup
 	start := time.Now()
 	for i := range callers {
 		running.Go(func() {
-			for at := time.Now(); at.Sub(start) < loadTime; at = time.Now() {
+			for at := time.Now(); at.Sub(start) < duration; at = time.Now() {
 				ctx, cancel := context.WithTimeout(context.Background(), callDeadline)
 				if call(ctx) {
 					served[i] = append(served[i], servedCall{time.Since(start), time.Since(at)})

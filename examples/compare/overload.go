@@ -63,7 +63,7 @@ func addLoopRow(work string, capacityCallers, callers int, with loadTarget) {
 	add(row{group: overloadGroup, name: "Goodput, " + work + " callers that call again at once", cells: func() (own, others string) {
 		capacity := capacityOf(capacityCallers, with)
 		measure := func(protection string) (text string) {
-			with(protection, func(call caller) { text = callInLoops(capacity, callers, call).String() })
+			with(protection, func(call caller) { text = callInLoops(capacity, callers, loadTime, call).String() })
 			return text
 		}
 		return measure(keelson), unprotected + " " + measure(unprotected)
@@ -101,15 +101,23 @@ func serverEnvironment() []string {
 	return append(os.Environ(), fmt.Sprint("GOMAXPROCS=", serverCores()))
 }
 
-func withLoadedServer(work, protection string, use func(caller)) {
-	cmd := exec.Command(must(os.Executable()), "-serve", work+","+protection)
+// withServerProcess runs serveUnderLoad in another process.
+func withServerProcess(spec string, use func(address string, pid int)) {
+	cmd := exec.Command(must(os.Executable()), "-serve", spec)
 	cmd.Env, cmd.Stderr = serverEnvironment(), os.Stderr
 	must(cmd.StdinPipe()) // the server ends with it, should this process die
 	output := bufio.NewReader(must(cmd.StdoutPipe()))
 	check(cmd.Start())
 	defer kill(cmd)
-	request := must(http.NewRequest(http.MethodGet, "http://"+strings.TrimSpace(must(output.ReadString('\n'))), nil))
+	use(strings.TrimSpace(must(output.ReadString('\n'))), cmd.Process.Pid)
+}
 
+func withLoadedServer(work, protection string, use func(caller)) {
+	withServerProcess(work+","+protection, func(address string, _ int) { withHTTPCaller(address, use) })
+}
+
+func withHTTPCaller(address string, use func(caller)) {
+	request := must(http.NewRequest(http.MethodGet, "http://"+address, nil))
 	client := &http.Transport{MaxIdleConnsPerHost: maxOutstanding, DialContext: (&net.Dialer{Timeout: callDeadline}).DialContext}
 	defer client.CloseIdleConnections()
 	use(func(ctx context.Context) bool {

@@ -17,6 +17,8 @@ import (
 func init() {
 	addOverloadRows("`orders` over gRPC", 256, withLoadedOrders)
 	addLoopRow("`orders` over gRPC, 30,000", 256, maxOutstanding, withLoadedOrders)
+	addOverloadRows("`orders` over REST", 256, withLoadedRESTOrders)
+	addLoopRow("`orders` over REST, 5,000", 256, 5000, withLoadedRESTOrders)
 	peakMemory := func(name string, load func(orders)) row {
 		measure := func(protection string) (text string) {
 			withOrdersServer(protection, func(o orders) {
@@ -41,7 +43,7 @@ func withOrdersServer(protection string, use func(orders)) {
 	env := append(serverEnvironment(), "GOMEMLIMIT=224MiB") // as in the manifest
 	if protection == unprotected {
 		env = serverEnvironment() // or it would do nothing but collect garbage
-		args = []string{"--grpc.overload.max-wait=0s", "--grpc.overload.max-calls=0", "--http.overload.request-memory=0"}
+		args = []string{"--grpc.overload.max-wait=0s", "--grpc.overload.max-calls=0", "--http.overload.max-wait=0s", "--http.overload.max-calls=0", "--http.overload.request-memory=0"}
 	}
 	o := startOrders(store, env, args...)
 	defer kill(o.cmd)
@@ -70,6 +72,23 @@ func stallUploads(o orders) {
 
 func withLoadedOrders(protection string, use func(caller)) {
 	withOrdersServer(protection, func(o orders) { o.withCaller(use) })
+}
+
+func withLoadedRESTOrders(protection string, use func(caller)) {
+	withOrdersServer(protection, func(o orders) { o.withRESTCaller(use) })
+}
+
+func (o orders) withRESTCaller(use func(caller)) {
+	client := &lightHTTPClient{address: o.http}
+	defer client.close()
+	if !client.call(context.Background(), []byte("PUT /v1/tenants/acme HTTP/1.1\r\nHost: orders\r\n\r\n")) {
+		panic("the tenant was not created")
+	}
+	var placed atomic.Int64
+	use(func(ctx context.Context) bool {
+		body := fmt.Sprintf(`{"id":"%d","item":"anvil"}`, placed.Add(1))
+		return client.call(ctx, fmt.Appendf(nil, "POST /v1/tenants/acme/orders HTTP/1.1\r\nHost: orders\r\nContent-Length: %d\r\n\r\n%s", len(body), body))
+	})
 }
 
 func (o orders) withCaller(use func(caller)) {

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"runtime"
@@ -29,9 +30,23 @@ const (
 func init() { logx.Disable() } // go-zero would print its statistics into the table
 
 // serveUnderLoad is the server's process. It prints its address, and serves until its input ends.
-// Every protection runs in the same HTTP server, so that nothing else differs.
 func serveUnderLoad(spec string) {
-	work, protection, _ := strings.Cut(spec, ",")
+	serve := func(address net.Addr) {
+		fmt.Println(address)
+		must(io.Copy(io.Discard, os.Stdin))
+	}
+	switch work, protection, _ := strings.Cut(spec, ","); {
+	case work == cpuBound, work == dependencyBound:
+		serveWork(work, protection, serve)
+	case protection == keelson:
+		refuseWithKeelson(work, serve)
+	default:
+		refuseWithBareServer(work, serve)
+	}
+}
+
+// serveWork runs every protection in the same HTTP server, so that nothing else differs.
+func serveWork(work, protection string, serve func(net.Addr)) {
 	handler := hashes
 	if work == dependencyBound {
 		handler = waitsForPool()
@@ -52,8 +67,7 @@ func serveUnderLoad(spec string) {
 	c := lifecycle.NewController(lifecycle.WithLogger(quietInfoLogger()))
 	check(c.Register("http", server))
 	check(c.Start(context.Background()))
-	fmt.Println(server.Addr())
-	must(io.Copy(io.Discard, os.Stdin))
+	serve(server.Addr())
 }
 
 // hashes takes the CPU for a few milliseconds.
