@@ -7,6 +7,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/KimMachineGun/automemlimit/memlimit"
 	"go.uber.org/fx"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
@@ -28,10 +29,14 @@ const syncLimit = 2 * time.Second
 // has defined with package flag or pflag are accepted too. If the options provide a
 // *zap.Logger or a *slog.Logger, that takes the place of the one in Logging.
 //
+// In a cgroup that limits memory, Main sets the garbage collector's limit to seven eighths of
+// that, unless GOMEMLIMIT or the program sets one.
+//
 // The exit code is 0 if the program was asked to stop or its work is done, 1 if the
 // start failed or a service gave up, 2 for bad flags, configuration or wiring, and 3
 // if a stop failed or was abandoned; or else the code given to fx.ExitCode.
 func Main(name string, opts ...fx.Option) {
+	followMemoryLimit(memlimit.FromCgroup)
 	p := newProgram(name, fx.Options(opts...))
 	code, err := p.run(os.Args[1:])
 	if err != nil {

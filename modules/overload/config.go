@@ -14,7 +14,7 @@ type Config struct {
 	MaxWait           time.Duration `help:"begin to refuse calls when they queue for this long; 0 never does"`
 	MaxCalls          int           `help:"limit on the calls in flight on one route or method, not counting streams; 0 is none"`
 	RequestMemory     config.Size   `help:"bytes of large requests held at once, raised to 4 times max-request-size; 0 is no limit"`
-	DescriptorReserve int           `help:"percentage of the descriptor limit that connections leave free; 0 lets them take all"`
+	DescriptorReserve int           `help:"percentage of the descriptor limit that connections leave free; 0 lets them take all, and lifts their bound by the memory limit"`
 	DefaultDeadline   time.Duration `help:"deadline for a call that brings none, unless it is a stream; 0 is none"`
 }
 

@@ -2,8 +2,6 @@ package overload
 
 import (
 	"cmp"
-	"math"
-	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
@@ -17,10 +15,10 @@ type Conn interface {
 	CloseIfIdle() bool
 }
 
-// The descriptor limit belongs to the process, whatever servers and applications it runs,
-// so the connections that count against it are kept for the whole process too.
+// The limits on descriptors and memory belong to the process, whatever servers and applications
+// it runs, so the connections that count against them are kept for the whole process too.
 var (
-	ordinaryConns = connPool{capacity: func(limit, reserve int) int { return min(limit-reserve, connsThatFitInMemory()) }}
+	ordinaryConns = connPool{capacity: func(limit, reserve int) int { return min(limit-reserve, fitInMemory(memoryPerConn, containerLimit)) }}
 	reservedConns = connPool{capacity: func(_, reserve int) int { return reserve / 4 }}
 )
 
@@ -28,16 +26,11 @@ const (
 	// minReserve is what a store, the listeners and a few outbound connections need. Under a
 	// very low limit, the reserve is half of it.
 	minReserve = 64
-	// memoryPerConn leaves room for the rest of the program, beside the 50 KiB that a busy
-	// HTTP/1 connection takes with its garbage.
-	memoryPerConn = 96 << 10
-	// minIdle gives a new connection the time to send its first request.
-	minIdle = 100 * time.Millisecond
 	// roomInterval is the least time between two searches for an idle connection that find none.
 	roomInterval = 10 * time.Millisecond
 )
 
-// connPool is the connections that share a part of the descriptor limit.
+// connPool is the connections that share a part of the limits on descriptors and memory.
 type connPool struct {
 	capacity func(limit, reserve int) int
 
@@ -105,12 +98,6 @@ func (l *Limiter) maxConns() int {
 	return max(1, l.pool.capacity(limit, reserve))
 }
 
-// connsThatFitInMemory follows GOMEMLIMIT. Over HTTP/1 each call that waits has a connection, so
-// an overload would otherwise fill the memory with calls that have not even been judged.
-func connsThatFitInMemory() int {
-	return int(min(debug.SetMemoryLimit(-1)/memoryPerConn, math.MaxInt32))
-}
-
 // add reports whether there was room.
 func (p *connPool) add(c Conn, owner *Limiter, capacity int) bool {
 	p.mu.Lock()
@@ -168,12 +155,21 @@ func (p *connPool) searchIdle() {
 	for i := range all {
 		all[i].idleFor = all[i].conn.IdleFor()
 	}
-	all = slices.DeleteFunc(all, func(c idleConn) bool { return c.idleFor < minIdle })
+	grace := idleGrace(len(all))
+	all = slices.DeleteFunc(all, func(c idleConn) bool { return c.idleFor < grace })
 	slices.SortFunc(all, func(a, b idleConn) int { return cmp.Compare(a.idleFor, b.idleFor) })
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.idle = all
+}
+
+// idleGrace is how long one of so many connections is safe from being closed. A client with
+// thousands is slow to use each. If they were closed as fast as it can open others, neither
+// side would do anything else. A small pool has to turn over more often, or few could come in.
+func idleGrace(conns int) time.Duration {
+	const least, most, forEach = 100 * time.Millisecond, 2 * time.Second, 500 * time.Microsecond
+	return min(max(time.Duration(conns)*forEach, least), most)
 }
 
 // CountStalled counts a call or a connection that the server has cut because its client

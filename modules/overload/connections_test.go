@@ -1,11 +1,14 @@
 package overload
 
 import (
+	"math"
 	"runtime/debug"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
 )
 
 type testConn struct {
@@ -69,5 +72,30 @@ func TestTheMemoryLimitBoundsConnectionsButNotThoseOfOps(t *testing.T) {
 	defer debug.SetMemoryLimit(debug.SetMemoryLimit(48 << 20))
 	if got := ordinary.maxConns(); got != 512 || ops.maxConns() != forOps {
 		t.Errorf("48 MiB allow %d connections, and ops has %d instead of %d", got, ops.maxConns(), forOps)
+	}
+}
+
+func TestWithoutAMemoryLimitOfItsOwnTheContainersBoundsConnections(t *testing.T) {
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(math.MaxInt64))
+	if got := fitInMemory(memoryPerConn, func() (uint64, error) { return 96 << 20, nil }); got != 1024 {
+		t.Errorf("96 MiB allow %d connections", got)
+	}
+	if got := fitInMemory(memoryPerConn, func() (uint64, error) { return 0, memlimit.ErrNoLimit }); got != math.MaxInt32 {
+		t.Errorf("no limit allows %d connections", got)
+	}
+}
+
+func TestInALargePoolAConnectionHasLongerToBeUsed(t *testing.T) {
+	for conns, want := range map[int]time.Duration{10: 100 * ms, 2000: second, 10_000: 2 * second} {
+		synctest.Test(t, func(t *testing.T) {
+			l, began := newLimiter(t, DefaultConfig(), Options{}), time.Now()
+			l.pool = &connPool{capacity: func(int, int) int { return conns }}
+			for range conns + 1 {
+				l.AddConn(&testConn{since: began}, nil)
+			}
+			if took := time.Since(began); took < want || took > want+roomInterval {
+				t.Errorf("one of %d gave way after %v", conns, took)
+			}
+		})
 	}
 }

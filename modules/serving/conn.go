@@ -146,6 +146,11 @@ func (c *conn) IdleFor() time.Duration {
 
 // CloseIfIdle implements overload.Conn.
 func (c *conn) CloseIfIdle() bool {
+	// While the CPU is short, a request can wait in the socket for longer than it takes to look idle.
+	if hasUnread(c.stream) {
+		c.touch()
+		return false
+	}
 	if _, quiet := c.quietSince(); !quiet || !c.mayClose() {
 		return false
 	}
