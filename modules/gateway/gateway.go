@@ -47,7 +47,8 @@ type Gateway struct {
 	tracer  spans.Tracer       // may be nil
 	local   *grpcserver.Server // may be nil if there is a remote
 	errors  relay.ErrorFilter
-	mux     *runtime.ServeMux // built by the first run, before it publishes
+	mux     *runtime.ServeMux                // built by the first run, before it publishes
+	finder  atomic.Pointer[runtime.ServeMux] // see newRouteFinder; nil until then
 	current lifecycle.Handle[*generation]
 	// latest is the configuration of the last generation that has been built. It is for
 	// the mux's callbacks that are given no request.

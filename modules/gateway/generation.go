@@ -32,6 +32,11 @@ func (g *Gateway) newGeneration(ctx context.Context) (*generation, error) {
 		return nil, err
 	}
 	if g.mux == nil {
+		finder, err := g.newRouteFinder()
+		if err != nil {
+			return nil, err
+		}
+		g.finder.Store(finder)
 		g.mux, err = g.newMux()
 		if err != nil {
 			return nil, err

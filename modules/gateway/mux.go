@@ -46,18 +46,24 @@ func (g *Gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func (g *Gateway) newMux() (*runtime.ServeMux, error) {
 	_, standard := runtime.MarshalerForRequest(runtime.NewServeMux(), &http.Request{})
-	mux := runtime.NewServeMux(append([]runtime.ServeMuxOption{
+	return g.muxWith(append([]runtime.ServeMuxOption{
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, jsonMarshaler{standard}),
 		runtime.WithIncomingHeaderMatcher(func(header string) (string, bool) { return g.latest.Load().metadataKey(header) }),
 		runtime.WithOutgoingHeaderMatcher(func(key string) (string, bool) { return g.latest.Load().headerName(key) }),
-		runtime.WithMiddlewares(enterRoute),
+		runtime.WithMiddlewares(g.enterRoute),
 		runtime.WithErrorHandler(g.writeError),
 		runtime.WithStreamErrorHandler(g.statusForClient),
 		runtime.WithRoutingErrorHandler(writeRoutingError),
+	}, g.options...)...)
+}
+
+// muxWith returns a mux that has the routes of all services.
+func (g *Gateway) muxWith(options ...runtime.ServeMuxOption) (*runtime.ServeMux, error) {
+	mux := runtime.NewServeMux(append([]runtime.ServeMuxOption{
 		// Neither %2F nor a form may take a request to a route that middleware did not see.
 		runtime.WithUnescapingMode(runtime.UnescapingModeAllExceptSlash),
 		runtime.WithDisablePathLengthFallback(),
-	}, g.options...)...)
+	}, options...)...)
 	for _, add := range g.services {
 		if err := add(mux); err != nil {
 			return nil, err
@@ -66,23 +72,31 @@ func (g *Gateway) newMux() (*runtime.ServeMux, error) {
 	return mux, nil
 }
 
-// enterRoute is the outermost middleware of each route. It tells the HTTP server the
-// route's pattern, which the mux reveals only in a request.
-func enterRoute(next runtime.HandlerFunc) runtime.HandlerFunc {
-	type names struct{ pattern, label string }
-	var known atomic.Pointer[names]
+// routeNames keeps the names of one route, whose pattern the mux reveals only in a request.
+type routeNames struct{ known atomic.Pointer[routeName] }
+
+type routeName struct{ pattern, label, admission string }
+
+func (n *routeNames) of(r *http.Request) *routeName {
+	if n.known.Load() == nil {
+		pattern, _ := runtime.HTTPPattern(r.Context())
+		label := strings.ReplaceAll(pattern.String(), "=*}", "}")
+		n.known.Store(&routeName{pattern.String(), label, r.Method + " " + label})
+	}
+	return n.known.Load()
+}
+
+// enterRoute is the outermost middleware of each route. It tells the HTTP server which that is.
+func (g *Gateway) enterRoute(next runtime.HandlerFunc) runtime.HandlerFunc {
+	var names routeNames
 	return func(w http.ResponseWriter, r *http.Request, variables map[string]string) {
 		if x, _ := w.(*exchange); x != nil && x.routingOnly {
 			x.matched = true
 			return
 		}
-		if known.Load() == nil {
-			pattern, _ := runtime.HTTPPattern(r.Context())
-			known.Store(&names{pattern.String(), strings.ReplaceAll(pattern.String(), "=*}", "}")})
-		}
-		route := known.Load()
+		route := names.of(r)
 		httpserver.SetRoute(r.Context(), route.label)
-		if !admitToRoute(w, r, route.label) {
+		if !g.admitToRoute(w, r, route.admission) {
 			return
 		}
 		unescapeTextLikeSlash(route.pattern, variables)

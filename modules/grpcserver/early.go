@@ -23,6 +23,9 @@ func (g *generation) newServerThatRefusesEarly(transport ...grpc.ServerOption) (
 }
 
 func (g *generation) refuseEarly(ctx context.Context, info *tap.Info) (context.Context, error) {
+	if !g.server.limiter.Shedding() {
+		return ctx, nil
+	}
 	m := g.catalog.methods[info.FullMethodName]
 	if m == nil {
 		return ctx, nil

@@ -19,6 +19,17 @@ type DeadlineSetter interface {
 	SetsOwnDeadline()
 }
 
+// Router is a handler that moves each call to a route of its own with [overload.Call.Reroute].
+// While the server is shedding it asks for that route first, since a call costs least when it
+// is refused before the middleware.
+type Router interface {
+	http.Handler
+	// RouteOf returns the name that r would be rerouted to, or "" if it has none.
+	RouteOf(r *http.Request) string
+	// Refuse answers a request that was refused, with 503.
+	Refuse(w http.ResponseWriter)
+}
+
 // maxHTTP2Streams is net/http's default limit on the streams of one connection.
 const maxHTTP2Streams = 250
 
@@ -55,13 +66,40 @@ func (x *exchange) serveIfAdmitted(next http.Handler) {
 		defer cancel()
 		x.request = *x.request.WithContext(ctx)
 	}
-	if x.admission.Admit(ctx, rt.admission) != nil {
-		x.reply.refuse(http.StatusServiceUnavailable)
+	router, routes := rt.handler.(Router)
+	admission, inner := rt.admission, ""
+	if routes && p.limiter.Shedding() {
+		inner = router.RouteOf(x.original)
+	}
+	if inner != "" {
+		admission = p.limiter.Route(inner)
+	}
+	if x.admission.Admit(ctx, admission) == nil {
+		defer x.admission.End()
+		next.ServeHTTP(&x.reply, &x.request)
 		return
 	}
-	defer x.admission.End()
-	next.ServeHTTP(&x.reply, &x.request)
+	if matched { // so that the metrics need not find it again
+		x.reached.Store(rt)
+	}
+	if routes {
+		SetRoute(x, inner)
+		router.Refuse(&x.reply)
+	} else {
+		x.reply.refuseOverloaded()
+	}
 }
+
+var retryAfter = strconv.Itoa(int(overload.RetryAfter.Seconds()))
+
+// refuseOverloaded is http.Error, less the work that a fixed text does not need.
+func (w *reply) refuseOverloaded() {
+	w.Header()["Content-Type"] = []string{"text/plain; charset=utf-8"}
+	w.WriteHeader(http.StatusServiceUnavailable)
+	_, _ = w.Write(overloadedText) // the client may have left
+}
+
+var overloadedText = []byte(overload.ErrOverloaded.Error() + "\n")
 
 func asksForStream(r *http.Request) bool {
 	return r.Header["Upgrade"] != nil || r.Method == http.MethodConnect || asksForH2C(r) || isMessageStream(r) ||
@@ -70,7 +108,7 @@ func asksForStream(r *http.Request) bool {
 
 // prepareRefusal comes before the header of a 503 for a request that was shed.
 func (w *reply) prepareRefusal() {
-	w.Header().Set("Retry-After", strconv.Itoa(int(overload.RetryAfter.Seconds())))
+	w.Header()["Retry-After"] = []string{retryAfter}
 	if w.x.original.ProtoMajor == 1 && !w.x.body.discardBuffered() { // or net/http would wait for the body before it answers
 		w.Header().Set("Connection", "close")
 	}

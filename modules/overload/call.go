@@ -99,6 +99,9 @@ func (c *Call) Limiter() *Limiter { return c.limiter }
 // given name, so that a saturated route does not have calls of the others refused. If that
 // route refuses the call, the error is [ErrOverloaded].
 func (c *Call) Reroute(name string) error {
+	if from := c.route.Load(); from != nil && from.name == name {
+		return nil
+	}
 	from := c.route.Swap(nil)
 	if from == nil {
 		return nil

@@ -54,8 +54,7 @@ func (r *Route) RefuseEarly() bool {
 		s.debt.Add(1)
 		return false
 	}
-	r.limiter.flood.noteRefusal(now)
-	r.limiter.count(reason(s.why.Load()))
+	r.limiter.countRefusal(now, reason(s.why.Load()))
 	time.Sleep(r.limiter.pacer.pause(now))
 	return true
 }

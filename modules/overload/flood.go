@@ -27,6 +27,17 @@ const (
 	floodSmoothing = 300 * time.Millisecond
 )
 
+// Shedding reports whether a route has lately refused a call. A server asks it before work
+// that is worth doing only if it may spare a dearer refusal.
+func (l *Limiter) Shedding() bool { return l.flood.next.Load() != 0 && l.flood.lasts(l.clock()) }
+
+func (l *Limiter) countRefusal(now time.Duration, why reason) {
+	l.flood.noteRefusal(now)
+	l.count(why)
+}
+
+func (f *flood) lasts(now time.Duration) bool { return now-time.Duration(f.next.Load()) <= calmPeriod }
+
 func (f *flood) noteRefusal(now time.Duration) {
 	f.refusals.Add(1)
 	if int64(now) < f.next.Load() || !f.mu.TryLock() {
@@ -43,7 +54,7 @@ func (f *flood) noteRefusal(now time.Duration) {
 
 // wait is what admitted calls may wait for on top of the usual target.
 func (f *flood) wait(now, maxWait time.Duration) time.Duration {
-	if now-time.Duration(f.next.Load()) > calmPeriod {
+	if !f.lasts(now) {
 		return 0
 	}
 	return maxWait / 2 / 1000 * time.Duration(f.share.Load())

@@ -69,8 +69,8 @@ func (r *Route) refuse(now time.Duration, why reason) error {
 		r.lastRefusal.Store(int64(now))
 	}
 	r.screen.noteRefusal(now, why)
-	r.limiter.flood.noteRefusal(now)
-	return r.limiter.refuse(why)
+	r.limiter.countRefusal(now, why)
+	return ErrOverloaded
 }
 
 func (r *Route) enter(now time.Duration, cfg Config) error {
