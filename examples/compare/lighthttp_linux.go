@@ -7,16 +7,21 @@ import (
 	"net"
 	"strconv"
 	"sync"
+	"sync/atomic"
 )
 
 // lightHTTPClient makes small HTTP/1 calls, each on an idle connection or else a new one. A call
 // with net/http's client costs more than its refusal does, so that could not overload a server.
 type lightHTTPClient struct {
 	address string
+	calls   atomic.Int64 // in flight
 
 	mu   sync.Mutex // guards idle
 	idle []*lightHTTPConn
 }
+
+// maxHTTPConns bounds the client, like a proxy's pool. A call that would pass it fails at once.
+const maxHTTPConns = 5000
 
 type lightHTTPConn struct {
 	net.Conn
@@ -25,6 +30,10 @@ type lightHTTPConn struct {
 
 // call sends a whole request, and reports whether the status was 200.
 func (c *lightHTTPClient) call(ctx context.Context, request []byte) bool {
+	defer c.calls.Add(-1)
+	if c.calls.Add(1) > maxHTTPConns {
+		return false
+	}
 	conn := c.takeIdle()
 	if conn == nil {
 		dialled, err := new(net.Dialer).DialContext(ctx, "tcp", c.address)

@@ -23,6 +23,7 @@ func init() {
 		with := func(protection string, use func(caller)) { withLoadedServer(work, protection, use) }
 		addOverloadRows(work, 8, with)
 		addLoopRow(work+", 2,000", 8, 2000, with)
+		addLoopRow(work+", 5,000", 8, 5000, with)
 		add(row{group: overloadGroup, name: "Time to goodput, " + work, cells: func() (own, others string) {
 			capacity := capacityOf(8, with)
 			return compareUnderLoad(capacity, 10, with, []string{goZero, failsafe}, func(r loadResult) string {
@@ -109,7 +110,9 @@ func withServerProcess(spec string, use func(address string, pid int)) {
 	output := bufio.NewReader(must(cmd.StdoutPipe()))
 	check(cmd.Start())
 	defer kill(cmd)
-	use(strings.TrimSpace(must(output.ReadString('\n'))), cmd.Process.Pid)
+	address := strings.TrimSpace(must(output.ReadString('\n')))
+	defer separateCores(cmd.Process.Pid)()
+	use(address, cmd.Process.Pid)
 }
 
 func withLoadedServer(work, protection string, use func(caller)) {

@@ -18,7 +18,7 @@ func init() {
 	addOverloadRows("`orders` over gRPC", 256, withLoadedOrders)
 	addLoopRow("`orders` over gRPC, 30,000", 256, maxOutstanding, withLoadedOrders)
 	addOverloadRows("`orders` over REST", 256, withLoadedRESTOrders)
-	addLoopRow("`orders` over REST, 5,000", 256, 5000, withLoadedRESTOrders)
+	addLoopRow("`orders` over REST, 5,000", 256, maxHTTPConns, withLoadedRESTOrders)
 	peakMemory := func(name string, load func(orders)) row {
 		measure := func(protection string) (text string) {
 			withOrdersServer(protection, func(o orders) {
@@ -47,6 +47,7 @@ func withOrdersServer(protection string, use func(orders)) {
 	}
 	o := startOrders(store, env, args...)
 	defer kill(o.cmd)
+	defer separateCores(o.cmd.Process.Pid)()
 	use(o)
 }
 
