@@ -2,8 +2,10 @@ package postgres
 
 import (
 	"context"
+	"errors"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 )
 
 // A transaction's BEGIN goes to the server together with its first statement, which saves a round trip.
@@ -18,28 +20,31 @@ var closedTx = func() pgx.Tx {
 func newHoldingTx(ctx context.Context, conn *pgx.Conn, options pgx.TxOptions) (*holdingTx, error) {
 	t := &holdingTx{conn: conn, options: options, ctx: ctx, tx: closedTx, direct: options.CommitQuery != ""}
 	if options.BeginQuery != "" || t.direct { // the caller's own statements may do more than begin and commit
-		t.begin()
+		return t, t.begin(ctx)
 	}
-	return t, t.err
+	return t, nil
 }
 
 // begin sends the BEGIN alone, if it is still held.
-func (t *holdingTx) begin() {
+func (t *holdingTx) begin(ctx context.Context) error {
 	if t.begun || t.err != nil {
-		return
+		return t.err
 	}
-	tx, err := t.conn.BeginTx(t.ctx, t.options)
+	if err := ctx.Err(); err != nil {
+		return err // this fails one statement, where pgx would close the connection
+	}
+	tx, err := t.conn.BeginTx(ctx, t.options)
 	if err != nil {
 		t.err = err
-		_ = t.conn.Close(t.ctx) // or a statement on Conn would run outside any transaction
-		return
+		return err
 	}
 	t.tx, t.begun = tx, true
+	return nil
 }
 
 // beginWith sends the statement with the BEGIN, if that is still held, and returns its result.
-// If it returns nil, the statement is to be sent in the usual way. That includes one that could
-// not be prepared, which then fails as it does in any transaction.
+// It returns nil if the transaction has failed, or if the statement has not reached the server
+// and is to be sent in the usual way.
 func (t *holdingTx) beginWith(ctx context.Context, sql string, args []any) pgx.BatchResults {
 	if t.begun || t.err != nil || !fitsInBatch(sql, args) {
 		return nil
@@ -50,11 +55,21 @@ func (t *holdingTx) beginWith(ctx context.Context, sql string, args []any) pgx.B
 	results := t.conn.SendBatch(ctx, &batch)
 	if _, err := results.Exec(); err != nil { // the server skips what follows an error
 		_ = results.Close()
-		if t.conn.IsClosed() {
+		if answer, ok := errors.AsType[*pgconn.PgError](err); ok {
+			t.err = answer // of the BEGIN, or of preparing the statement
+		} else if t.conn.IsClosed() {
 			t.err = err
 		}
 		return nil
 	}
 	t.tx, t.begun = results.Tx(), true
 	return results
+}
+
+// explain returns the failure to begin in place of what that made of a call on Conn or LargeObjects.
+func (t *holdingTx) explain(err error) error {
+	if !t.begun && t.err != nil && (errors.Is(err, pgx.ErrTxClosed) || errors.Is(err, pgconn.ErrConnClosed)) {
+		return t.err
+	}
+	return err
 }

@@ -21,6 +21,9 @@ func firstCalls(ctx context.Context) map[string]func(pgx.Tx) error {
 	exec := func(ctx context.Context, sql string, args ...any) func(pgx.Tx) error {
 		return func(tx pgx.Tx) error {
 			tag, err := tx.Exec(ctx, sql, args...)
+			if errors.Is(err, context.Canceled) {
+				return context.Canceled
+			}
 			return errors.Join(errors.New(tag.String()), err)
 		}
 	}
@@ -38,7 +41,7 @@ func firstCalls(ctx context.Context) map[string]func(pgx.Tx) error {
 		"named arguments":          exec(ctx, "INSERT INTO n VALUES (@n)", pgx.NamedArgs{"n": 1}),
 		"a mode":                   exec(ctx, insertValue, pgx.QueryExecModeSimpleProtocol, 1),
 		"a violation":              exec(ctx, insertValue, 0),
-		"bad syntax":               exec(ctx, "INSERT ($1)", 1),
+		"no text":                  row(""),
 		"a context that has ended": exec(ended, insertValue, 1),
 		"QueryRow":                 row(insertValue+" RETURNING n", 1),
 		"no row":                   row("SELECT n FROM n"),
@@ -91,6 +94,43 @@ func TestNothingRunsInATransactionThatCouldNotBegin(t *testing.T) {
 		return nil
 	}), "42601")
 	equal(t, number(t, p.db.QueryRow(ctx, countAll)), 0)
+}
+
+func TestAFirstStatementThatFailsWhileItIsPreparedIsNotSentAgain(t *testing.T) {
+	t.Parallel()
+	url, ctx := server.Database(t), t.Context()
+	p, admin := start(t, url, postgres.Migrations(files("CREATE TABLE n (n int);"))), connect(t, url)
+	execute(t, admin, "BEGIN; LOCK n")
+	result := lifecycle.Go(func() error {
+		return p.db.Tx(ctx, func(tx pgx.Tx) error {
+			_, _ = tx.Exec(ctx, insertValue, 1)
+			_, _ = tx.Conn().Exec(ctx, insertOne)
+			return nil
+		})
+	})
+	p.WaitFor("the statement is cancelled", func() bool {
+		return number(t, p.db.QueryRow(ctx, `SELECT count(pg_cancel_backend(pid)) FROM pg_stat_activity
+			WHERE datname = current_database() AND wait_event_type = 'Lock'`)) > 0
+	})
+	failsWith(t, <-result, "57014")
+	execute(t, admin, "ROLLBACK")
+	equal(t, number(t, p.db.QueryRow(ctx, countAll)), 0)
+}
+
+func TestAFailureToBeginIsReportedWhateverTheFirstCall(t *testing.T) {
+	t.Parallel()
+	p, ctx := startWithNumbers(t), t.Context()
+	for _, first := range []func(pgx.Tx) error{
+		func(tx pgx.Tx) error { return tx.Conn().Ping(ctx) },
+		func(tx pgx.Tx) error {
+			objects := tx.LargeObjects()
+			return objects.Unlink(ctx, 1)
+		},
+	} {
+		err := p.db.TxWith(ctx, pgx.TxOptions{IsoLevel: "none"}, first)
+		failsWith(t, err, "42601")
+		equal(t, errors.Is(err, lifecycle.ErrUnavailable), false)
+	}
 }
 
 // pgx may close the connection here, as it does for any batch.

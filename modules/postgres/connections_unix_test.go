@@ -3,6 +3,8 @@
 package postgres_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -10,7 +12,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
+	"github.com/keelson/keelson/lifecycle"
 	"github.com/keelson/keelson/modules/internal/tlstest"
+	"github.com/keelson/keelson/modules/postgres/internal/bouncertest"
 	"github.com/keelson/keelson/modules/postgres/postgrestest"
 )
 
@@ -24,6 +30,35 @@ func TestAnIdleConnectionThatHasGoneSilentIsReplaced(t *testing.T) {
 	defer resume.Reset(0)
 	time.Sleep(1100 * time.Millisecond) // the pool pings a connection that has been idle for a second
 	equal(t, backend() != silent, true)
+}
+
+func TestTheBeginKeepsToTheFirstStatementsDeadline(t *testing.T) {
+	t.Parallel()
+	p := start(t, server.Database(t))
+	silent := number(t, p.db.QueryRow(t.Context(), "SELECT pg_backend_pid()"))
+	defer func() { _ = syscall.Kill(silent, syscall.SIGCONT) }()
+	err := p.db.Tx(t.Context(), func(tx pgx.Tx) error {
+		must(t, syscall.Kill(silent, syscall.SIGSTOP))
+		brief, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+		defer cancel()
+		_, err := tx.Exec(brief, "SELECT pg_sleep(10)")
+		return err
+	})
+	equal(t, errors.Is(err, context.DeadlineExceeded), true)
+}
+
+func TestADatabaseThatIsLostBehindPgBouncerIsAnOutage(t *testing.T) {
+	t.Parallel()
+	var own postgrestest.Server // a killed backend takes the whole server with it
+	t.Cleanup(func() { must(t, own.Close()) })
+	p, ctx := start(t, bouncertest.Start(t, own.Database(t))), t.Context()
+	err := p.db.Tx(ctx, func(tx pgx.Tx) error {
+		backend := number(t, tx.QueryRow(ctx, "SELECT pg_backend_pid()"))
+		time.AfterFunc(100*time.Millisecond, func() { _ = syscall.Kill(backend, syscall.SIGKILL) })
+		_, err := tx.Exec(ctx, "SELECT pg_sleep(60)")
+		return err
+	})
+	equal(t, errors.Is(err, lifecycle.ErrUnavailable), true)
 }
 
 func TestRenewedCertificatesAreUsedForTheNextConnection(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"regexp"
 	"strings"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -34,7 +35,7 @@ func outOfReach(err error) bool {
 	case err == nil, credentialsRefused(err):
 		return false
 	case code == "08P01": // a bad query can cause this too
-		return failedToConnect(err)
+		return failedToConnect(err) || poolerHasNoServer(err)
 	case code != "":
 		// These are a broken connection, a server that is starting or stopping, and one with no connection to spare.
 		return strings.HasPrefix(code, "08") || strings.HasPrefix(code, "57P") || code == "53300"
@@ -46,6 +47,15 @@ func outOfReach(err error) bool {
 	return fromSocket || fromResolver || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, pgconn.ErrConnClosed) ||
 		failedToConnect(err) && errors.Is(err, io.EOF)
 }
+
+// poolerHasNoServer reports whether err is a pooler's own, and does not blame the caller. PgBouncer
+// gives all of those one code, and unlike PostgreSQL names no routine in them.
+func poolerHasNoServer(err error) bool {
+	answer, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && answer.Routine == "" && !blamesCaller.MatchString(answer.Message)
+}
+
+var blamesCaller = regexp.MustCompile(`^query.timeout|transaction.timeout|pooling mode|prepared statement`)
 
 func failedToConnect(err error) bool {
 	_, is := errors.AsType[*pgconn.ConnectError](err)

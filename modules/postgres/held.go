@@ -31,9 +31,10 @@ func ExecLater(ctx context.Context, tx pgx.Tx, sql string, args ...any) error {
 	return err
 }
 
-// fitsInBatch is false for what a batch does not take: several statements, a mode, or formats.
+// fitsInBatch is false for what a batch does not take: no statement or several, a mode, or formats.
 func fitsInBatch(sql string, args []any) bool {
-	return !strings.Contains(strings.TrimRight(sql, "; \t\r\n"), ";") && !slices.ContainsFunc(args, func(arg any) bool {
+	sql = strings.TrimRight(sql, "; \t\r\n")
+	return sql != "" && !strings.Contains(sql, ";") && !slices.ContainsFunc(args, func(arg any) bool {
 		switch arg.(type) {
 		case pgx.QueryExecMode, pgx.QueryResultFormats, pgx.QueryResultFormatsByOID:
 			return true
@@ -47,7 +48,7 @@ func fitsInBatch(sql string, args []any) bool {
 type holdingTx struct {
 	conn    *pgx.Conn
 	options pgx.TxOptions
-	ctx     context.Context // for the BEGIN, and the methods that take none
+	ctx     context.Context // for the methods that take none
 	begun   bool
 	tx      pgx.Tx // a closed one until then
 
@@ -62,8 +63,10 @@ type holdingTx struct {
 
 // flush sends what is held.
 func (t *holdingTx) flush(ctx context.Context) error {
-	t.begin()
-	if t.heldSQL != "" && t.err == nil {
+	if err := t.begin(ctx); err != nil {
+		return err
+	}
+	if t.heldSQL != "" {
 		if _, err := t.tx.Exec(ctx, t.heldSQL, t.heldArgs...); err != nil {
 			t.err = fmt.Errorf("the earlier statement %.40q: %w", t.heldSQL, err)
 		}
@@ -178,6 +181,11 @@ func (t *holdingTx) Conn() *pgx.Conn {
 }
 
 func (t *holdingTx) holdNoMore() {
-	_ = t.flush(t.ctx) // Commit reports it
-	t.direct = true
+	if t.err == pgx.ErrTxClosed { //nolint:errorlint // only this type sets it unwrapped
+		return
+	}
+	t.err, t.direct = t.flush(t.ctx), true // Commit reports it
+	if !t.begun {
+		_ = t.conn.Close(t.ctx) // or a statement on it would run outside any transaction
+	}
 }

@@ -66,7 +66,7 @@ func (db *DB) tryTx(ctx context.Context, options pgx.TxOptions, f func(pgx.Tx) e
 			_ = tx.Rollback(limited) // if it fails, pgx closes the connection, which rolls back too
 		}
 	}()
-	if err := f(tx); err != nil {
+	if err := tx.explain(f(tx)); err != nil {
 		if conn.Conn().IsClosed() { // otherwise a socket's error is that of some other call in f
 			return db.classifyInTx(conn.Conn(), err)
 		}
