@@ -31,7 +31,7 @@ func TestMostOfAnOverloadIsRefusedEarlyAtNoCostInGoodput(t *testing.T) {
 		s.offer("r", 20*capacity, 5*second, work)
 		s.offer("r", capacity/2, 2*second, work)
 
-		if late := s.between(4*second, 6*second); late.served < 0.95*2*capacity || late.early < late.refused*2/3 {
+		if late := s.between(4*second, 6*second); late.served < 0.95*2*capacity || late.early < late.refused*99/100 {
 			t.Errorf("in the overload: %+v", late)
 		}
 		if refused := s.between(0, second).refused + s.between(7*second, time.Hour).refused; refused > 0 {
@@ -44,7 +44,7 @@ func TestMostOfAnOverloadIsRefusedEarlyAtNoCostInGoodput(t *testing.T) {
 }
 
 func TestCallersThatCallAgainAtOnceLeaveMostOfTheCPUToAdmittedCalls(t *testing.T) {
-	for callers, share := range map[int]float64{1000: 0.75, 4000: 0.5} {
+	for callers, share := range map[int]float64{1000: 0.8, 2000: 0.75, 4000: 0.55} {
 		synctest.Test(t, func(t *testing.T) {
 			const capacity = 1000
 			s := simulate(t, 0)

@@ -8,10 +8,17 @@ import (
 	"github.com/KimMachineGun/automemlimit/memlimit"
 )
 
-// memoryPerConn is about twice what a busy HTTP/1 connection takes with its garbage, which leaves
-// room for the rest of the program. Over HTTP/1 each call that waits has a connection, so without
-// a bound on those an overload would fill the memory with calls that have not even been judged.
-const memoryPerConn = 96 << 10
+// Each is about twice what one takes with its garbage, which leaves room for the rest of the program.
+const (
+	// Over HTTP/1 each call that waits has a connection, so without a bound on those an
+	// overload would fill the memory with calls that have not even been judged.
+	memoryPerConn = 96 << 10
+	memoryPerCall = 48 << 10
+)
+
+func callsThatFitInMemory() int64 {
+	return int64(max(minStall, fitInMemory(memoryPerCall, containerLimit)))
+}
 
 var containerLimit = sync.OnceValues(memlimit.FromCgroup)
 

@@ -25,6 +25,7 @@ type Route struct {
 	screen      screen
 	lastRefusal atomic.Int64
 	nextReview  atomic.Int64
+	queuedUntil atomic.Int64 // until then, its queue counts as being in its handlers
 
 	mu           sync.Mutex // guards the rest
 	previous     window
@@ -32,6 +33,7 @@ type Route struct {
 	lastProgress time.Duration // when a call last completed, or few were in flight
 	slowest      time.Duration // of all calls that were sampled
 	quickest     time.Duration // the lowest mean latency of any window; zero if there has been none
+	unloaded     time.Duration // the same, of the windows in which the CPU was not congested
 	lastSurge    window        // of the last look for a surge; inFlight counts only calls in their handlers
 	trend        trend
 	bound        *bound // nil unless the route is bounded
@@ -65,26 +67,32 @@ func (w window) rateSince(earlier window) float64 {
 }
 
 func (r *Route) refuse(now time.Duration, why reason) error {
+	r.noteRefusal(now, why)
+	r.limiter.countRefusal(now, why, lateCost)
+	return ErrOverloaded
+}
+
+func (r *Route) noteRefusal(now time.Duration, why reason) {
 	if why == reasonPileUp {
 		r.lastRefusal.Store(int64(now))
 	}
 	r.screen.noteRefusal(now, why)
-	r.limiter.countRefusal(now, why)
-	return ErrOverloaded
 }
 
 func (r *Route) enter(now time.Duration, cfg Config) error {
 	r.reviewIfDue(now)
-	inFlight, limit := r.inFlight.Add(1), r.limit.Load()
-	switch {
-	case limit > 0 && inFlight > limit:
+	if why, exceeds := r.exceedsLimit(r.inFlight.Add(1), cfg); exceeds {
 		r.leave()
-		return r.refuse(now, reasonPileUp)
-	case cfg.MaxCalls > 0 && inFlight > int64(cfg.MaxCalls):
-		r.leave()
-		return r.refuse(now, reasonMaxCalls)
+		return r.refuse(now, why)
 	}
 	return nil
+}
+
+func (r *Route) exceedsLimit(calls int64, cfg Config) (why reason, exceeds bool) {
+	if limit := r.limit.Load(); limit > 0 && calls > limit {
+		return reasonPileUp, true
+	}
+	return reasonMaxCalls, cfg.MaxCalls > 0 && calls > int64(cfg.MaxCalls)
 }
 
 func (r *Route) leave() { r.inFlight.Add(-1) }
@@ -106,7 +114,11 @@ func (r *Route) reviewIfDue(now time.Duration) {
 	defer r.mu.Unlock()
 	if int64(now) >= r.nextReview.Load() {
 		r.nextReview.Store(int64(now + reviewInterval))
-		r.limit.Store(r.review(now, r.limiter.config.Current().MaxWait))
+		limit := r.review(now, r.limiter.config.Current().MaxWait)
+		if limit > minStall {
+			limit = min(limit, callsThatFitInMemory())
+		}
+		r.limit.Store(limit)
 	}
 }
 
@@ -114,8 +126,10 @@ func (r *Route) reviewIfDue(now time.Duration) {
 func (r *Route) review(now, maxWait time.Duration) int64 {
 	w := window{end: now, completed: r.completed.Load(), inFlight: r.inFlight.Load()}
 	fresh := w.completed - r.previous.completed
-	calm := r.bound != nil && w.inFlight < r.bound.calls() && now-max(r.bound.since, time.Duration(r.lastRefusal.Load())) > calmPeriod
-	if calm || maxWait == 0 {
+	if w.inFlight-r.yielding.Load() > minPileUp {
+		r.queuedUntil.Store(int64(now + calmPeriod))
+	}
+	if r.bound != nil && r.isCalm(w) || maxWait == 0 {
 		r.bound, r.trend = nil, trend{}
 	}
 	if maxWait == 0 {
@@ -163,17 +177,30 @@ func (r *Route) review(now, maxWait time.Duration) int64 {
 	return r.bound.calls()
 }
 
+// isCalm reports whether the bound is no longer needed. While calls are shed for the CPU,
+// the route may be below its limit only because they do not reach it.
+func (r *Route) isCalm(w window) bool {
+	lastNeeded := max(r.bound.since, time.Duration(r.lastRefusal.Load()))
+	return w.inFlight < r.bound.calls() && w.end-lastNeeded > calmPeriod && !r.limiter.scheduler.isShedding(w.end)
+}
+
 // awaitCPU lets a call that has entered wait for the CPU. The route may get a bound meanwhile.
 func (r *Route) awaitCPU(now, maxWait time.Duration) error {
 	l := r.limiter
 	if maxWait == 0 || !l.scheduler.mustYield(now, maxWait) {
 		return nil
 	}
-	if r.limit.Load() > 0 && r.inFlight.Load()-r.yielding.Load() > minPileUp {
-		return nil // the queue is in the handlers, where the bound sees it
+	allowed := l.flood.wait(now, maxWait)
+	// Where the bound sees a queue in the handlers, calls that yielded would only hold its
+	// places, and leave the handlers without work.
+	if r.limit.Load() > 0 && int64(now) < r.queuedUntil.Load() {
+		if !l.scheduler.judgeByProbe(now, maxWait, allowed) {
+			return r.refuse(now, reasonCPU)
+		}
+		return nil
 	}
 	r.yielding.Add(1)
-	admitted := l.scheduler.yieldAndJudge(now, maxWait, l.flood.wait(now, maxWait))
+	admitted := l.scheduler.yieldAndJudge(now, maxWait, allowed)
 	yielding := r.yielding.Add(-1)
 	now = l.clock()
 	if !admitted {
@@ -192,6 +219,11 @@ func (r *Route) queueGoal(now, maxWait time.Duration) time.Duration {
 }
 
 func (r *Route) setBound(now, baseline time.Duration, rate float64, maxWait time.Duration) {
+	// A route that began in an overload has never shown its latency without a queue. If
+	// its calls really are slower than is assumed here, the bound finds that out.
+	if r.limiter.scheduler.isCongested(now) {
+		baseline = min(baseline, r.unloaded)
+	}
 	r.bound = newBound(now, baseline, rate, r.queueGoal(now, maxWait))
 	r.expiries.from.Store(int64(now))
 }
@@ -213,5 +245,8 @@ func (r *Route) sample(w *window, fresh int64) {
 	r.slowest = max(r.slowest, took[n-1], 1)
 	if r.quickest == 0 || w.mean < r.quickest {
 		r.quickest = max(w.mean, 1)
+	}
+	if (r.unloaded == 0 || w.mean < r.unloaded) && !r.limiter.scheduler.isCongested(w.end-w.median) {
+		r.unloaded = max(w.mean, 1)
 	}
 }

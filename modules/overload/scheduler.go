@@ -68,6 +68,14 @@ func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
 	return s.judge(after, earlier, wait, maxWait, allowed)
 }
 
+// judgeByProbe is yieldAndJudge for a call that is not to yield. It sees only a long queue,
+// such as that of many connections in the kernel.
+func (s *scheduler) judgeByProbe(now, maxWait, allowed time.Duration) bool {
+	wait := s.probeAge(now)
+	s.noteWait(now, wait, slowWait(maxWait))
+	return wait <= targetWait(maxWait)+allowed || s.judge(now, 0, wait, maxWait, allowed)
+}
+
 func (s *scheduler) probeIfDue(now, slow time.Duration) {
 	if int64(now) < s.nextProbe.Load() || s.probeBegan.Load() != 0 || !s.probeBegan.CompareAndSwap(0, int64(now)) {
 		return

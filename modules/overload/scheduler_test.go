@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"runtime"
+	"runtime/debug"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -74,11 +76,12 @@ func TestAQueueForTheCPUIsShedWithinASecondAndNoLongerThanItLasts(t *testing.T) 
 	}
 }
 
-func TestCallsThatNeedTheCPUManyTimesAreBoundedBeforeAnyCompletes(t *testing.T) {
+// peakOfCallsWithManySteps offers ten times the capacity, after healthy load for so long.
+func peakOfCallsWithManySteps(t *testing.T, healthy time.Duration) (peak int) {
 	synctest.Test(t, func(t *testing.T) {
 		s := simulate(t, 0)
 		s.onCPU(t)
-		var running, peak int // the simulated CPU guards them
+		var running int // the simulated CPU guards it, and peak
 		steps := func(context.Context) {
 			running++
 			peak = max(peak, running)
@@ -88,12 +91,63 @@ func TestCallsThatNeedTheCPUManyTimesAreBoundedBeforeAnyCompletes(t *testing.T) 
 			}
 			running--
 		}
-		s.offer("r", 500, second, steps)
+		s.offer("r", 500, healthy, steps)
 		s.offer("r", 10_000, 600*ms, steps)
 		s.running.Wait()
-		if peak > 2*minStall {
-			t.Errorf("%d calls ran at once", peak)
+	})
+	return peak
+}
+
+func TestCallsThatNeedTheCPUManyTimesAreBoundedBeforeAnyCompletes(t *testing.T) {
+	if peak := peakOfCallsWithManySteps(t, second); peak > 2*minStall {
+		t.Errorf("%d calls ran at once", peak)
+	}
+}
+
+func TestARouteThatBeginsInAnOverloadIsBoundedBeforeItFillsTheMemory(t *testing.T) {
+	const fit = 2000
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(fit * memoryPerCall))
+	if peak := peakOfCallsWithManySteps(t, 0); peak > fit*11/10 {
+		t.Errorf("%d calls ran at once", peak)
+	}
+	synctest.Test(t, func(t *testing.T) {
+		s := simulate(t, 0)
+		s.offer("r", 2*fit, 2*second, sleeps(second))
+		if got := s.all(); got.refused > 0 {
+			t.Errorf("healthy calls, with the CPU idle: %+v", got)
 		}
+	})
+}
+
+// batches is a dependency that completes up to size calls at once, in each interval.
+func batches(size int, interval time.Duration) handler {
+	began := time.Now()
+	return pool(size, func(context.Context) { time.Sleep(interval - time.Since(began)%interval) })
+}
+
+func TestABoundedRouteIsKeptBusyWhileTheCPUIsCongested(t *testing.T) {
+	forSeeds(t, "its dependency works in batches", func(t *testing.T, s *simulation) {
+		const capacity = 2000
+		var wait atomic.Int64
+		s.scheduler.yield = func() { time.Sleep(time.Duration(wait.Load())) }
+		s.scheduler.roundTrip = s.scheduler.yield
+		work := batches(capacity/10, 100*ms)
+		s.offer("r", capacity/2, second, work)
+		s.offer("r", 3*capacity, second, work)
+		wait.Store(int64(300 * ms))
+		s.offer("r", 3*capacity, 4*second, work)
+		if s.shed[reasonCPU].total.Load() > 0 {
+			t.Error("calls were refused for a wait below max-wait")
+		}
+		wait.Store(int64(second))
+		s.offer("r", 3*capacity, 2*second, work)
+		if got := s.between(4*second, 6*second); got.served < 0.9*2*capacity || got.p99 > 500*ms {
+			t.Errorf("%+v", got)
+		}
+		if s.shed[reasonCPU].total.Load() == 0 {
+			t.Error("a long queue for the CPU was not seen")
+		}
+		time.Sleep(second) // for the last probe
 	})
 }
 

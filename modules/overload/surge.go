@@ -2,18 +2,36 @@ package overload
 
 import "time"
 
-// surge reports whether calls that are known to be quick are filling their handlers while the
-// CPU is congested. If each needs the CPU many times, they all advance together and hardly any
-// completes, so there is no trend to see until it is too late.
+// surge reports whether calls are filling their handlers while the CPU is congested. If each
+// needs the CPU many times, they all advance together and hardly any completes, so there is no
+// trend to see until it is too late.
 func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool) {
-	previous := r.lastSurge
-	if w.end-previous.end < maxWait/4 {
+	previous, full := r.lastSurge, r.isNearlyFull(w.inFlight)
+	if w.end-previous.end < maxWait/4 && !full {
 		return 0, false
 	}
 	w.inFlight -= r.yielding.Load()
 	r.lastSurge, rate = w, w.rateSince(previous)
-	if r.quickest == 0 || w.inFlight < minStall || w.inFlight < previous.inFlight*5/4 || !r.limiter.scheduler.isCongested(w.end) {
+	if w.inFlight < minStall || !r.limiter.scheduler.isCongested(w.end) {
 		return 0, false
 	}
-	return rate, float64(w.inFlight) > rate*(2*maxWait+4*r.quickest).Seconds()
+	areTooMany := func(latency time.Duration) bool {
+		return float64(w.inFlight) > rate*(2*maxWait+4*latency).Seconds()
+	}
+	if full { // there is no room left to wait until the calls are known to be quick
+		return rate, areTooMany(r.unloaded)
+	}
+	return rate, r.quickest > 0 && w.inFlight >= previous.inFlight*5/4 && areTooMany(r.quickest)
+}
+
+// isNearlyFull reports whether so many calls come close to max-calls or to the memory limit.
+func (r *Route) isNearlyFull(calls int64) bool {
+	if calls < minStall {
+		return false
+	}
+	most := callsThatFitInMemory()
+	if maxCalls := r.limiter.config.Current().MaxCalls; maxCalls > 0 {
+		most = min(most, int64(maxCalls))
+	}
+	return calls >= most*9/10
 }
