@@ -59,6 +59,8 @@ func (m *consumer) isDue(every time.Duration) bool {
 		return false
 	}
 	m.reportPassedOver()
+	m.notePace()
+	m.reviewDoubt()
 	view, before := m.conn.roster.view.Load(), m.agreement.text
 	if view != m.agreement.reviewed && (m.asks.Load() || view.asksAbout(m.given.declarationKey)) {
 		m.review(view)
@@ -111,11 +113,11 @@ func (m *consumer) inspect(ctx context.Context, l *link, since time.Time) error 
 	if err != nil {
 		return err
 	}
-	info := r.consumer
+	info := r.info
 	m.latest.Store(info)
 	m.conn.Problem(m.spec.Name, problemPaused, describePause(info))
 	if m.stream.isWorkQueue() {
-		m.checkWorkQueue(ctx, l, info, r.stream.State.LastSeq)
+		m.checkWorkQueue(ctx, l, info, r.streamInfo.State.LastSeq)
 	}
 	return m.checkPosition(ctx, l, r)
 }

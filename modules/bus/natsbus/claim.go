@@ -23,6 +23,7 @@ type claim struct {
 	extendedAt    time.Time // when its deadline was last extended
 	began         time.Time
 	triesSequence uint64 // where its tries are stored, if that is known
+	triesRead     bool
 
 	// Only a [sequencer] uses these.
 	number        uint64 // of the delivery
@@ -52,14 +53,14 @@ func (c *claim) Backlog() (undelivered, unacknowledged int) {
 
 func (c *claim) Ack(ctx context.Context) error {
 	err := c.settle(ctx, nil)
-	if err == nil && c.triesSequence != 0 {
+	if err == nil {
 		c.deleteTries(ctx)
 	}
 	return err
 }
 
 func (c *claim) Retry(ctx context.Context, delay time.Duration) error {
-	c.consumer.retrying(c.place, delay)
+	c.follow(ctx, delay)
 	return c.settle(ctx, fmt.Appendf(nil, `-NAK {"delay":%d}`, delay))
 }
 

@@ -125,7 +125,7 @@ func (m *consumer) findOrCreate(ctx context.Context, l *link, view *rosterView) 
 			m.conn.Warn(m.spec.Name, "its consumer was deleted on the server; it is being recreated, and may replay messages that were handled")
 		}
 		blank := jetstream.ConsumerConfig{Metadata: map[string]string{metadataFormat: "2"}}
-		r.consumer, err = m.put(ctx, l, createConsumer, blank, m.needed(view, m.ownTerms()))
+		r.info, err = m.put(ctx, l, createConsumer, blank, m.needed(view, m.ownTerms()))
 		if errors.Is(err, jetstream.ErrConsumerExists) { // another replica was first
 			return errBeingCreated
 		}
@@ -133,7 +133,7 @@ func (m *consumer) findOrCreate(ctx context.Context, l *link, view *rosterView) 
 	if err != nil {
 		return err
 	}
-	if m.latest.Swap(r.consumer) == nil {
+	if m.latest.Swap(r.info) == nil {
 		m.begin(r)
 		_ = m.resume(ctx, l) // each check tries again
 	}
@@ -202,10 +202,7 @@ func (m *consumer) configFor(config jetstream.ConsumerConfig, t terms) jetstream
 	config.Metadata = maps.Clone(config.Metadata)
 	delete(config.Metadata, metadataOrder)
 	if t.order == keyOrder {
-		if config.Metadata == nil {
-			config.Metadata = map[string]string{}
-		}
-		config.Metadata[metadataOrder] = "key"
+		config.Metadata = withEntry(config.Metadata, metadataOrder, "key")
 	}
 	return config
 }

@@ -12,8 +12,9 @@ import (
 
 // expiry is what a consumer remembers in order to count expired messages.
 type expiry struct {
-	last       position // up to which it has counted
-	unreported int64    // expired before they were handled, and not yet reported
+	last       position    // up to which it has counted
+	unreported int64       // expired before they were handled, and not yet reported
+	inexact    atomic.Bool // the count includes messages that may have been handled
 	away       awayMessages
 	foreseen   foreseenExpiries
 
@@ -33,7 +34,7 @@ func (e *expiry) begin(info *jetstream.ConsumerInfo, stream *jetstream.StreamInf
 
 // checkExpiry counts what has expired since the last check.
 func (m *consumer) checkExpiry(ctx context.Context, l *link, r reading) error {
-	e, maxAge, info := &m.expiry, m.stream.maxAge(), r.consumer
+	e, maxAge, info := &m.expiry, m.stream.maxAge(), r.info
 	e.clockSkew.Store(int64(time.Until(info.TimeStamp)))
 	now := m.positionAt(r, e.last)
 	if maxAge == 0 {
@@ -107,26 +108,48 @@ func (m *consumer) resumeExpiry(ctx context.Context, l *link, stored position) e
 		m.startCounting(maxAge)
 		return nil
 	}
-	// A message that awaited a retry leaves no trace when it expires. It has, if nothing was
-	// delivered or stored here since, and the stream now begins after all that was delivered.
-	if vanished := stored.Unacknowledged - e.last.Unacknowledged; vanished > 0 && stored.Deliveries == e.last.Deliveries {
+	// A message that was delivered leaves no trace when it expires, but for the time at which the last one left the consumer.
+	r, now := m.tracking.opened, e.last
+	now.At = r.info.TimeStamp
+	deliveries, lastLeft := now.deliveriesSince(stored), r.info.AckFloor.Last
+	left := int64(stored.Unacknowledged-now.Unacknowledged) + deliveries
+	leftInTime := stored.Unacknowledged == 0 && lastLeft != nil && lastLeft.Sub(stored.Oldest) < maxAge
+	if left > 0 && !leftInTime && closedPastExpiry(stored, now, maxAge) && (deliveries == 0 || r.info.NumWaiting == 0) {
 		stream, err := m.stream.lookUp(ctx, l)
 		if err != nil {
 			return err
 		}
-		if stream.State.FirstSeq > m.tracking.opened.consumer.Delivered.Stream && stream.TimeStamp.Sub(stored.At) > maxAge/2 {
-			e.unreported += int64(vanished)
-		}
+		e.unreported += max(min(left, int64(stream.State.FirstSeq)-1-int64(stored.Floor)), 0)
+		e.inexact.Store(deliveries > 0)
+	}
+	if held := stored.Retry; held.Held && r.info.NumWaiting == 0 && now.At.Sub(time.Unix(0, held.Stored)) >= maxAge {
+		e.unreported++
+		e.inexact.Store(true)
 	}
 	e.last.Sequence, e.last.Oldest = max(e.last.Sequence, stored.Sequence), stored.Oldest
 	return nil
+}
+
+// closedPastExpiry reports whether a delivered message that has gone since the stored position is taken to have expired.
+func closedPastExpiry(stored, now position, maxAge time.Duration) bool {
+	closed := now.At.Sub(stored.At)
+	return closed > maxAge || closed > maxAge/2 && now.Deliveries == stored.Deliveries
+}
+
+// expiryCountsUnacknowledged reports whether the delivered messages that are gone may have expired.
+func (i interval) expiryCountsUnacknowledged() bool {
+	maxAge := i.stream.maxAge()
+	if !i.then.sampled {
+		return maxAge > 0 && closedPastExpiry(i.then, i.now, maxAge)
+	}
+	return i.mayHaveExpired() || maxAge > 0 && i.then.away > 0 && i.now.At.Sub(i.expiry.away.oldest) >= maxAge
 }
 
 // startCounting is for a consumer with no stored position. The server's own record then has to
 // do, but in a stream that has other subjects too it would make most of what has gone look
 // lost. So that is counted only if the bus has had reason to store a position, and has not.
 func (m *consumer) startCounting(maxAge time.Duration) {
-	e, opened := &m.expiry, m.tracking.opened.consumer
+	e, opened := &m.expiry, m.tracking.opened.info
 	isNew := opened.TimeStamp.Sub(opened.Created) < maxAge
 	isFormat1 := opened.Config.Metadata[metadataFormat] == ""
 	if !m.getsWholeStream() && (isNew || isFormat1 || m.stream.isWorkQueue()) {
@@ -151,7 +174,7 @@ func (m *consumer) reportExpired(n int64) {
 		return
 	}
 	total := fmt.Sprint(m.expiry.reported.Add(n))
-	if !m.getsWholeStream() {
+	if !m.getsWholeStream() || m.expiry.inexact.Load() {
 		total = "up to " + total
 	}
 	m.conn.Missed(m.spec.Name, n, fmt.Sprintf("the MaxAge of stream %s, %v, has run out for %s messages before they were handled", m.spec.Stream, m.stream.maxAge(), total))

@@ -91,7 +91,7 @@ func (p *puller) heldSequences() (sequences []uint64) {
 }
 
 // foreseenExpiries keeps messages from being counted twice. It has the times at which those
-// were stored that [consumer.retrying] has counted ahead of their expiry.
+// were stored that [claim.follow] has counted ahead of their expiry.
 type foreseenExpiries struct {
 	mu     sync.Mutex // guards stored
 	stored []time.Time

@@ -24,7 +24,7 @@ const immediateHandBacks = 4
 // accepts reports whether a delivered message is for this replica's handler. If it is not,
 // the message has been dealt with. It does not block.
 func (m *consumer) accepts(msg *nats.Msg, meta *nats.MsgMetadata) bool {
-	m.tracking.noteDelivery(meta.Sequence.Stream)
+	m.tracking.retries.noteDelivery(meta.Sequence)
 	if meta.NumDelivered > 1 {
 		m.redelivered.Add(1)
 	}

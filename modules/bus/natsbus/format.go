@@ -15,6 +15,9 @@ import (
 
 // What this file names is stored on servers, so later releases must go on reading it.
 const (
+	// ownPrefix begins the name of each stream that one of Keelson's modules declares.
+	ownPrefix = "KEELSON_"
+
 	deadStream = "KEELSON_DEAD"
 	// A dead letter's subject is deadPrefix, its stream, a dot and its consumer.
 	deadPrefix = "keelson.dead."
@@ -57,6 +60,8 @@ const (
 	metadataFormat = "keelson.format"
 	// metadataOrder is "key" in a consumer whose subscription has OrderBy.
 	metadataOrder = "keelson.order"
+	// metadataPosition is the last [position] that triesStream had no room for.
+	metadataPosition = "keelson.position"
 	// metadataDropped lists the subjects that a consumer had, and how far it had come with each.
 	metadataDropped = "keelson.dropped"
 

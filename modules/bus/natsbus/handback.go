@@ -36,7 +36,12 @@ func (p *puller) handBack(ctx context.Context) {
 	p.mu.Unlock()
 	slices.SortFunc(notBegun, func(a, b *claim) int { return cmp.Compare(a.sequence, b.sequence) })
 	var replies []string
-	for _, c := range notBegun {
+	for i, c := range notBegun {
+		// It may have been removed while it was held, and the oldest go first.
+		waiting, now := p.consumer.retryOf(c.place, 0)
+		if !p.consumer.expiresBy(time.Unix(0, c.stored), now) && i == 0 {
+			p.consumer.tracking.retries.add(waiting, now)
+		}
 		replies = append(replies, c.msg.Reply)
 	}
 	p.confirm(ctx, "-NAK", replies...)

@@ -26,13 +26,21 @@ func markerConfig(name string, lasts time.Duration, key, value string) jetstream
 func (c *conn) takeMarker(ctx context.Context, name string) (began time.Time, err error) {
 	config := markerConfig(name, lockLasts, metadataHolder, nuid.Next())
 	config.MemoryStorage = true
+	create := func(ctx context.Context, l *link) error {
+		_, err := createConsumer(ctx, l, triesStream, config)
+		return err
+	}
 	for {
 		// A request that got no answer may have created it. Repeating that request then succeeds.
 		began = time.Now()
-		err = c.call(ctx, func(ctx context.Context, l *link) error {
-			_, err := createConsumer(ctx, l, triesStream, config)
-			return err
-		})
+		err = c.call(ctx, create)
+		if err != nil && errors.Is(ctx.Err(), context.Canceled) && c.client.Connected() { // else a stop would have to wait for it to expire
+			undoing, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+			if c.try(undoing, tryLimit, create) == nil {
+				c.deleteMarker(undoing, name)
+			}
+			cancel()
+		}
 		if !errors.Is(err, jetstream.ErrConsumerExists) {
 			return began, err
 		}

@@ -536,7 +536,7 @@ func TestTriesAreStoredUntilTheMessageIsSettled(t *testing.T) {
 		t.Errorf("got %+v", record)
 	}
 	must(t, p.Unsubscribe(t.Context(), "s"))
-	if info, err := tries.Info(t.Context()); err != nil || info.State.Msgs != 0 {
-		t.Errorf("got %+v, %v", info, err)
+	if record, err := tries.GetLastMsgForSubject(t.Context(), "keelson.tries.ORDERS.s.>"); !errors.Is(err, jetstream.ErrMsgNotFound) {
+		t.Errorf("got %+v, %v", record, err)
 	}
 }

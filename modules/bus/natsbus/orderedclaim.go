@@ -58,7 +58,7 @@ func (c orderedClaim) Ack(ctx context.Context) error {
 	}
 	c.refill()
 	c.mu.Unlock()
-	if err == nil && c.triesSequence != 0 {
+	if err == nil {
 		c.deleteTries(ctx)
 	}
 	return err

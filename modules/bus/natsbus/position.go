@@ -15,6 +15,9 @@ import (
 // the positions, and positionstore.go keeps them for the next process. expiry.go counts what
 // MaxAge has removed, and removed.go reports the rest.
 
+// behindAfter is how long a process may fetch nothing, and still count as keeping up.
+const behindAfter = 100 * time.Millisecond
+
 // position is how far a consumer had come at one time, by the server's clock. The server's own
 // record does not move past the messages of other subjects, and a purge moves it as if they had
 // been handled, so it cannot show what a subscription has missed.
@@ -27,8 +30,12 @@ type position struct {
 
 	first       uint64 // the stream's first sequence
 	redelivered uint64 // this process's count of redeliveries
-	received    uint64 // and of all deliveries
+	elsewhere   int64  // see [retries.deliveredElsewhere]
 	rewinds     uint64
+	away        int             // unacknowledged, and not held by this process
+	stuck       bool            // a message has been unacknowledged since the position before
+	taken       time.Time       // by this process's clock
+	takenBefore time.Time       // and when the position before was
 	link        <-chan struct{} // stands for the state of the connection
 	// sampled says that this process took the position while it was fetching messages.
 	sampled bool
@@ -43,23 +50,18 @@ type progress struct {
 	Deliveries     uint64 `json:"deliveries,omitzero"`
 	Unacknowledged int    `json:"unacknowledged,omitzero"`
 	Undelivered    uint64 `json:"undelivered,omitzero"`
-	Retry          retry  `json:"retry,omitzero"`
-	Filter         uint32 `json:"filter"` // the CRC-32 of the consumer's subjects
+	Floor          uint64 `json:"floor,omitzero"` // no message up to it was unacknowledged
+	Retry          retry  `json:"retry,omitzero"` // see [consumer.retryToStore]
+	Filter         uint32 `json:"filter"`         // the CRC-32 of the consumer's subjects
 
 	// Last is the stream's last sequence, and Deleted its count of gaps before that.
 	Last    uint64 `json:"last,omitzero"`
 	Deleted int    `json:"deleted,omitzero"`
-	// Closed says that the replica had stopped fetching from a stream that removes what is handled.
-	Closed bool `json:"closed,omitzero"`
-}
 
-// retry is, of the messages that a process has sent back, the one that is due last.
-type retry struct {
-	Sequence uint64 `json:"sequence"`
-	Stored   int64  `json:"stored"` // in Unix nanoseconds, as is Due
-	Due      int64  `json:"due"`
-	// AckWait is the consumer's at the time. The server counts from that, so a change moves the retry.
-	AckWait time.Duration `json:"ackWait"`
+	// These are for a stream that removes what is handled.
+	Closed bool `json:"closed,omitzero"` // the replica had stopped fetching
+	Shared bool `json:"shared,omitzero"` // others may remove its messages too
+	Full   bool `json:"full,omitzero"`   // it was near a limit at which it discards old messages
 }
 
 // isOf tells the position of a consumer from that of an earlier one of its name. The servers of a
@@ -77,48 +79,56 @@ func (p position) deliveriesSince(earlier position) int64 {
 	return max(int64(p.Deliveries)-int64(earlier.Deliveries), 0)
 }
 
-// tracking is what a consumer remembers of its positions. Its lock guards all but the atomics.
+// tracking is what a consumer remembers of its positions. Its lock guards the first group of fields.
 type tracking struct {
 	last    position
 	stored  position // as it was last read from or given to the store
 	resumed bool     // the stored position has been read, or cannot matter
 	// opened is what the server said before this process fetched anything.
-	opened   reading
-	retry    atomic.Pointer[retry]
-	rewinds  atomic.Uint64
-	received atomic.Uint64
+	opened reading
+	busy   bool // at the last review, a new message would have had to wait
+	behind bool // that has lasted for a while, at some time since the last check
+	doubt  doubt
+
+	retries retries
+	rewinds atomic.Uint64
 }
 
 // reading is what the server says of a consumer, and what was known just before.
 type reading struct {
-	consumer *jetstream.ConsumerInfo
-	stream   *jetstream.StreamInfo
-	retry    *retry
-	rewinds  uint64
-	received uint64
-	link     <-chan struct{}
+	info       *jetstream.ConsumerInfo
+	streamInfo *jetstream.StreamInfo
+	at         time.Time // when the answer came, by this process's clock
+	retries    []retry
+	rewinds    uint64
+	link       <-chan struct{}
 }
 
 // read reads the consumer, after its stream unless that has been read since the given time. If
 // only the consumer cannot be read, the rest of the result is still good.
 func (m *consumer) read(ctx context.Context, l *link, since time.Time) (r reading, err error) {
-	r = reading{retry: m.tracking.retry.Load(), rewinds: m.tracking.rewinds.Load(), received: m.tracking.received.Load(), link: m.conn.client.State().Changed()}
-	r.stream, err = m.stream.lookUpSince(ctx, l, since)
+	r = reading{retries: m.tracking.retries.all(), rewinds: m.tracking.rewinds.Load(), link: m.conn.client.State().Changed()}
+	r.streamInfo, err = m.stream.lookUpSince(ctx, l, since)
 	if err == nil {
-		r.consumer, err = consumerInfo(ctx, l, m.spec.Stream, m.name)
+		r.info, err = consumerInfo(ctx, l, m.spec.Stream, m.name)
 	}
+	r.at = time.Now()
 	return r, err
 }
 
-func (r reading) keepsHandled() bool { return r.stream.Config.Retention == jetstream.LimitsPolicy }
+func (r reading) isReplicated() bool {
+	return r.info.Cluster != nil && len(r.info.Cluster.Replicas) > 0
+}
+func (r reading) keepsHandled() bool { return r.streamInfo.Config.Retention == jetstream.LimitsPolicy }
 
 // positionAt returns the position that follows earlier.
 func (m *consumer) positionAt(r reading, earlier position) position {
-	info, state := r.consumer, r.stream.State
+	info, config, state := r.info, r.streamInfo.Config, r.streamInfo.State
 	p := position{
 		At: info.TimeStamp, Created: info.Created, Oldest: earlier.Oldest,
-		first: max(state.FirstSeq, 1), redelivered: m.redelivered.Load(), received: m.tracking.received.Load(),
-		rewinds: r.rewinds, link: r.link, sampled: true,
+		first: max(state.FirstSeq, 1), redelivered: m.redelivered.Load(), elsewhere: m.tracking.retries.deliveredElsewhere(info.Delivered.Consumer),
+		taken: r.at, takenBefore: earlier.taken,
+		rewinds: r.rewinds, link: r.link, sampled: true, away: max(info.NumAckPending-len(m.puller.Load().heldSequences()), 0),
 		progress: progress{
 			Delivered: info.Delivered.Stream, Deliveries: info.Delivered.Consumer, Unacknowledged: info.NumAckPending, Undelivered: info.NumPending,
 			Filter: crc32.ChecksumIEEE([]byte(strings.Join(filterOf(info.Config), " "))),
@@ -127,38 +137,37 @@ func (m *consumer) positionAt(r reading, earlier position) position {
 	}
 	p.Sequence = max(earlier.Sequence, p.Delivered, p.first-1)
 	if info.NumPending == 0 {
-		p.Sequence, p.Oldest = max(p.Sequence, state.LastSeq), r.stream.TimeStamp
+		p.Sequence, p.Oldest = max(p.Sequence, state.LastSeq), r.streamInfo.TimeStamp
 	}
-	if r.retry != nil && r.retry.Due > p.At.UnixNano() && r.retry.Sequence > info.AckFloor.Stream {
-		p.Retry = *r.retry
+	p.Floor = p.Sequence
+	if info.NumAckPending > 0 {
+		p.Floor = max(earlier.Floor, info.AckFloor.Stream, p.first-1)
+		p.stuck = p.Floor < earlier.Delivered || earlier.At.IsZero() && !m.conn.roster.hasOthers()
+	}
+	if !r.keepsHandled() {
+		isNear := func(used uint64, limit int64) bool { return limit > 0 && int64(used) >= limit-limit/10 }
+		p.Shared = state.Consumers > 1 || config.Retention != jetstream.WorkQueuePolicy
+		p.Full = discardsOld(config) && (isNear(state.Msgs, config.MaxMsgs) || isNear(state.Bytes, config.MaxBytes))
 	}
 	return p
 }
 
-// retrying is told that a message will next be delivered after delay.
-func (m *consumer) retrying(p place, delay time.Duration) {
-	due := time.Now().Add(time.Duration(m.expiry.clockSkew.Load()) + delay)
-	info := m.latest.Load()
-	if m.expiresBy(time.Unix(0, p.stored), due) || p.sequence <= info.AckFloor.Stream {
+// notePace is called at each review. A moment without a pull is not being behind.
+func (m *consumer) notePace() {
+	t, p, wasBusy := &m.tracking, m.puller.Load(), m.tracking.busy
+	if p == nil {
 		return
 	}
-	if last := m.tracking.retry.Load(); last == nil || last.Due < due.UnixNano() {
-		m.tracking.retry.Store(&retry{p.sequence, p.stored, due.UnixNano(), info.Config.AckWait})
-	}
-}
-
-// noteDelivery is told of each message that comes to this process.
-func (t *tracking) noteDelivery(sequence uint64) {
-	t.received.Add(1)
-	if waiting := t.retry.Load(); waiting != nil && waiting.Sequence == sequence {
-		t.retry.CompareAndSwap(waiting, nil)
-	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	t.busy = !p.closed && (p.pending > 0 || p.wanted == 0 && len(p.held) > 0 || p.atLimit()) || m.latest.Load().Paused
+	t.behind = t.behind || t.busy && (wasBusy || time.Since(p.lastArrival) > behindAfter)
 }
 
 // begin notes the consumer as it was before this process fetched anything.
 func (m *consumer) begin(r reading) {
 	m.tracking.opened, m.tracking.last = r, m.positionAt(r, position{})
-	m.expiry.begin(r.consumer, r.stream)
+	m.expiry.begin(r.info, r.streamInfo)
 }
 
 // resume takes over the position that an earlier process stored, and reports what has been removed since.
@@ -168,50 +177,74 @@ func (m *consumer) resume(ctx context.Context, l *link) error {
 		return nil
 	}
 	var stored position
-	info, state := t.opened.consumer, t.opened.stream.State
+	info, state := t.opened.info, t.opened.streamInfo.State
 	if m.stream.Name != delayedStream && (state.Msgs < state.LastSeq || m.stream.maxAge() > 0 || info.NumAckPending > 0) {
 		var err error
 		if stored, err = m.stream.storedPosition(ctx, m.name); err != nil {
 			return err
 		}
 	}
-	if !stored.isOf(info) {
+	if stored = laterPosition(stored, positionInMetadata(info)); !stored.isOf(info) {
 		stored = position{}
+	}
+	if err := m.checkRemovedWhileClosed(ctx, l, stored); err != nil {
+		return err
 	}
 	if err := m.resumeExpiry(ctx, l, stored); err != nil {
 		return err
 	}
-	m.reportRemovedWhileClosed(stored)
-	if waiting := stored.Retry; waiting.Sequence > info.AckFloor.Stream && waiting.Due > t.last.At.UnixNano() {
-		t.retry.CompareAndSwap(nil, &waiting)
-		t.last.Retry = waiting
-	}
-	t.resumed, t.stored, t.last.Oldest = true, stored, later(t.last.Oldest, stored.Oldest)
+	t.resumed, t.stored, t.last.Oldest, t.last.Floor = true, stored, later(t.last.Oldest, stored.Oldest), max(t.last.Floor, stored.Floor)
 	if m.stream.maxAge() == 0 { // else what has expired is still to be counted
 		m.storePosition()
 	}
 	return nil
 }
 
+// checkRemovedWhileClosed compares the stored position, which may be zero, with the one at which the consumer was opened.
+func (m *consumer) checkRemovedWhileClosed(ctx context.Context, l *link, stored position) error {
+	r, now := m.tracking.opened, m.tracking.last
+	if stored.At.IsZero() { // the server's own record has to do
+		whole := m.getsWholeStream()
+		if now.Deliveries > 0 && r.keepsHandled() && m.stream.maxAge() == 0 && (whole || r.info.Config.Metadata[metadataFormat] != "") {
+			m.reportRemoved(interval{whole: whole}.passed(int64(now.first-1) - int64(now.Delivered)))
+		}
+		return nil
+	}
+	isOpenElsewhere := r.info.NumWaiting > 0 || stored.At.After(now.At)
+	stored.elsewhere = now.elsewhere - now.deliveriesSince(stored)
+	if waiting := stored.Retry; waiting.Sequence > 0 && m.puller.Load() == nil { // else it may have come here meanwhile
+		waiting.elsewhere = stored.elsewhere
+		// A lone server that crashes forgets its last deliveries.
+		waiting.Elsewhere = waiting.Elsewhere || waiting.isDueBy(now) && !r.keepsHandled() && !stored.Closed && !r.isReplicated()
+		m.tracking.retries.add(waiting, now.At)
+		r.retries = []retry{waiting}
+	}
+	if isOpenElsewhere {
+		return nil
+	}
+	stored.sampled, stored.away, stored.redelivered = false, stored.Unacknowledged, now.redelivered
+	return m.checkRemoved(ctx, l, r, stored, now)
+}
+
 // checkPosition reports what has been removed since the last check, and moves the position on.
 func (m *consumer) checkPosition(ctx context.Context, l *link, r reading) error {
 	t := &m.tracking
-	if !t.last.isOf(r.consumer) { // it was deleted, and another replica has created it again
-		t.retry.Store(nil)
-		r.retry, t.resumed = nil, false
+	if !t.last.isOf(r.info) { // it was deleted, and another replica has created it again
+		t.retries.forget(r.retries...)
+		r.retries, t.resumed = nil, false
 		m.begin(r)
 	}
 	if err := m.resume(ctx, l); err != nil {
 		return err
 	}
 	now := m.positionAt(r, t.last)
-	if err := m.checkRemoved(ctx, l, r, now); err != nil {
+	if err := m.checkRemoved(ctx, l, r, t.last, now); err != nil {
 		return err
 	}
-	if err := m.checkOvertaken(ctx, l, r, &now); err != nil {
+	if err := m.passOthers(ctx, l, r, &now); err != nil {
 		return err
 	}
-	t.last = now
+	t.last, t.behind = now, t.behind && t.busy
 	if err := m.checkExpiry(ctx, l, r); err != nil {
 		return err
 	}
@@ -221,10 +254,24 @@ func (m *consumer) checkPosition(ctx context.Context, l *link, r reading) error 
 	return nil
 }
 
+// passOthers is for a backlog in part of a stream that discards old messages. It moves now up to the
+// first message that waits, so that discarding those of other subjects is no loss.
+func (m *consumer) passOthers(ctx context.Context, l *link, r reading, now *position) error {
+	if !discardsOld(r.streamInfo.Config) || now.Undelivered == 0 || m.getsWholeStream() {
+		return nil
+	}
+	next, err := m.stream.firstOfAny(ctx, l, filterOf(r.info.Config), now.Sequence+1)
+	if next != nil {
+		now.Sequence = max(now.Sequence, next.Sequence-1)
+	}
+	return err
+}
+
 // storePosition stores the position if it has changed. It also keeps the stored one too young for
 // anything after it to have expired, and young enough for triesStream to keep it.
 func (m *consumer) storePosition() {
 	t, every := &m.tracking, triesMaxAge/7
+	t.last.Retry = m.retryToStore(t.last)
 	if maxAge := m.stream.maxAge(); maxAge > 0 {
 		every = min(max(maxAge/3, time.Second), every)
 	}
@@ -243,7 +290,7 @@ func (m *consumer) recordAtClose(ctx context.Context, unsettled bool) {
 	closed, last := time.Now(), m.tracking.stored
 	_ = m.conn.try(ctx, tryLimit, func(ctx context.Context, l *link) error {
 		stream, err := m.stream.lookUpSince(ctx, l, closed)
-		idle := !unsettled && !last.At.IsZero() && last.Unacknowledged == 0 && last.Undelivered == 0
+		idle := !unsettled && !last.At.IsZero() && last.Unacknowledged == 0 && last.Undelivered == 0 && !last.Retry.Held
 		if err != nil || idle && stream.State.LastSeq == last.Sequence && stream.Config.Retention == jetstream.LimitsPolicy {
 			return err
 		}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"hash/crc32"
 	"maps"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -14,6 +15,8 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/keelson/keelson/modules/bus"
 )
 
 const (
@@ -25,15 +28,20 @@ const (
 	savePerConsumer = 3 * time.Millisecond
 	// maxPageTries bounds the tries to write a page that other replicas write too.
 	maxPageTries = 4
+	// maxListedGaps bounds the list of a stream's gaps that is asked for.
+	maxListedGaps = 100_000
 )
 
 // positionStore holds the positions of a stream's consumers, on their way to triesStream.
 type positionStore struct {
 	pages [positionPages]positionPage
 
-	lookupMu sync.Mutex // lets one lookUpSince ask at a time, and guards the rest
+	lookupMu sync.Mutex // lets one lookUpSince or gapsSince ask at a time, and guards the rest
 	lookedUp time.Time  // when the request for info was sent
 	info     *jetstream.StreamInfo
+	listed   time.Time // and that for gaps
+	gaps     []uint64
+	gapsFrom uint64 // the first sequence at that time
 }
 
 type positionPage struct {
@@ -65,6 +73,22 @@ func (s *stream) lookUpSince(ctx context.Context, l *link, since time.Time) (*je
 		p.lookedUp, p.info = began, info
 	}
 	return p.info, nil
+}
+
+// gapsSince is the same for the sequences, in order, that the stream lacks between its first and last.
+func (s *stream) gapsSince(ctx context.Context, l *link, since time.Time) ([]uint64, error) {
+	p := &s.positions
+	p.lookupMu.Lock()
+	defer p.lookupMu.Unlock()
+	if began := time.Now(); !p.listed.After(since) && (len(p.gaps) != p.info.State.NumDeleted || p.gapsFrom != p.info.State.FirstSeq) {
+		state, err := s.state(ctx, l, jetstream.WithDeletedDetails(true))
+		if err != nil {
+			return nil, err
+		}
+		slices.Sort(state.Deleted)
+		p.listed, p.gaps, p.gapsFrom = began, state.Deleted, state.FirstSeq
+	}
+	return p.gaps, nil
 }
 
 // put removes the consumer's position if at is zero.
@@ -142,16 +166,57 @@ func (s *stream) savePage(ctx context.Context, number int) (err error) {
 		receipt, appendErr := s.conn.streams[triesStream].appendAlone(ctx, withHeader(msg, jetstream.ExpectedLastSubjSeqHeader, strconv.FormatUint(page.sequence, 10)))
 		if err = appendErr; err == nil {
 			page.stored, page.sequence = all, receipt.Sequence
-			page.mu.Lock()
-			defer page.mu.Unlock()
-			maps.DeleteFunc(page.unsaved, func(consumer string, at position) bool { return at == saving[consumer] })
+			page.noteSaved(saving)
 			return nil
+		}
+		if errors.Is(err, bus.ErrFull) {
+			return s.saveInMetadata(ctx, page, saving)
 		}
 	}
 	return err
 }
 
-// savePositions reports whether it saved them all. It may fail, as it does at a full quota.
+func (p *positionPage) noteSaved(saved map[string]position) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	maps.DeleteFunc(p.unsaved, func(consumer string, at position) bool { was, ok := saved[consumer]; return ok && at == was })
+}
+
+// saveInMetadata is for a full quota, against which a consumer's settings do not count. Room that
+// was kept for the pages would not do, since any publish can take it once it is given up.
+func (s *stream) saveInMetadata(ctx context.Context, page *positionPage, saving map[string]position) error {
+	return s.conn.lock.change(ctx, func(ctx context.Context, l *link, _ *rosterView) error {
+		for consumer, at := range saving {
+			info, err := consumerInfo(ctx, l, s.Name, consumer)
+			if err == nil && at.isOf(info) && at.At.After(positionInMetadata(info).At) {
+				info.Config.Metadata = withEntry(info.Config.Metadata, metadataPosition, asJSON(at))
+				_, err = updateConsumer(ctx, l, s.Name, info.Config)
+			}
+			if err != nil && !gone(err) {
+				return err
+			}
+			page.noteSaved(map[string]position{consumer: at})
+		}
+		return nil
+	})
+}
+
+func withEntry(metadata map[string]string, key, value string) map[string]string {
+	all := map[string]string{}
+	maps.Copy(all, metadata)
+	all[key] = value
+	return all
+}
+
+// positionInMetadata returns the zero position if there is none, or if a later one may have expired from triesStream.
+func positionInMetadata(info *jetstream.ConsumerInfo) (at position) {
+	if json.Unmarshal([]byte(info.Config.Metadata[metadataPosition]), &at) != nil || info.TimeStamp.Sub(at.At) > triesMaxAge {
+		return position{}
+	}
+	return at
+}
+
+// savePositions reports whether it saved them all.
 func (c *conn) savePositions(ctx context.Context) bool {
 	if !c.client.Connected() {
 		return false

@@ -1,8 +1,11 @@
 package natsbus
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -17,202 +20,255 @@ type removal struct{ known, possible int64 }
 func (r removal) atMost(n int64) removal { return removal{min(r.known, n), min(r.possible, n)} }
 func (r removal) any() bool              { return r.known > 0 || r.possible > 0 }
 
-// addPassed adds sequences that the consumer will never be given. With other subjects in the
-// stream, nothing tells whose messages those were.
-func (r *removal) addPassed(n int64, wholeStream bool) {
-	if wholeStream {
-		r.known = max(r.known, n)
-	} else {
-		r.possible = max(r.possible, n)
-	}
+// or joins two counts of the same messages.
+func (r removal) or(other removal) removal {
+	return removal{max(r.known, other.known), max(r.possible, other.possible)}
 }
 
-// stoppedWaiting is how many more messages have stopped waiting than were delivered.
-func stoppedWaiting(then, now position, deliveries int64, keepsHandled bool) int64 {
-	n := int64(then.Undelivered) - int64(now.Undelivered) - deliveries
-	if !keepsHandled { // no removal can confirm it then, so it must allow for deliveries that a cluster has yet to count
-		n -= int64(now.Unacknowledged)
-	}
-	return n
+// interval is the time between two positions of a consumer.
+type interval struct {
+	*consumer
+	reading   // from which now was taken
+	then, now position
+	whole     bool // see getsWholeStream
 }
 
-// passedUpTo is how many sequences from then up to end were not delivered, less those that are
-// known to have had no message even then.
-func passedUpTo(end uint64, then position, deliveries int64, wholeStream bool) int64 {
-	var gaps int64
-	if wholeStream {
-		gaps = max(int64(then.Last)-int64(then.Sequence)-int64(then.Undelivered), 0)
-	}
-	return int64(end) - int64(then.Sequence) - deliveries - gaps
-}
-
-func (m *consumer) mayHaveExpired(then, now position) bool {
-	maxAge := m.stream.maxAge()
-	return maxAge > 0 && now.At.Sub(then.Oldest) >= maxAge
-}
-
-// checkRemoved reports what has been removed since the last check.
-func (m *consumer) checkRemoved(ctx context.Context, l *link, r reading, now position) error {
-	then, keeps, whole := m.tracking.last, r.keepsHandled(), m.getsWholeStream()
+// checkRemoved reports what has been removed since then, which may be an earlier process's position.
+func (m *consumer) checkRemoved(ctx context.Context, l *link, r reading, then, now position) error {
 	// In a work queue, a rewind or a crash of the server has the consumer pass what it has handled.
-	wentBack := !keeps && (then.rewinds != now.rewinds || then.link != now.link || now.Deliveries < then.Deliveries || m.asks.Load())
-	if wentBack {
-		m.tracking.retry.CompareAndSwap(r.retry, nil)
-	}
-	if then.Filter != now.Filter || wentBack || m.stream.Name == delayedStream {
+	interrupted := then.sampled && (then.rewinds != now.rewinds || then.link != now.link || m.asks.Load())
+	if !r.keepsHandled() && (interrupted || now.Deliveries < then.Deliveries) || then.Filter != now.Filter || m.stream.Name == delayedStream {
+		m.tracking.retries.forget(r.retries...)
 		return nil
 	}
-	if r.lostItsRetry(then, now) && m.tracking.retry.CompareAndSwap(r.retry, nil) { // else it has just come again
-		m.reportRemoved(removal{known: int64(max(then.Unacknowledged-now.Unacknowledged, 1))})
+	i := interval{m, r, then, now, m.getsWholeStream()}
+	count := i.undeliveredOfQueue
+	if r.keepsHandled() {
+		count = i.undelivered
 	}
-	count := func(deliveries int64) (gone removal) {
-		gone.known = stoppedWaiting(then, now, deliveries, keeps)
-		switch {
-		case !keeps:
-			gone = gone.atMost(int64(now.Delivered) - int64(then.Delivered) - deliveries)
-			if whole {
-				gone.addPassed(int64(now.Delivered)-int64(then.Last)-deliveries, whole)
-			}
-		case whole:
-			gone.addPassed(passedUpTo(max(now.Delivered, now.first-1), then, deliveries, whole), whole)
-		case now.first-1 > now.Delivered: // new messages hide the loss from the count of those that wait
-			gone.addPassed(min(passedUpTo(now.first-1, then, deliveries, whole), int64(then.Undelivered)-deliveries), whole)
+	var all removal
+	for _, count := range []func(context.Context, *link) (removal, error){count, i.unacknowledged, i.awaitingRetry} {
+		gone, err := count(ctx, l)
+		if err != nil {
+			return err
 		}
-		return gone
+		all = all.or(gone)
 	}
-	least := count(now.deliveriesSince(then))
-	gone := least
-	if keeps {
-		gone = count(now.firstDeliveriesSince(then))
-	}
-	if !gone.any() || m.mayHaveExpired(then, now) {
-		return nil
-	}
-	// The counts may lag each other, so the stream must confirm it.
-	stream, err := m.stream.lookUp(ctx, l)
-	if err != nil {
-		return err
-	}
-	if stream.State.FirstSeq <= then.Sequence+1 {
-		gone = least.atMost(int64(stream.State.NumDeleted - then.Deleted))
-	}
-	m.reportRemoved(gone)
+	m.reportRemoved(all)
 	return nil
-}
-
-// checkOvertaken is for a backlog in part of a stream that discards old messages. While messages
-// come and are delivered, no count shows a loss. But the stream then begins past the consumer.
-// It moves now up to the first message that waits, so that discarding those of others is no loss.
-func (m *consumer) checkOvertaken(ctx context.Context, l *link, r reading, now *position) error {
-	then, config := m.tracking.last, r.stream.Config
-	discards := config.Discard == jetstream.DiscardOld && (config.MaxMsgs > 0 || config.MaxBytes > 0)
-	if !discards || now.Undelivered == 0 || !r.keepsHandled() || m.getsWholeStream() {
-		return nil
-	}
-	next, err := m.stream.firstOfAny(ctx, l, filterOf(r.consumer.Config), now.Sequence+1)
-	if err != nil {
-		return err
-	}
-	stream, err := m.stream.lookUp(ctx, l) // that of r is older than the consumer's
-	if err != nil {
-		return err
-	}
-	removed := max(stream.State.FirstSeq, 1) - 1
-	if then.Undelivered > 0 && then.Filter == now.Filter && removed > then.Sequence && !m.mayHaveExpired(then, *now) {
-		m.reportRemoved(removal{possible: int64(removed) - int64(max(then.Sequence, now.Delivered))})
-		m.checkSoon.Store(true) // each pull puts the consumer ahead for a moment
-	}
-	if next != nil {
-		now.Sequence = max(now.Sequence, next.Sequence-1)
-	}
-	return nil
-}
-
-// lostItsRetry reports whether the message that this process sent back is gone, though no other replica can have had it.
-func (r reading) lostItsRetry(then, now position) bool {
-	if r.retry == nil || !r.lacks(*r.retry) {
-		return false
-	}
-	earliest := time.Unix(0, r.retry.Due)
-	noneWentElsewhere := now.deliveriesSince(then) <= int64(r.received-then.received)
-	return earliest.After(now.At.Add(time.Second)) || earliest.After(then.At) && noneWentElsewhere
-}
-
-// lacks reports whether both the consumer and the stream are rid of a message that awaited a retry,
-// and was too young to expire.
-func (r reading) lacks(waiting retry) bool {
-	info, state, maxAge := r.consumer, r.stream.State, r.stream.Config.MaxAge
-	expired := maxAge > 0 && info.TimeStamp.Sub(time.Unix(0, waiting.Stored)) >= maxAge
-	return waiting.AckWait == info.Config.AckWait && !expired && waiting.Sequence <= info.AckFloor.Stream &&
-		(waiting.Sequence < state.FirstSeq || state.NumDeleted > 0)
-}
-
-// reportRemovedWhileClosed compares the stored position with the one at which the consumer was opened.
-func (m *consumer) reportRemovedWhileClosed(then position) {
-	r, now := m.tracking.opened, m.tracking.last
-	keeps, whole := r.keepsHandled(), m.getsWholeStream()
-	if then.At.IsZero() && now.Deliveries > 0 && keeps && whole && m.stream.maxAge() == 0 {
-		m.reportRemoved(removal{known: int64(now.first-1) - int64(now.Delivered)}) // the server's own record has to do
-	}
-	openElsewhere := r.consumer.NumWaiting > 0 || then.At.After(now.At)
-	if then.At.IsZero() || then.Filter != now.Filter || openElsewhere || !keeps && now.Deliveries < then.Deliveries {
-		return
-	}
-	gone := m.removedUndelivered(r, then, now)
-	if now.first <= then.Sequence+1 {
-		gone = gone.atMost(int64(now.Deleted - then.Deleted))
-	}
-	gone.known = max(gone.known, 0) + m.removedUnacknowledged(r, then, now)
-	m.reportRemoved(gone)
-}
-
-func (m *consumer) removedUndelivered(r reading, then, now position) (gone removal) {
-	keeps, whole, deliveries := r.keepsHandled(), m.getsWholeStream(), now.deliveriesSince(then)
-	replicated := r.consumer.Cluster != nil && len(r.consumer.Cluster.Replicas) > 0
-
-	// A purge moves the server's record with no delivery. So do the pulls of a replicated consumer,
-	// past other subjects.
-	lastDelivery := r.consumer.Delivered.Last
-	endsUndelivered := !replicated && now.Delivered == r.stream.State.LastSeq && lastDelivery != nil && r.stream.State.LastTime.After(*lastDelivery)
-	if (deliveries == 0 || endsUndelivered) && (keeps || whole || then.Closed || !replicated) || keeps && whole {
-		gone.addPassed(passedUpTo(now.Delivered, then, deliveries, whole), whole)
-	}
-	// A lone server that crashes forgets the last deliveries of messages that a work queue has removed.
-	if m.mayHaveExpired(then, now) || !keeps && !replicated && (!then.Closed || deliveries > 0) {
-		return gone
-	}
-	gone.known = max(gone.known, stoppedWaiting(then, now, deliveries, keeps))
-	end := now.first - 1
-	if whole && now.Deleted > 0 && (keeps || deliveries == 0) {
-		end = now.Last - now.Undelivered // which counts the gaps ahead too
-	}
-	if keeps {
-		gone.addPassed(passedUpTo(end, then, deliveries, whole), whole)
-	} else if whole {
-		gone.addPassed(int64(max(now.Delivered, end))-int64(then.Last)-deliveries, whole)
-	}
-	return gone
-}
-
-func (m *consumer) removedUnacknowledged(r reading, then, now position) int64 {
-	vanished, noDelivery := int64(then.Unacknowledged-now.Unacknowledged), now.Deliveries == then.Deliveries
-	if maxAge := m.stream.maxAge(); maxAge > 0 && now.At.Sub(then.At) > maxAge/2 {
-		return 0 // resumeExpiry counts them
-	}
-	if r.lacks(then.Retry) && (noDelivery || then.Retry.Due > now.At.UnixNano()) {
-		return max(vanished, 1)
-	}
-	if noDelivery && now.Unacknowledged == 0 && now.first > then.Delivered && (r.keepsHandled() || then.Closed) {
-		return vanished
-	}
-	return 0
 }
 
 func (m *consumer) reportRemoved(gone removal) {
 	switch {
 	case gone.known > 0:
 		m.conn.Missed(m.spec.Name, 0, fmt.Sprintf("a purge or a limit of stream %s removed about %d messages before they were handled", m.spec.Stream, gone.known))
-	case gone.possible > 0:
-		m.conn.Missed(m.spec.Name, 0, fmt.Sprintf("a purge or a limit of stream %s removed up to %d messages that it had not come to, of its subject or of others", m.spec.Stream, gone.possible))
+	case gone.possible > 0 && !strings.HasPrefix(m.spec.Stream, ownPrefix): // Keelson purges what it is done with
+		m.conn.Missed(m.spec.Name, 0, fmt.Sprintf("a purge or a limit of stream %s removed up to %d messages that may not have been handled", m.spec.Stream, gone.possible))
 	}
+}
+
+// wasBehind reports whether messages can have come and gone without being fetched.
+func (i interval) wasBehind() bool {
+	return !i.then.sampled || i.tracking.behind || i.then.link != i.now.link
+}
+
+func (i interval) mayHaveExpired() bool {
+	maxAge := i.stream.maxAge()
+	return maxAge > 0 && i.now.At.Sub(i.then.Oldest) >= maxAge
+}
+
+// passed is for sequences that the consumer will never be given. With other subjects in the
+// stream, nothing tells whose messages those were.
+func (i interval) passed(n int64) removal {
+	if i.whole {
+		return removal{known: n}
+	}
+	return removal{possible: n}
+}
+
+// passedUpTo is how many sequences from then up to end were not delivered, less those that are
+// known to have had no message even then.
+func (i interval) passedUpTo(end uint64, deliveries int64) int64 {
+	var gaps int64
+	if i.whole {
+		gaps = max(int64(i.then.Last)-int64(i.then.Sequence)-int64(i.then.Undelivered), 0)
+	}
+	return int64(end) - int64(i.then.Sequence) - deliveries - gaps
+}
+
+// stoppedWaiting is how many more messages have stopped waiting than were delivered.
+func (i interval) stoppedWaiting(deliveries int64) int64 {
+	return int64(i.then.Undelivered) - int64(i.now.Undelivered) - deliveries
+}
+
+// purged goes by the server's record, which a purge moves with no delivery. Pulls too move it past
+// other subjects, if the consumer is replicated or has delivered nothing yet.
+func (i interval) purged() removal {
+	deliveries, state, lastDelivery := i.now.deliveriesSince(i.then), i.streamInfo.State, i.info.Delivered.Last
+	pullsMoveIt := i.isReplicated() || i.now.Deliveries == 0
+	endsUndelivered := !pullsMoveIt && i.now.Delivered == state.LastSeq && lastDelivery != nil && state.LastTime.After(*lastDelivery)
+	if i.wasBehind() && (deliveries == 0 || endsUndelivered) && (i.whole || i.then.Closed || !pullsMoveIt) || i.keepsHandled() && i.whole {
+		return i.passed(i.passedUpTo(i.now.Delivered, deliveries))
+	}
+	return removal{}
+}
+
+// undelivered is for a stream that keeps what is handled. The consumer's counts may lag each
+// other, so they hold only as far as the stream lacks messages that it had not come to.
+func (i interval) undelivered(ctx context.Context, l *link) (removal, error) {
+	count := func(deliveries int64) removal {
+		gone := removal{known: i.stoppedWaiting(deliveries)}
+		switch {
+		case i.mayHaveExpired(): // which does not move the server's record, and is counted by itself
+			return removal{}
+		case i.wasBehind():
+			return gone.or(i.passed(i.passedUpTo(i.now.Last-i.now.Undelivered, deliveries)))
+		case i.whole:
+			return gone.or(i.passed(i.passedUpTo(max(i.now.Delivered, i.now.first-1), deliveries)))
+		}
+		return gone
+	}
+	var purged removal
+	if !i.then.sampled {
+		purged = i.purged()
+	}
+	gone := count(i.now.firstDeliveriesSince(i.then))
+	if !gone.or(purged).any() {
+		return removal{}, nil
+	}
+	first, gaps, err := i.lacking(ctx, l, i.then.Sequence, i.now.Last)
+	if first == 0 {
+		gone = count(i.now.deliveriesSince(i.then))
+	}
+	if i.streamInfo.Config.Mirror != nil { // its gaps may be sequences that it skipped
+		gone.possible = min(gone.possible, first)
+	}
+	return gone.or(purged).atMost(first + gaps), err
+}
+
+// undeliveredOfQueue is for a stream that removes what is handled, where a message that is gone proves nothing.
+func (i interval) undeliveredOfQueue(ctx context.Context, l *link) (removal, error) {
+	then, now, config, state := i.then, i.now, i.streamInfo.Config, i.streamInfo.State
+	deliveries, gone := now.deliveriesSince(then), i.purged()
+	if then.sampled && i.mayHaveExpired() {
+		return removal{}, nil
+	}
+	mayHaveFilled := then.Full || now.Full || !then.sampled && discardsOld(config) && config.MaxMsgs > 0 && int64(now.Last-then.Last) > config.MaxMsgs
+	if mayHaveFilled && i.wasBehind() && !i.mayHaveExpired() {
+		gone = gone.or(removal{possible: i.passedUpTo(now.first-1, deliveries)})
+	}
+	// A lone server that crashes forgets the last deliveries of messages that a work queue has removed.
+	mayHaveCrashed := !then.sampled && !i.isReplicated() && (!then.Closed || deliveries > 0)
+	if !mayHaveCrashed && !i.mayHaveExpired() {
+		// This allows for deliveries that a cluster has yet to count.
+		waiting, end := i.stoppedWaiting(deliveries)-int64(now.Unacknowledged), max(now.Delivered, now.first-1)
+		if then.sampled {
+			waiting, end = min(waiting, int64(now.Delivered)-int64(then.Delivered)-deliveries), now.Delivered
+		} else if deliveries == 0 {
+			end = now.Last - now.Undelivered // which counts the gaps ahead too
+		}
+		gone = gone.or(removal{known: waiting})
+		if i.whole {
+			gone = gone.or(i.passed(int64(end) - int64(then.Last) - deliveries))
+		} else if !then.Shared && !now.Shared { // nobody else has taken any
+			gone = gone.or(i.passed(int64(state.LastSeq) - int64(then.Last) - deliveries - int64(state.Msgs)))
+		}
+	}
+	if !gone.any() {
+		return removal{}, nil
+	}
+	first, gaps, err := i.lacking(ctx, l, then.Sequence, now.Last)
+	if first == 0 {
+		gone = gone.atMost(gaps)
+	}
+	return gone, err
+}
+
+// unacknowledged is for the delivered messages that have left the consumer, and that this process
+// did not hold. The server drops a removed one as if it were acknowledged.
+func (i interval) unacknowledged(ctx context.Context, l *link) (removal, error) {
+	then, now := i.then, i.now
+	left := int64(then.away-now.away) + max(now.elsewhere-then.elsewhere, 0) - int64(now.redelivered-then.redelivered)
+	if left <= 0 || i.expiryCountsUnacknowledged() {
+		return removal{}, nil
+	}
+	if !i.keepsHandled() {
+		nobodyRan := then.Closed && now.Deliveries == then.Deliveries && now.Unacknowledged == 0 && now.first > then.Delivered
+		if nobodyRan || i.droppedByServer() {
+			return removal{possible: left}, nil
+		}
+		return removal{}, nil
+	}
+	first, gaps, err := i.lacking(ctx, l, then.Floor, now.Delivered)
+	switch {
+	case !then.sampled || i.droppedByServer():
+		return removal{possible: min(left, first+gaps)}, err
+	case then.stuck:
+		return removal{possible: min(left, first)}, err
+	case first > 0 && !keepsRemoving(i.streamInfo.Config):
+		d := &i.tracking.doubt
+		*d = doubt{d.messages + min(left, first), cmp.Or(d.from, then.takenBefore, then.taken), i.at.Add(answerTime)}
+	}
+	return removal{}, err
+}
+
+// doubt is for messages that were removed soon after other replicas got them. A replica handles
+// what it holds, or reports that it could not, so they are a loss only if one goes in that time.
+type doubt struct {
+	messages    int64
+	from, until time.Time
+}
+
+// reviewDoubt is called at each review.
+func (m *consumer) reviewDoubt() {
+	d, view := &m.tracking.doubt, m.conn.roster.view.Load()
+	switch {
+	case d.messages == 0:
+	case view.lastLeft.After(d.from):
+		m.reportRemoved(removal{possible: d.messages})
+		*d = doubt{}
+	case view.at.After(d.until):
+		*d = doubt{}
+	}
+}
+
+// droppedByServer reports whether the last message to leave the consumer was held by nobody. A replica
+// extends its deadlines every quarter of AckWait, and the server notes that as it does a delivery.
+func (i interval) droppedByServer() bool {
+	left, active, limit := i.info.AckFloor.Last, i.info.Delivered.Last, i.info.Config.AckWait/2+time.Second
+	if i.then.sampled || i.conn.roster.hasOthers() { // a replica that stops repeats its last acknowledgement
+		limit += i.now.At.Sub(i.then.At)
+	}
+	return left != nil && active != nil && left.After(i.then.At) && left.Sub(*active) > limit
+}
+
+// lacking is how many sequences after from, and up to end, the stream has lost: those before its
+// first, and at most as many of its gaps as are new.
+func (i interval) lacking(ctx context.Context, l *link, from, end uint64) (first, gaps int64, err error) {
+	stream, err := i.stream.lookUpSince(ctx, l, i.at)
+	if err != nil {
+		return 0, 0, err
+	}
+	state := stream.State
+	first = max(int64(min(max(state.FirstSeq, 1)-1, end))-int64(from), 0)
+	gaps = max(int64(state.NumDeleted-i.then.Deleted), 0)
+	if gaps > 0 && i.keepsHandled() && state.NumDeleted <= maxListedGaps {
+		deleted, err := i.stream.gapsSince(ctx, l, i.at)
+		if err != nil {
+			return 0, 0, err
+		}
+		after, _ := slices.BinarySearch(deleted, from+1)
+		upTo, _ := slices.BinarySearch(deleted, end+1)
+		gaps = min(gaps, int64(max(upTo-after, 0)))
+	}
+	return first, gaps, nil
+}
+
+// keepsRemoving reports whether removing handled messages is part of the stream's normal running.
+func keepsRemoving(config jetstream.StreamConfig) bool {
+	return discardsOld(config) || config.MaxMsgsPerSubject > 0 || config.AllowRollup || config.AllowMsgTTL
+}
+
+func discardsOld(config jetstream.StreamConfig) bool {
+	return config.Discard == jetstream.DiscardOld && (config.MaxMsgs > 0 || config.MaxBytes > 0)
 }

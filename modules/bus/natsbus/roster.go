@@ -59,6 +59,8 @@ type rosterView struct {
 	own         *announcement
 	others      []*announcement // each distinct one once
 	locked      bool            // some replica holds the [changeLock]
+	ids         []string        // of the other replicas
+	lastLeft    time.Time       // when one was last found to have gone
 }
 
 func newRoster(c *conn) *roster {
@@ -67,6 +69,9 @@ func newRoster(c *conn) *roster {
 	r.entry.Store(new(""))
 	return r
 }
+
+// hasOthers reports whether another replica was live at the last reading.
+func (r *roster) hasOthers() bool { return len(r.view.Load().others) > 0 }
 
 // recent returns a view that is young enough to show every question that may soon be settled.
 func (r *roster) recent(ctx context.Context) (*rosterView, error) {
@@ -91,7 +96,11 @@ func (r *roster) readSince(ctx context.Context, since time.Time) (*rosterView, e
 	}
 	view, err := r.refresh(ctx, before)
 	if err != nil {
-		view = &rosterView{at: time.Now(), err: err, own: before.own, others: before.others}
+		view = &rosterView{at: time.Now(), err: err, own: before.own, others: before.others, ids: before.ids}
+	}
+	view.lastLeft = before.lastLeft
+	if slices.ContainsFunc(before.ids, func(id string) bool { return !slices.Contains(view.ids, id) }) {
+		view.lastLeft = view.at
 	}
 	r.view.Store(view)
 	if view.failedForNow() {
@@ -173,6 +182,9 @@ func (r *roster) read(ctx context.Context, l *link, view *rosterView) error {
 	for _, name := range names {
 		rest, isEntry := strings.CutPrefix(name, entryPrefix)
 		id, digest, _ := strings.Cut(rest, "-")
+		if isEntry && id != r.id {
+			view.ids = append(view.ids, id)
+		}
 		switch {
 		case !isEntry, name == r.entryName():
 		case id == r.id:

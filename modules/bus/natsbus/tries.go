@@ -15,14 +15,15 @@ import (
 
 // triesSubject has the time at which the message was stored, since a stream that is made
 // again repeats its sequences.
-func (c *claim) triesSubject() string {
-	return fmt.Sprintf("%s%s.%s.%d.%d", triesPrefix, c.spec.Stream, consumerName(c.spec.Name), c.sequence, c.stored)
+func (m *consumer) triesSubject(p place) string {
+	return fmt.Sprintf("%s%s.%s.%d.%d", triesPrefix, m.spec.Stream, m.name, p.sequence, p.stored)
 }
 
 func (c *claim) Tries(ctx context.Context) (bus.Tries, error) {
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
 	defer cancel()
-	stored, err := c.conn.readLast(ctx, triesStream, c.triesSubject())
+	stored, err := c.conn.readLast(ctx, triesStream, c.consumer.triesSubject(c.place))
+	c.triesRead = err == nil || errors.Is(err, jetstream.ErrMsgNotFound)
 	if errors.Is(err, jetstream.ErrMsgNotFound) {
 		return bus.Tries{}, nil
 	} else if err != nil {
@@ -39,7 +40,7 @@ func (c *claim) Tries(ctx context.Context) (bus.Tries, error) {
 func (c *claim) Record(ctx context.Context, tries bus.Tries) error {
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
 	defer cancel()
-	msg := withHeader(&nats.Msg{Subject: c.triesSubject()}, headerFailed, strconv.Itoa(tries.Failed), headerUnfinished, strconv.Itoa(tries.Unfinished))
+	msg := withHeader(&nats.Msg{Subject: c.consumer.triesSubject(c.place)}, headerFailed, strconv.Itoa(tries.Failed), headerUnfinished, strconv.Itoa(tries.Unfinished))
 	if tries.Lasted > 0 {
 		msg.Header.Set(headerLasted, strconv.FormatInt(tries.Lasted.Milliseconds(), 10))
 	}
@@ -51,7 +52,23 @@ func (c *claim) Record(ctx context.Context, tries bus.Tries) error {
 	return nil
 }
 
+// ensureTries stores a record of no tries, unless there is one. It reports whether there now is.
+func (c *claim) ensureTries(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, tryLimit)
+	defer cancel()
+	msg := withHeader(&nats.Msg{Subject: c.consumer.triesSubject(c.place)}, jetstream.ExpectedLastSubjSeqHeader, "0")
+	_, err := c.conn.streams[triesStream].appendAlone(ctx, msg)
+	return err == nil || hasCode(err, codeSubjectHasMessage)
+}
+
+// deleteTries follows the message's acknowledgement.
 func (c *claim) deleteTries(ctx context.Context) {
+	if c.attempt > 1 && c.triesSequence == 0 && !c.triesRead && c.consumer.marksRetries() {
+		_, _ = c.Tries(ctx)
+	}
+	if c.triesSequence == 0 {
+		return
+	}
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
 	defer cancel()
 	_ = c.conn.delete(ctx, triesStream, c.triesSequence) // one that is left behind expires
