@@ -28,22 +28,33 @@ func (c *conn) Append(ctx context.Context, stream string, m bus.Message) (bus.Re
 	return s.append(ctx, msg, size)
 }
 
-// append stores a message of this size, in a batch if that is safe and faster.
+// append stores a message of this size, with others if that is safe and faster.
 func (s *stream) append(ctx context.Context, msg *nats.Msg, size int64) (bus.Receipt, error) {
-	if size >= s.commits.sizeLimit.Load() || !s.conn.config.Current().GroupCommit {
-		return s.appendAlone(ctx, msg)
+	switch {
+	case !s.conn.config.Current().GroupCommit:
+	case size < s.commits.sizeLimit.Load():
+		return s.commits.appendInBatch(ctx, msg)
+	case size < s.bursts.sizeLimit.Load():
+		return s.appendWith(ctx, s.bursts.publishInBurst, msg, false)
 	}
-	return s.commits.append(ctx, msg)
+	return s.appendAlone(ctx, msg)
+}
+
+// publisher sends a message to its stream once, and waits for the answer.
+type publisher func(context.Context, *link, *nats.Msg) (*jetstream.PubAck, error)
+
+func publishAlone(ctx context.Context, l *link, msg *nats.Msg) (*jetstream.PubAck, error) {
+	return l.JetStream.PublishMsg(ctx, msg, jetstream.WithRetryAttempts(0))
 }
 
 // appendAlone stores one message. It tries again whenever that cannot store it twice.
 func (s *stream) appendAlone(ctx context.Context, msg *nats.Msg) (bus.Receipt, error) {
-	return s.appendMaybeSeen(ctx, msg, false)
+	return s.appendWith(ctx, publishAlone, msg, false)
 }
 
-// appendMaybeSeen is appendAlone for a message that at-most-once subscriptions may have seen
-// already. Every try after they have is marked, so that they leave it out.
-func (s *stream) appendMaybeSeen(ctx context.Context, msg *nats.Msg, seen bool) (bus.Receipt, error) {
+// appendWith is appendAlone with any publisher, and for a message that at-most-once subscriptions
+// may have seen already. Every try after they have is marked, so that they leave it out.
+func (s *stream) appendWith(ctx context.Context, publish publisher, msg *nats.Msg, seen bool) (bus.Receipt, error) {
 	var limit time.Duration
 	if idOf(msg) != "" {
 		limit = tryLimit
@@ -51,7 +62,7 @@ func (s *stream) appendMaybeSeen(ctx context.Context, msg *nats.Msg, seen bool) 
 	markFits := true
 	for n := 1; ; n++ {
 		marked := seen && markFits
-		ack, sent, err := s.tryAppend(ctx, msg, marked, limit)
+		ack, sent, err := s.tryAppend(ctx, publish, msg, marked, limit)
 		switch {
 		case err == nil:
 			return bus.Receipt{Stream: ack.Stream, Sequence: ack.Sequence, Duplicate: ack.Duplicate}, nil
@@ -74,14 +85,14 @@ func (s *stream) appendMaybeSeen(ctx context.Context, msg *nats.Msg, seen bool) 
 	}
 }
 
-func (s *stream) tryAppend(ctx context.Context, msg *nats.Msg, marked bool, limit time.Duration) (ack *jetstream.PubAck, sent bool, err error) {
+func (s *stream) tryAppend(ctx context.Context, publish publisher, msg *nats.Msg, marked bool, limit time.Duration) (ack *jetstream.PubAck, sent bool, err error) {
 	if marked {
 		msg = withHeader(msg, headerResent, "1")
 	}
 	err = s.conn.try(ctx, limit, func(ctx context.Context, l *link) error {
 		return permitted(ctx, l, msg.Subject, func(ctx context.Context) (err error) {
 			sent = true
-			ack, err = l.JetStream.PublishMsg(ctx, msg, jetstream.WithRetryAttempts(0))
+			ack, err = publish(ctx, l, msg)
 			return explain(l, msg, err)
 		})
 	})

@@ -70,6 +70,7 @@ func (c *conn) declareStreams(ctx context.Context) error {
 		}
 		s := &stream{StreamConfig: config, conn: c, seen: map[streamLimits]time.Time{}}
 		s.commits.stream, s.commits.enough = s, make(chan struct{}, 1)
+		s.bursts.stream, s.bursts.enough, s.bursts.bursts = s, make(chan struct{}, 1), true
 		s.headroom.turn = make(chan struct{}, 1)
 		s.maxAckPending.Store(maxUnacknowledged)
 		c.streams[s.Name] = s

@@ -18,8 +18,8 @@ import (
 	"github.com/keelson/keelson/modules/natsclient"
 )
 
-// This file decides whether a batch would give the same results as lone publishes, and sends
-// one. commit.go decides whether it would be faster.
+// This file decides whether an atomic batch would give the same results as lone publishes, and
+// sends one. commit.go decides whether it would be faster.
 
 const (
 	// maxBatchedSize keeps large messages out, because the server writes a batched message twice.
@@ -33,33 +33,52 @@ const (
 	quotaLasts = 100 * time.Millisecond
 )
 
-// noteSettings follows each look at the stream, and decides which publishes may queue for a batch.
-//
-// A replicated stream checks the quotas before it commits a batch. Any other stops in the
-// middle at a quota, sends no answer, and stores the rest at its next start. It therefore gets
-// batches only while the quotas are known to be far away, which needs the embedded server.
-func (c *committer) noteSettings(info *jetstream.StreamInfo) {
-	var limit int64
-	conn := c.stream.conn
-	l := conn.client.State().Conn
-	if l != nil && conn.allowsBatches(info) && (info.Config.Replicas > 1 || conn.storedHere(l, info)) {
-		limit = min(maxBatchedSize, l.NATS.MaxPayload()-batchHeaderRoom)
+// noteSettings follows each look at the stream, and decides which publishes may queue.
+func (s *stream) noteSettings(info *jetstream.StreamInfo) {
+	var inBatch, inBurst int64
+	if info.Config.Replicas > 1 {
+		inBurst = maxBatchedSize
+	} else if l := s.conn.client.State().Conn; l != nil && s.conn.allowsBatches(l, info) {
+		inBatch = min(maxBatchedSize, l.NATS.MaxPayload()-batchHeaderRoom)
 	}
-	c.sizeLimit.Store(limit)
+	s.commits.sizeLimit.Store(inBatch)
+	s.bursts.sizeLimit.Store(inBurst)
+}
+
+// appendInBatch is [stream.appendAlone], except that the message may wait for others.
+func (c *committer) appendInBatch(ctx context.Context, msg *nats.Msg) (bus.Receipt, error) {
+	if end := c.beginDirect(); end != nil {
+		receipt, err := c.stream.appendAlone(ctx, msg)
+		end(err == nil && !receipt.Duplicate)
+		return receipt, err
+	}
+	switch r := c.await(ctx, nil, msg); {
+	case r.goAlone:
+		return c.stream.appendWith(ctx, publishAlone, msg, r.seen)
+	case r.err == nil:
+		return r.receipt, nil
+	case idOf(msg) == "":
+		return bus.Receipt{}, inDoubt(r.err)
+	default:
+		return bus.Receipt{}, classify(r.err)
+	}
 }
 
 // allowsBatches reports whether the stream has only settings under which a batch is known to
 // behave as lone publishes do. RePublish, for one, passes on the headers of the batch, and a
 // stream that captures its output then refuses the messages. So does one that gets the same
 // messages in another account or behind a leaf node.
-func (c *conn) allowsBatches(info *jetstream.StreamInfo) bool {
-	return c.hasNoSecondStream() && settingsAllowBatches(info)
+//
+// An unreplicated stream also stops in the middle of a batch at a quota, sends no answer, and stores
+// the rest at its next start. So the quotas must be known, which needs the embedded server.
+func (c *conn) allowsBatches(l *link, info *jetstream.StreamInfo) bool {
+	return c.storedHere(l, info) && c.hasNoSecondStream() && settingsAllowBatches(info)
 }
 
 // hasNoSecondStream reports whether that is known without asking the broker.
 func (c *conn) hasNoSecondStream() bool {
 	_, embedded := c.client.StoreRoom()
-	return embedded && !c.client.EmbeddedForwards() || !embedded && c.config.Current().BatchOnOutsideBroker
+	return embedded && !c.client.EmbeddedForwards()
 }
 
 func settingsAllowBatches(info *jetstream.StreamInfo) bool {
@@ -88,13 +107,12 @@ func (c *committer) batchIsSafe() (safe bool) {
 	ctx, cancel := context.WithTimeout(conn.ctx, tryLimit)
 	defer cancel()
 	err := conn.withInfo(ctx, c.stream.Name, func(ctx context.Context, l *link, info *jetstream.StreamInfo) error {
-		if time.Since(c.quotaSeenAt) < quotaLasts {
-			safe = conn.allowsBatches(info)
+		safe = conn.allowsBatches(l, info)
+		if !safe || time.Since(c.quotaSeenAt) < quotaLasts {
 			return nil
 		}
-		c.noteSettings(info)
 		room, err := conn.quotaRoom(ctx, l, info)
-		safe = err == nil && room >= quotaMargin && c.sizeLimit.Load() > 0
+		safe = err == nil && room >= quotaMargin
 		if safe {
 			c.quotaSeenAt = time.Now()
 		}
@@ -124,7 +142,7 @@ func (c *committer) commit(batch []*waiter, began time.Time) {
 		case sent < len(batch), notCommitted(err), idOf(w.msg) != "":
 			r.goAlone, r.seen = true, true
 		default:
-			r.err = inDoubt(err)
+			r.err = err
 		}
 		w.result <- r
 	}
@@ -153,7 +171,7 @@ func (c *committer) sendBatch(ctx context.Context, batch []*waiter) (ack *jetstr
 			// Naming the stream keeps the batch out of any other, whose settings are unknown.
 			commit := withHeader(last.msg, "Nats-Batch-Id", id, "Nats-Batch-Sequence", strconv.Itoa(sent),
 				"Nats-Batch-Commit", "1", jetstream.ExpectedStreamHeader, c.stream.Name)
-			ack, err = l.JetStream.PublishMsg(ctx, commit, jetstream.WithRetryAttempts(0))
+			ack, err = publishAlone(ctx, l, commit)
 			return explain(l, commit, err)
 		})
 	})

@@ -72,9 +72,6 @@ func TestBatchesAreSentOnlyWhereTheyAreKnownToBeSafe(t *testing.T) {
 		}},
 		"a server whose quota is unknown": {broker: stock},
 		"an outside cluster":              {broker: cluster},
-		"an outside cluster that is vouched for": {batches: true, broker: func(t *testing.T) fx.Option {
-			return fx.Options(cluster(t), kernel.Set("natsbus.batch-on-outside-broker", true))
-		}},
 		"near the server's quota": {broker: func(t *testing.T) fx.Option {
 			return embeddedWith(t, "jetstream {max_file_store: 100MB}")
 		}},

@@ -34,12 +34,14 @@ const (
 )
 
 // committer is group commit for one stream. While few publishes are under way, each
-// goes alone on its caller's goroutine. Those that queue behind them go as a batch.
+// goes alone on its caller's goroutine. Those that queue behind them go together, as an atomic
+// batch (batch.go) or as a burst (burst.go). In this file, a batch is either.
 type committer struct {
 	stream *stream
+	bursts bool
 	enough chan struct{} // signals that the queue has reached want
 	// sizeLimit is the size from which a message goes alone. It is zero while the stream's
-	// settings rule out batches.
+	// settings rule out this kind of batch.
 	sizeLimit atomic.Int64
 
 	quotaSeenAt time.Time // it belongs to the goroutine that empties the queue
@@ -56,56 +58,53 @@ type committer struct {
 
 // waiter is a publish in the queue. Its message is a copy, since its caller may leave.
 type waiter struct {
-	ctx    context.Context
+	ctx    context.Context // in a burst, it ends when the caller has left
+	link   *link           // only in a burst
 	msg    *nats.Msg
 	result chan result
 }
 
 type result struct {
-	receipt bus.Receipt
+	receipt bus.Receipt // from an atomic batch
+	answer  *nats.Msg   // from a burst
 	err     error
 	goAlone bool // the message is not stored, and its caller is to send it
 	seen    bool // at-most-once subscriptions may have seen it
 }
 
-func (c *committer) append(ctx context.Context, msg *nats.Msg) (bus.Receipt, error) {
+// beginDirect returns nil if a publish is to queue. Otherwise the caller sends it alone and then
+// calls end, which measures what that cost.
+func (c *committer) beginDirect() (end func(stored bool)) {
 	c.mu.Lock()
-	direct := !c.flushing && (c.alone < minBatch || time.Now().Before(c.pausedUntil))
-	if direct {
-		c.alone++
+	defer c.mu.Unlock()
+	began := time.Now()
+	if c.flushing || c.alone >= minBatch && !began.Before(c.pausedUntil) {
+		return nil
 	}
-	underWay := c.alone
-	c.mu.Unlock()
-	if direct {
-		return c.appendDirect(ctx, msg, underWay)
-	}
-
-	own := &nats.Msg{Subject: msg.Subject, Data: bytes.Clone(msg.Data), Header: nats.Header(bus.Header(msg.Header).Clone())}
-	w := &waiter{ctx: ctx, msg: own, result: make(chan result, 1)}
-	c.enqueue(w)
-	select {
-	case r := <-w.result:
-		if r.goAlone {
-			return c.stream.appendMaybeSeen(ctx, msg, r.seen)
+	c.alone++
+	underWay := time.Duration(c.alone)
+	return func(stored bool) {
+		cost := time.Since(began) / underWay
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.alone--
+		if stored {
+			c.loneCost += (cost - c.loneCost) / 8
 		}
-		return r.receipt, r.err
-	case <-ctx.Done():
-		return bus.Receipt{}, classify(ctx.Err())
 	}
 }
 
-// appendDirect sends a message alone, and measures what that costs.
-func (c *committer) appendDirect(ctx context.Context, msg *nats.Msg, underWay int) (bus.Receipt, error) {
-	began := time.Now()
-	receipt, err := c.stream.appendAlone(ctx, msg)
-	cost := time.Since(began) / time.Duration(underWay)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.alone--
-	if err == nil && !receipt.Duplicate {
-		c.loneCost += (cost - c.loneCost) / 8
+// await queues a publish, and returns its result or the error of ctx.
+func (c *committer) await(ctx context.Context, l *link, msg *nats.Msg) result {
+	own := &nats.Msg{Subject: msg.Subject, Data: bytes.Clone(msg.Data), Header: nats.Header(bus.Header(msg.Header).Clone())}
+	w := &waiter{ctx: ctx, link: l, msg: own, result: make(chan result, 1)}
+	c.enqueue(w)
+	select {
+	case r := <-w.result:
+		return r
+	case <-ctx.Done():
+		return result{err: ctx.Err()}
 	}
-	return receipt, err
 }
 
 func (c *committer) enqueue(w *waiter) {
@@ -134,7 +133,8 @@ func (c *committer) flush() {
 		if batch == nil {
 			break
 		}
-		if !c.batchIsSafe() {
+		send, maxWait := c.prepare()
+		if send == nil {
 			c.pause(batch)
 			break
 		}
@@ -142,9 +142,9 @@ func (c *committer) flush() {
 		done := make(chan struct{})
 		c.stream.conn.background.Go(func() {
 			defer close(done)
-			c.commit(batch, began)
+			send(batch, began)
 		})
-		timer.Reset(tryLimit)
+		timer.Reset(maxWait)
 		select {
 		case <-done:
 		case <-timer.C:
@@ -156,6 +156,21 @@ func (c *committer) flush() {
 		w.result <- result{goAlone: true}
 	}
 	c.queue, c.flushing = nil, false
+}
+
+// prepare returns how to send the next batch, or nil if none may go now, and how long to wait for it.
+func (c *committer) prepare() (send func([]*waiter, time.Time), maxWait time.Duration) {
+	if !c.bursts {
+		if !c.batchIsSafe() {
+			return nil, 0
+		}
+		return c.commit, tryLimit
+	}
+	inbox, err := c.stream.conn.confirmedBurstInbox()
+	if err != nil {
+		return nil, 0
+	}
+	return func(burst []*waiter, began time.Time) { c.sendBurst(inbox, burst, began) }, maxBurstWait
 }
 
 // pause stops batching for a while, and puts a batch that was not sent back in the queue.
@@ -226,7 +241,9 @@ func (c *committer) take() []*waiter {
 func (c *committer) score(size int, took time.Duration, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.want = min(size+len(c.queue), maxBatch)
+	if !c.bursts { // a burst has no fixed cost that a longer wait would spread
+		c.want = min(size+len(c.queue), maxBatch)
+	}
 	c.slowBatches++
 	if err == nil && took < time.Duration(size)*c.loneCost {
 		c.slowBatches = 0

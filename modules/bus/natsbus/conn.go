@@ -44,6 +44,9 @@ type conn struct {
 	consumersMu sync.Mutex         // guards consumers
 	consumers   map[*consumer]bool // those that are open or opening
 
+	burstInboxMu sync.Mutex // guards burstInbox
+	burstInbox   *burstInbox
+
 	ctx        context.Context // ends at Close
 	end        context.CancelFunc
 	background sync.WaitGroup

@@ -174,7 +174,7 @@ func TestConcurrentDelaysOfOneIDStoreOne(t *testing.T) {
 	for name, broker := range map[string]func(*testing.T) fx.Option{
 		"embedded": embedded,
 		"cluster": func(t *testing.T) fx.Option {
-			return fx.Options(on(natstest.StartCluster(t, 3).URL()), kernel.Set("nats.replicas", 3), kernel.Set("natsbus.batch-on-outside-broker", true))
+			return fx.Options(on(natstest.StartCluster(t, 3).URL()), kernel.Set("nats.replicas", 3))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

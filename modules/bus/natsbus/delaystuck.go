@@ -149,7 +149,7 @@ func (s *stuckSearch) storeAgain(schedule *jetstream.RawStreamMsg) error {
 	for _, key := range []string{jetstream.MsgIDHeader, "Nats-Batch-Id", "Nats-Batch-Sequence", "Nats-Batch-Commit"} {
 		msg.Header.Del(key)
 	}
-	_, _, err := s.conn.streams[delayedStream].tryAppend(s.conn.ctx, msg, false, tryLimit)
+	_, _, err := s.conn.streams[delayedStream].tryAppend(s.conn.ctx, publishAlone, msg, false, tryLimit)
 	if natsclient.IsSequenceConflict(err) {
 		return nil
 	}

@@ -33,7 +33,8 @@ type stream struct {
 	headroom  headroom
 	positions positionStore
 	repairing atomic.Bool
-	commits   committer
+	commits   committer // of atomic batches
+	bursts    committer
 	handle    atomic.Pointer[streamHandle]
 	latest    atomic.Pointer[jetstream.StreamInfo]
 
@@ -128,7 +129,7 @@ func (s *stream) lookUp(ctx context.Context, l *link) (*jetstream.StreamInfo, er
 func (s *stream) note(found jetstream.Stream) *jetstream.StreamInfo {
 	info := found.CachedInfo()
 	s.latest.Store(info)
-	s.commits.noteSettings(info)
+	s.noteSettings(info)
 	return info
 }
 
