@@ -3,12 +3,17 @@ package postgres
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
 // A transaction's BEGIN goes to the server together with its first statement, which saves a round trip.
+
+// pgx closes the connection if it cannot encode an argument in a batch. So that a run of bad input
+// does not cost one each time, every BEGIN then goes alone for this long.
+const beginAloneFor = 10 * time.Second
 
 // closedTx refuses every statement.
 var closedTx = func() pgx.Tx {
@@ -17,8 +22,8 @@ var closedTx = func() pgx.Tx {
 	return pgx.FailedBatchResults(&batch, pgx.ErrTxClosed).Tx()
 }()
 
-func newHoldingTx(ctx context.Context, conn *pgx.Conn, options pgx.TxOptions) (*holdingTx, error) {
-	t := &holdingTx{conn: conn, options: options, ctx: ctx, tx: closedTx, direct: options.CommitQuery != ""}
+func (db *DB) newHoldingTx(ctx context.Context, conn *pgx.Conn, options pgx.TxOptions) (*holdingTx, error) {
+	t := &holdingTx{db: db, conn: conn, options: options, ctx: ctx, tx: closedTx, direct: options.CommitQuery != ""}
 	if options.BeginQuery != "" || t.direct { // the caller's own statements may do more than begin and commit
 		return t, t.begin(ctx)
 	}
@@ -49,6 +54,9 @@ func (t *holdingTx) beginWith(ctx context.Context, sql string, args []any) pgx.B
 	if t.begun || t.err != nil || !fitsInBatch(sql, args) {
 		return nil
 	}
+	if last := t.db.badArgument.Load(); last != nil && time.Since(*last) < beginAloneFor {
+		return nil
+	}
 	var batch pgx.Batch
 	batch.BeginTx(t.options)
 	batch.Queue(sql, args...)
@@ -59,6 +67,9 @@ func (t *holdingTx) beginWith(ctx context.Context, sql string, args []any) pgx.B
 			t.err = answer // of the BEGIN, or of preparing the statement
 		} else if t.conn.IsClosed() {
 			t.err = err
+			if _, unsent := errors.AsType[pgx.ErrPreprocessingBatch](err); unsent {
+				t.db.badArgument.Store(new(time.Now()))
+			}
 		}
 		return nil
 	}

@@ -147,6 +147,20 @@ func TestAFirstStatementThatCannotBeEncodedIsNoOutage(t *testing.T) {
 	equal(t, number(t, p.db.QueryRow(ctx, countAll)), 0)
 }
 
+func TestARunOfBadArgumentsDoesNotCostAConnectionEach(t *testing.T) {
+	t.Parallel()
+	p, ctx := startWithNumbers(t), t.Context()
+	backends := map[uint32]bool{}
+	for range 10 {
+		failsWith(t, p.db.Tx(ctx, func(tx pgx.Tx) error {
+			_, err := tx.Exec(ctx, insertValue, int64(1)<<40)
+			backends[tx.Conn().PgConn().PID()] = true
+			return err
+		}), "greater than maximum value")
+	}
+	equal(t, len(backends) < 10, true)
+}
+
 func TestTheBeginWaitsForTheFirstStatement(t *testing.T) {
 	t.Parallel()
 	p, ctx := startWithNumbers(t), t.Context()

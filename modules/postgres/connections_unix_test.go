@@ -49,16 +49,20 @@ func TestTheBeginKeepsToTheFirstStatementsDeadline(t *testing.T) {
 
 func TestADatabaseThatIsLostBehindPgBouncerIsAnOutage(t *testing.T) {
 	t.Parallel()
-	var own postgrestest.Server // a killed backend takes the whole server with it
+	var own postgrestest.Server
 	t.Cleanup(func() { must(t, own.Close()) })
-	p, ctx := start(t, bouncertest.Start(t, own.Database(t))), t.Context()
-	err := p.db.Tx(ctx, func(tx pgx.Tx) error {
-		backend := number(t, tx.QueryRow(ctx, "SELECT pg_backend_pid()"))
-		time.AfterFunc(100*time.Millisecond, func() { _ = syscall.Kill(backend, syscall.SIGKILL) })
-		_, err := tx.Exec(ctx, "SELECT pg_sleep(60)")
-		return err
+	p := start(t, bouncertest.Start(t, own.Database(t)))
+	own.Stop()
+	var err error
+	p.WaitFor("the pooler gives an error of its own", func() bool {
+		brief, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		defer cancel()
+		_, err = p.db.Exec(brief, "SELECT 1")
+		return strings.Contains(fmt.Sprint(err), "08P01")
 	})
 	equal(t, errors.Is(err, lifecycle.ErrUnavailable), true)
+	must(t, own.Start())
+	p.WaitReady()
 }
 
 func TestRenewedCertificatesAreUsedForTheNextConnection(t *testing.T) {

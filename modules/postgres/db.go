@@ -35,6 +35,7 @@ type DB struct {
 	loginRefused atomic.Bool           // the server refused the credentials of the latest new connection
 	recheck      chan struct{}         // wakes the readiness check
 	txRetries    atomic.Int64
+	badArgument  atomic.Pointer[time.Time] // when one last cost a connection
 
 	// Only Run uses these. They are the latest configuration that has worked, and what it gave.
 	worked   Config
@@ -44,7 +45,8 @@ type DB struct {
 // Use calls f with the pool, for what DB has no method for. f must not keep the pool. It may
 // keep a connection, a transaction or rows, and the program's stop then waits for their release.
 func (db *DB) Use(ctx context.Context, f func(*pgxpool.Pool) error) error {
-	return db.classify(db.handle.Use(ctx, f))
+	err := db.handle.Use(ctx, f)
+	return db.classifyAfter(ctx.Err(), err)
 }
 
 // withPool is [DB.Use] for a call that has a result.

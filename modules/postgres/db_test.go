@@ -83,6 +83,33 @@ func TestASlowQueryAndAFullPoolAreNoOutage(t *testing.T) {
 	}
 }
 
+func TestACopyThatRunsOutOfTimeIsNoOutage(t *testing.T) {
+	t.Parallel()
+	p := startWithNumbers(t)
+	for i := range 20 {
+		ctx, cancel := context.WithCancel(t.Context())
+		rows := pgx.CopyFromSlice(10_000_000, func(row int) ([]any, error) {
+			if row == 20_000 {
+				cancel()
+			}
+			return []any{1}, nil
+		})
+		var err error
+		if i%2 == 0 {
+			_, err = p.db.CopyFrom(ctx, pgx.Identifier{"n"}, []string{"n"}, rows)
+		} else {
+			err = p.db.Tx(t.Context(), func(tx pgx.Tx) error {
+				_, err := tx.CopyFrom(ctx, pgx.Identifier{"n"}, []string{"n"}, rows)
+				return err
+			})
+		}
+		cancel()
+		if !errors.Is(err, context.Canceled) || errors.Is(err, lifecycle.ErrUnavailable) {
+			t.Fatalf("got %v, want the context's error", err)
+		}
+	}
+}
+
 func TestADatabaseThatIsDownAtTheStartIsWaitedFor(t *testing.T) {
 	url := server.Database(t)
 	server.Stop()

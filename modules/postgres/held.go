@@ -46,6 +46,7 @@ func fitsInBatch(sql string, args []any) bool {
 // holdingTx is the transaction of [DB.Tx]. It holds back its BEGIN, and then at most one statement,
 // for [ExecLater]. It does not embed tx, so that no method can overtake what it holds.
 type holdingTx struct {
+	db      *DB
 	conn    *pgx.Conn
 	options pgx.TxOptions
 	ctx     context.Context // for the methods that take none

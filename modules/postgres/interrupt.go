@@ -4,13 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 )
 
-// pgx closes a connection when a context ends during its statement. The next one, such as the
+// pgx closes a connection when a context ends during its statement. The rest of a copy, or the
 // rollback of a savepoint, then fails as it would in an outage. This file tells the two apart.
 
 // interruptionKey holds, in a connection's custom data, the error of the context that interrupted it.
@@ -41,10 +42,16 @@ func (i *interrupter) HandleUnwatchAfterCancel() {
 // forgetInterruption is for a connection that has outlived one, which came as its statement finished.
 func forgetInterruption(conn *pgx.Conn) { delete(conn.PgConn().CustomData(), interruptionKey) }
 
-// classifyInTx is [DB.classify] for an error that may follow an earlier one on conn.
-func (db *DB) classifyInTx(conn *pgx.Conn, err error) error {
-	if cause, interrupted := conn.PgConn().CustomData()[interruptionKey].(error); interrupted && errors.Is(err, pgconn.ErrConnClosed) {
-		return fmt.Errorf("%w: %w", cause, err)
+// interruption returns the error of the context that interrupted conn, if one has.
+func interruption(conn *pgx.Conn) error {
+	cause, _ := conn.PgConn().CustomData()[interruptionKey].(error)
+	return cause
+}
+
+// classifyAfter is [DB.classify] for an error that may follow from a context's. That one may be nil.
+func (db *DB) classifyAfter(ended, err error) error {
+	if ended != nil && !failedToConnect(err) && (errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, net.ErrClosed)) {
+		return fmt.Errorf("%w: %w", ended, err)
 	}
 	return db.classify(err)
 }

@@ -66,8 +66,16 @@ func (db *DB) Run(ctx context.Context, ready func()) error {
 	go func() {
 		defer release()
 		_ = db.handle.Withdraw(context.WithoutCancel(ctx)) // it fails only when its context ends
-		opened.check.Close()
+		checkClosed := make(chan struct{})
+		go func() {
+			defer close(checkClosed)
+			opened.check.Close()
+		}()
 		opened.main.Close()
+		select {
+		case <-checkClosed:
+		case <-time.After(time.Second): // pgx spends 15 s on cancelling a check that has no answer
+		}
 	}()
 	return nil
 }

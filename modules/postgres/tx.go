@@ -24,8 +24,8 @@ var txBackoff = lifecycle.Policy{Initial: 2 * time.Millisecond, Max: 200 * time.
 // panics. After a serialization failure or a deadlock it calls f again in a new transaction, up
 // to 30 times in all, so f must be safe to repeat. The transaction begins with its first statement.
 //
-// If the connection is lost during the commit, the error wraps [lifecycle.ErrUnavailable], and
-// the transaction may or may not have committed.
+// If ctx ends or the connection is lost during the commit, the transaction may or may not have
+// committed. The error for a lost connection wraps [lifecycle.ErrUnavailable].
 func (db *DB) Tx(ctx context.Context, f func(pgx.Tx) error) error {
 	return db.TxWith(ctx, pgx.TxOptions{}, f)
 }
@@ -54,7 +54,7 @@ func (db *DB) tryTx(ctx context.Context, options pgx.TxOptions, f func(pgx.Tx) e
 	}
 	defer conn.Release()
 	forgetInterruption(conn.Conn())
-	tx, err := newHoldingTx(ctx, conn.Conn(), options)
+	tx, err := db.newHoldingTx(ctx, conn.Conn(), options)
 	if err != nil {
 		return db.classify(err)
 	}
@@ -68,13 +68,13 @@ func (db *DB) tryTx(ctx context.Context, options pgx.TxOptions, f func(pgx.Tx) e
 	}()
 	if err := tx.explain(f(tx)); err != nil {
 		if conn.Conn().IsClosed() { // otherwise a socket's error is that of some other call in f
-			return db.classifyInTx(conn.Conn(), err)
+			return db.classifyAfter(interruption(conn.Conn()), err)
 		}
 		return err
 	}
 	err = tx.Commit(ctx)
 	committed = err == nil
-	return db.classifyInTx(conn.Conn(), err)
+	return db.classifyAfter(interruption(conn.Conn()), err)
 }
 
 // afterTxKey holds, in a connection's custom data, the channels to notify at its release.

@@ -4,6 +4,8 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"syscall"
+	"time"
 )
 
 // process is one of PostgreSQL's programs, which writes its output to a file.
@@ -60,6 +62,8 @@ func (p *process) stop() {
 	if err := p.cmd.Process.Signal(os.Interrupt); err != nil {
 		_ = p.cmd.Process.Kill() // it has exited, or this system has no signals
 	}
+	// A server that is recovering from a crash can miss that request, but not one for an immediate shutdown.
+	defer time.AfterFunc(10*time.Second, func() { _ = p.cmd.Process.Signal(syscall.SIGQUIT) }).Stop()
 	<-p.exited
 }
 

@@ -22,6 +22,7 @@ auth_type = scram-sha-256
 auth_file = %s
 pool_mode = transaction
 server_round_robin = 1
+server_login_retry = 1
 `
 
 // Start runs a PgBouncer that pools by transaction, until the test ends, and returns the URL
