@@ -112,7 +112,7 @@ func (k *Keys) put(ctx context.Context, key, value string) error {
 }
 
 // Has reports whether key is in the set, counting every change that any replica had finished
-// before the call. That takes one read from the broker, which concurrent callers share.
+// before the call. That takes at most one read from the broker, which concurrent callers share.
 func (k *Keys) Has(ctx context.Context, key string) (bool, error) {
 	if err := k.store.CatchUp(ctx); err != nil {
 		return false, k.describe(err)

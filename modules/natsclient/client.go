@@ -47,6 +47,7 @@ type embeddedServer interface {
 	NeedsCertificate() bool
 	StoreRoom() (free int64, known bool)
 	Forwards() bool
+	LastWrite(stream string) (sequence uint64, at time.Time, known bool)
 }
 
 // Conn is the connection of one generation, or of part of one if the credential or TLS
@@ -153,6 +154,15 @@ func (c *Client) StoreRoom() (free int64, known bool) {
 func (c *Client) EmbeddedForwards() bool {
 	server, ok := c.embedded.(embeddedServer)
 	return ok && server.Forwards()
+}
+
+// LastWrite returns the sequence and the time of the last message that a stream stored, without a request.
+// known is true only while connected to an embedded server that has one account and no link to another server.
+func (c *Client) LastWrite(stream string) (sequence uint64, at time.Time, known bool) {
+	if server, ok := c.embedded.(embeddedServer); ok && c.Connected() {
+		return server.LastWrite(stream)
+	}
+	return 0, at, false
 }
 
 // State returns the current state. It takes no lock and allocates nothing. To

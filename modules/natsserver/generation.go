@@ -19,8 +19,9 @@ type generation struct {
 	store   *store.Store // nil without JetStream
 	log     *logger
 
-	freeDisk int64 // before the server started
-	forwards bool  // see [Server.Forwards]
+	freeDisk    int64 // before the server started
+	forwards    bool  // see [Server.Forwards]
+	soleAccount string
 }
 
 // Run is the service "natsserver". It is up once the store is recovered and the ports
@@ -42,7 +43,7 @@ func (s *Server) run(ctx context.Context, ready func()) error {
 		return err
 	}
 	defer relay.close()
-	g := &generation{options: opts, forwards: forwards(opts)}
+	g := &generation{options: opts, forwards: forwards(opts), soleAccount: soleAccount(opts)}
 	if opts.JetStream {
 		g.store, err = openStore(opts)
 		if err != nil {
@@ -134,21 +135,27 @@ func (g *generation) watchStore(ctx context.Context) (failed <-chan error, stop 
 }
 
 // awaitWrite takes the locks that the server holds from a write to the end of the removals that it causes.
-func (g *generation) awaitWrite(accountName, name string) bool {
+func (g *generation) awaitWrite(account, stream string) bool {
+	_, known := g.streamState(account, stream)
+	return known
+}
+
+// streamState reads a stream's state from its store.
+func (g *generation) streamState(accountName, name string) (state server.StreamState, known bool) {
 	if !versionIsTested() {
-		return false
+		return state, false
 	}
 	// LookupAccount could ask a resolver, but the account of a stream that is in use is loaded.
 	account, err := g.nats.LookupAccount(accountName)
 	if err != nil {
-		return false
+		return state, false
 	}
 	stream := streamsOf(account)[name]
 	if stream == nil || stream.Store() == nil {
-		return false
+		return state, false
 	}
-	stream.Store().FastState(new(server.StreamState))
-	return true
+	stream.Store().FastState(&state)
+	return state, true
 }
 
 func (g *generation) touchStore() {

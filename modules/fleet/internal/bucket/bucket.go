@@ -51,9 +51,10 @@ type Copy struct {
 	Options
 	nats *natsclient.Client
 
-	opened  atomic.Pointer[opened]
-	problem atomic.Pointer[error]
-	latest  sharedRead
+	opened     atomic.Pointer[opened]
+	problem    atomic.Pointer[error]
+	latest     sharedRead
+	lastTarget atomic.Pointer[knownTarget]
 
 	mu       sync.Mutex // guards the rest, and orders the calls of Changed
 	entries  map[string]Entry

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 )
@@ -12,7 +13,7 @@ import (
 func (c *Copy) CatchUp(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*requestTimeout)
 	defer cancel()
-	target, err := c.latest.do(ctx, c.revisionToReach)
+	target, err := c.target(ctx)
 	if err != nil {
 		return err
 	}
@@ -27,6 +28,27 @@ func (c *Copy) CatchUp(ctx context.Context) error {
 			return c.describe(ctx.Err())
 		}
 	}
+}
+
+// knownTarget is a result of revisionToReach, which holds while this is the bucket's last write.
+type knownTarget struct {
+	revision uint64
+	sequence uint64
+	at       time.Time // it tells the write from one to an earlier bucket of the same name
+}
+
+// target returns the revision that the copy must reach. It needs no read if the embedded server
+// shows that nothing has been written since before the last one.
+func (c *Copy) target(ctx context.Context) (uint64, error) {
+	sequence, at, known := c.nats.LastWrite(c.streamName())
+	if last := c.lastTarget.Load(); known && last != nil && last.sequence == sequence && last.at.Equal(at) {
+		return last.revision, nil
+	}
+	revision, err := c.latest.do(ctx, c.revisionToReach)
+	if known && err == nil {
+		c.lastTarget.Store(&knownTarget{revision, sequence, at})
+	}
+	return revision, err
 }
 
 // revisionToReach first asks the stream's leader whether the copy lacks anything at all. That
