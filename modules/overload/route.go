@@ -213,9 +213,14 @@ func (r *Route) awaitCPU(now, maxWait time.Duration) error {
 	return nil
 }
 
-// queueGoal is the wait that a bound aims for.
+// queueGoal is the wait that a bound aims for. While the CPU is congested, a call waits for
+// that between its steps too, also under a load that can all be served.
 func (r *Route) queueGoal(now, maxWait time.Duration) time.Duration {
-	return 2*targetWait(maxWait) + r.limiter.flood.wait(now, maxWait)
+	forCPU := r.limiter.flood.wait(now, maxWait)
+	if r.limiter.scheduler.isCongested(now) {
+		forCPU = max(forCPU, maxWait/2)
+	}
+	return 2*targetWait(maxWait) + forCPU
 }
 
 func (r *Route) setBound(now, baseline time.Duration, rate float64, maxWait time.Duration) {

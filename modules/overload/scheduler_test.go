@@ -151,6 +151,30 @@ func TestABoundedRouteIsKeptBusyWhileTheCPUIsCongested(t *testing.T) {
 	})
 }
 
+func TestLoadThatCanAllBeServedOnACongestedCPUOutlastsABound(t *testing.T) {
+	forSeeds(t, "after an overload", func(t *testing.T, s *simulation) {
+		var step atomic.Int64
+		step.Store(int64(ms))
+		s.scheduler.yield = func() { time.Sleep(time.Duration(step.Load())) }
+		s.scheduler.roundTrip = s.scheduler.yield
+		store := batches(20, 10*ms)
+		work := func(ctx context.Context) {
+			for range 5 {
+				s.scheduler.yield()
+			}
+			store(ctx)
+		}
+		s.offer("r", 1000, second, work)
+		s.offer("r", 4000, second, work)
+		step.Store(int64(40 * ms))
+		s.offer("r", 1500, 3*second, work)
+		if got := s.between(3*second, time.Hour); got.refused > 0 || s.all().refused == 0 {
+			t.Errorf("%+v", got)
+		}
+		time.Sleep(second) // for the last probe
+	})
+}
+
 func TestAFreezeOf200msShedsNothing(t *testing.T) {
 	forSeeds(t, "at 80% of capacity", func(t *testing.T, s *simulation) {
 		cpu := s.onCPU(t)
