@@ -34,6 +34,8 @@ type Route struct {
 	slowest      time.Duration // of all calls that were sampled
 	quickest     time.Duration // the lowest mean latency of any window; zero if there has been none
 	unloaded     time.Duration // the same, of the windows in which the CPU was not congested
+	usual        time.Duration // the mean latency of the latest of those
+	growingSince time.Duration // the last look for a surge at which the calls had not grown fast
 	lastSurge    window        // of the last look for a surge; inFlight counts only calls in their handlers
 	trend        trend
 	bound        *bound // nil unless the route is bounded
@@ -251,7 +253,10 @@ func (r *Route) sample(w *window, fresh int64) {
 	if r.quickest == 0 || w.mean < r.quickest {
 		r.quickest = max(w.mean, 1)
 	}
-	if (r.unloaded == 0 || w.mean < r.unloaded) && !r.limiter.scheduler.isCongested(w.end-w.median) {
-		r.unloaded = max(w.mean, 1)
+	if !r.limiter.scheduler.isCongested(w.end - w.median) {
+		r.usual = max(w.mean, 1)
+		if r.unloaded == 0 || r.usual < r.unloaded {
+			r.unloaded = r.usual
+		}
 	}
 }

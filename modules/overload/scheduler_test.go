@@ -119,6 +119,25 @@ func TestARouteThatBeginsInAnOverloadIsBoundedBeforeItFillsTheMemory(t *testing.
 	})
 }
 
+func TestABurstOfSlowCallsIsServedWholeThoughItsArrivalCongestsTheCPU(t *testing.T) {
+	pasts := map[string][]time.Duration{"cold": nil, "warm": {500 * ms}, "once quick": {ms, 500 * ms}}
+	for name, past := range pasts {
+		forSeeds(t, name, func(t *testing.T, s *simulation) {
+			var wait atomic.Int64
+			s.scheduler.yield = func() { time.Sleep(time.Duration(wait.Load())) }
+			s.scheduler.roundTrip = s.scheduler.yield
+			for _, latency := range past {
+				s.offer("r", 100, second, sleeps(latency))
+			}
+			wait.Store(int64(50 * ms))
+			s.offer("r", 8000, 600*ms, sleeps(500*ms))
+			if got := s.all(); got.refused > 0 {
+				t.Errorf("%+v", got)
+			}
+		})
+	}
+}
+
 // batches is a dependency that completes up to size calls at once, in each interval.
 func batches(size int, interval time.Duration) handler {
 	began := time.Now()

@@ -12,6 +12,9 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	}
 	w.inFlight -= r.yielding.Load()
 	r.lastSurge, rate = w, w.rateSince(previous)
+	if w.inFlight < max(minPileUp, previous.inFlight*5/4) {
+		r.growingSince = w.end
+	}
 	if w.inFlight < minStall || !r.limiter.scheduler.isCongested(w.end) {
 		return 0, false
 	}
@@ -21,7 +24,9 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	if full { // there is no room left to wait until the calls are known to be quick
 		return rate, areTooMany(r.unloaded)
 	}
-	return rate, r.quickest > 0 && w.inFlight >= previous.inFlight*5/4 && areTooMany(r.quickest)
+	// A burst of healthy calls looks the same until the first of them have had time to complete.
+	latency := max(r.quickest, r.usual)
+	return rate, latency > 0 && w.end-r.growingSince > 2*latency && areTooMany(latency)
 }
 
 // isNearlyFull reports whether so many calls come close to max-calls or to the memory limit.
