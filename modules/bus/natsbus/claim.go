@@ -74,6 +74,7 @@ func (c *claim) settle(ctx context.Context, answer []byte) error {
 		c.lastAcked = c.msg.Reply
 	} else {
 		c.away++
+		c.consumer.tracking.sentBack.Add(1)
 	}
 	c.fitWindow(took)
 	err := c.nc.Publish(c.msg.Reply, answer)

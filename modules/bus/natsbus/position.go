@@ -30,6 +30,7 @@ type position struct {
 
 	first       uint64 // the stream's first sequence
 	redelivered uint64 // this process's count of redeliveries
+	sentBack    uint64 // and of the messages that it has sent back for a retry
 	elsewhere   int64  // see [retries.deliveredElsewhere]
 	rewinds     uint64
 	away        int             // unacknowledged, and not held by this process
@@ -90,8 +91,9 @@ type tracking struct {
 	behind bool // that has lasted for a while, at some time since the last check
 	doubt  doubt
 
-	retries retries
-	rewinds atomic.Uint64
+	retries  retries
+	rewinds  atomic.Uint64
+	sentBack atomic.Uint64
 }
 
 // reading is what the server says of a consumer, and what was known just before.
@@ -127,7 +129,7 @@ func (m *consumer) positionAt(r reading, earlier position) position {
 	p := position{
 		At: info.TimeStamp, Created: info.Created, Oldest: earlier.Oldest,
 		first: max(state.FirstSeq, 1), redelivered: m.redelivered.Load(), elsewhere: m.tracking.retries.deliveredElsewhere(info.Delivered.Consumer),
-		taken: r.at, takenBefore: earlier.taken,
+		sentBack: m.tracking.sentBack.Load(), taken: r.at, takenBefore: earlier.taken,
 		rewinds: r.rewinds, link: r.link, sampled: true, away: max(info.NumAckPending-len(m.puller.Load().heldSequences()), 0),
 		progress: progress{
 			Delivered: info.Delivered.Stream, Deliveries: info.Delivered.Consumer, Unacknowledged: info.NumAckPending, Undelivered: info.NumPending,
@@ -222,7 +224,7 @@ func (m *consumer) checkRemovedWhileClosed(ctx context.Context, l *link, stored 
 	if isOpenElsewhere {
 		return nil
 	}
-	stored.sampled, stored.away, stored.redelivered = false, stored.Unacknowledged, now.redelivered
+	stored.sampled, stored.away, stored.redelivered, stored.sentBack = false, stored.Unacknowledged, now.redelivered, now.sentBack
 	return m.checkRemoved(ctx, l, r, stored, now)
 }
 

@@ -29,7 +29,7 @@ const (
 	// maxPageTries bounds the tries to write a page that other replicas write too.
 	maxPageTries = 4
 	// maxListedGaps bounds the list of a stream's gaps that is asked for.
-	maxListedGaps = 100_000
+	maxListedGaps = 10_000
 )
 
 // positionStore holds the positions of a stream's consumers, on their way to triesStream.

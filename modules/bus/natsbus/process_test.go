@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"strconv"
@@ -32,7 +33,7 @@ const roleVariable = "NATSBUS_TEST_ROLE"
 // TestMain turns the test binary into a program that reports on its standard output.
 func TestMain(m *testing.M) {
 	if role := os.Getenv(roleVariable); role != "" {
-		roles := map[string]fx.Option{"load": load(), "signalled": signalled(), "deadly": deadly(), "doomed": doomed(), "frozen": frozen()}
+		roles := map[string]fx.Option{"load": load(), "signalled": signalled(), "deadly": deadly(), "doomed": doomed(), "frozen": frozen(), "failing": failing()}
 		kernel.Main("child", natsserver.Module, natsclient.Module, natsbus.Module, orders, roles[role])
 	}
 	m.Run()
@@ -172,10 +173,14 @@ func TestAnOwnerThatWakesAfterItsLeaseBeginsNothing(t *testing.T) {
 }
 
 func spawn(t *testing.T, role, store string, flags ...string) (*exec.Cmd, *bufio.Scanner) {
+	return spawnLogging(t, t.Output(), role, append([]string{"--nats.store-dir", store, "--log.level", "error"}, flags...)...)
+}
+
+func spawnLogging(t *testing.T, log io.Writer, role string, flags ...string) (*exec.Cmd, *bufio.Scanner) {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, os.Args[0], append([]string{"--nats.store-dir", store, "--log.level", "error"}, flags...)...)
-	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), t.Output()
+	cmd := exec.CommandContext(ctx, os.Args[0], flags...)
+	cmd.Env, cmd.Stderr = append(os.Environ(), roleVariable+"="+role), log
 	out, err := cmd.StdoutPipe()
 	must(t, err)
 	must(t, cmd.Start())

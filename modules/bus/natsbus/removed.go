@@ -188,7 +188,8 @@ func (i interval) undeliveredOfQueue(ctx context.Context, l *link) (removal, err
 // did not hold. The server drops a removed one as if it were acknowledged.
 func (i interval) unacknowledged(ctx context.Context, l *link) (removal, error) {
 	then, now := i.then, i.now
-	left := int64(then.away-now.away) + max(now.elsewhere-then.elsewhere, 0) - int64(now.redelivered-then.redelivered)
+	left := int64(then.away-now.away) + max(now.elsewhere-then.elsewhere, 0) +
+		int64(now.sentBack-then.sentBack) - int64(now.redelivered-then.redelivered)
 	if left <= 0 || i.expiryCountsUnacknowledged() {
 		return removal{}, nil
 	}
@@ -199,17 +200,23 @@ func (i interval) unacknowledged(ctx context.Context, l *link) (removal, error) 
 		}
 		return removal{}, nil
 	}
-	first, gaps, err := i.lacking(ctx, l, then.Floor, now.Delivered)
-	switch {
-	case !then.sampled || i.droppedByServer():
-		return removal{possible: min(left, first+gaps)}, err
-	case then.stuck:
-		return removal{possible: min(left, first)}, err
-	case first > 0 && !keepsRemoving(i.streamInfo.Config):
-		d := &i.tracking.doubt
-		*d = doubt{d.messages + min(left, first), cmp.Or(d.from, then.takenBefore, then.taken), i.at.Add(answerTime)}
+	nobodyHeld := !then.sampled || i.droppedByServer()
+	longAway := then.stuck || len(i.retries) == maxFollowed
+	isRoutine := !nobodyHeld && keepsRemoving(i.streamInfo.Config)
+	if isRoutine && !longAway {
+		return removal{}, nil
 	}
-	return removal{}, err
+	first, gaps, err := i.lacking(ctx, l, then.Floor, now.Delivered)
+	if isRoutine {
+		gaps = 0
+	}
+	left = min(left, first+gaps)
+	if nobodyHeld || longAway || left == 0 {
+		return removal{possible: left}, err
+	}
+	d := &i.tracking.doubt
+	*d = doubt{d.messages + left, cmp.Or(d.from, then.takenBefore, then.taken), i.at.Add(answerTime)}
+	return removal{}, nil
 }
 
 // doubt is for messages that were removed soon after other replicas got them. A replica handles

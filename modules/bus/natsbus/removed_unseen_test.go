@@ -335,3 +335,13 @@ func TestAPurgeOfWhatAReplicaHoldsIsReportedOnlyIfItIsThenNotHandled(t *testing.
 		})
 	}
 }
+
+func TestTheDeletionOfOneOfManyRetriesIsReported(t *testing.T) {
+	t.Parallel()
+	c := newRemovalCase(t, bus.StreamConfig{}, "orders.a")
+	p := c.start(c.broker.URL(), refuse, bus.Retry(-1, 10*time.Minute, 10*time.Minute))
+	c.publish(40, "orders.a")
+	natstest.Eventually(t, "the failures", func() bool { s, _ := p.StatusOf("w"); return s.Failed == 40 })
+	must(t, p.ownStream("ORDERS").DeleteMsg(t.Context(), 30))
+	p.awaitProblem(removedText)
+}
