@@ -28,7 +28,7 @@ lint: $(LINT) ## Run golangci-lint, go vet and keelsonvet
 generate: ## Regenerate the protobuf code
 	cd .tools && go run ./generate ..
 
-soak: ## Run the long tests: a million model steps, rollouts of the bus, orders and the fleet on a failing cluster, and billing through outages
+soak: ## Run the long tests: a million model steps, kills and rollouts of the bus, orders and the fleet on a failing cluster, and billing through outages
 	KEELSON_SOAK=1 go test -count=1 -p 1 -timeout 30m -v -run Soak ./lifecycle ./modules/bus/natsbus ./examples/orders/...
 	cd examples/billing && KEELSON_SOAK=1 go test -count=1 -timeout 30m -v -run Soak .
 

@@ -52,6 +52,9 @@ func (c *claim) Backlog() (undelivered, unacknowledged int) {
 }
 
 func (c *claim) Ack(ctx context.Context) error {
+	if c.consumer.marksRetries() { // a kill in between must not leave tries that outlast their message
+		c.deleteTries(ctx)
+	}
 	err := c.settle(ctx, nil)
 	if err == nil {
 		c.deleteTries(ctx)

@@ -216,8 +216,10 @@ func (m *consumer) checkRemovedWhileClosed(ctx context.Context, l *link, stored 
 	stored.elsewhere = now.elsewhere - now.deliveriesSince(stored)
 	if waiting := stored.Retry; waiting.Sequence > 0 && m.puller.Load() == nil { // else it may have come here meanwhile
 		waiting.elsewhere = stored.elsewhere
-		// A lone server that crashes forgets its last deliveries.
-		waiting.Elsewhere = waiting.Elsewhere || waiting.isDueBy(now) && !r.keepsHandled() && !stored.Closed && !r.isReplicated()
+		// A lone server that crashes forgets its last deliveries, and a message that seems new keeps its tries.
+		if waiting.isDueBy(now) && !r.keepsHandled() && !stored.Closed && !r.isReplicated() {
+			waiting.Elsewhere, waiting.Recorded = true, false
+		}
 		m.tracking.retries.add(waiting, now.At)
 		r.retries = []retry{waiting}
 	}

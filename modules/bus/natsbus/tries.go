@@ -61,7 +61,7 @@ func (c *claim) ensureTries(ctx context.Context) bool {
 	return err == nil || hasCode(err, codeSubjectHasMessage)
 }
 
-// deleteTries follows the message's acknowledgement.
+// deleteTries is for a message that is done with. A second call repeats only what failed.
 func (c *claim) deleteTries(ctx context.Context) {
 	if c.attempt > 1 && c.triesSequence == 0 && !c.triesRead && c.consumer.marksRetries() {
 		_, _ = c.Tries(ctx)
@@ -71,5 +71,7 @@ func (c *claim) deleteTries(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, tryLimit)
 	defer cancel()
-	_ = c.conn.delete(ctx, triesStream, c.triesSequence) // one that is left behind expires
+	if c.conn.delete(ctx, triesStream, c.triesSequence) == nil { // one that is left behind expires
+		c.triesSequence, c.triesRead = 0, true
+	}
 }
