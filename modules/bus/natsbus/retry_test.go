@@ -92,7 +92,13 @@ func TestAllOfAWorkQueueAtItsQuotaCanBecomeDeadLetters(t *testing.T) {
 				must(t, p.Subscribe(t.Context(), "worker", "jobs", bus.HandlerFunc(func(context.Context, bus.Message) error {
 					return errors.New("no")
 				}), bus.Retry(2, time.Millisecond, 10*time.Millisecond)))
-				natstest.Eventually(t, "all are dead letters", func() bool { s, _ := p.StatusOf("worker"); return s.DeadLettered == accepted })
+				letters := func() int64 { s, _ := p.StatusOf("worker"); return s.DeadLettered }
+				for n := range accepted { // each costs several syncs, so all together have no time limit
+					natstest.Eventually(t, fmt.Sprint("dead letter ", n+1, " of ", accepted), func() bool { return letters() > n })
+				}
+				if got := letters(); got != accepted {
+					t.Errorf("%d messages made %d dead letters", accepted, got)
+				}
 			})
 		}
 	}
