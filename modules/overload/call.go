@@ -17,6 +17,7 @@ type Call struct {
 	route   atomic.Pointer[Route] // nil once the call is no longer counted
 	held    reservation
 	refused atomic.Bool
+	exempt  atomic.Bool // and so counted as a stream of its connection
 }
 
 // ContextKey is the key for which the context of a server's handler returns its [*Call].
@@ -120,13 +121,25 @@ func (c *Call) Reroute(name string) error {
 // Exempt stops counting the call and the bytes that it has read or will read. A server calls
 // it when a call turns out to be a stream, whose duration says nothing about overload.
 func (c *Call) Exempt() {
-	c.leaveRoute()
+	if c.leaveRoute() {
+		c.countAsStream(1)
+		c.exempt.Store(true)
+	}
 	c.held.close()
 }
 
-func (c *Call) leaveRoute() {
-	if route := c.route.Swap(nil); route != nil {
+// leaveRoute reports whether the call was still counted.
+func (c *Call) leaveRoute() bool {
+	route := c.route.Swap(nil)
+	if route != nil {
 		route.leave()
+	}
+	return route != nil
+}
+
+func (c *Call) countAsStream(change int) {
+	if conn, known := c.ctx.Value(ConnKey{}).(Conn); known {
+		c.limiter.pool.countStreams(conn, change)
 	}
 }
 
@@ -138,6 +151,8 @@ func (c *Call) End() {
 		} else {
 			route.complete(c.began)
 		}
+	} else if c.exempt.Swap(false) {
+		c.countAsStream(-1)
 	}
 	c.held.close()
 }

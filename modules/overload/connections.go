@@ -15,11 +15,15 @@ type Conn interface {
 	CloseIfIdle() bool
 }
 
+// ConnKey is the key for which the context of a call returns the [Conn] that carries it. If
+// the call is exempted, the connection then counts as one with a stream.
+type ConnKey struct{}
+
 // The limits on descriptors and memory belong to the process, whatever servers and applications
 // it runs, so the connections that count against them are kept for the whole process too.
 var (
-	ordinaryConns = connPool{capacity: func(limit, reserve int) int { return min(limit-reserve, fitInMemory(memoryPerConn, containerLimit)) }}
-	reservedConns = connPool{capacity: func(_, reserve int) int { return reserve / 4 }}
+	ordinaryConns = connPool{capacity: func(limit, reserve, streaming int) int { return min(limit-reserve, connsThatFitInMemory(streaming)) }}
+	reservedConns = connPool{capacity: func(_, reserve, _ int) int { return reserve / 4 }}
 )
 
 const (
@@ -32,11 +36,12 @@ const (
 
 // connPool is the connections that share a part of the limits on descriptors and memory.
 type connPool struct {
-	capacity func(limit, reserve int) int
+	capacity func(limit, reserve, streaming int) int
 
-	mu    sync.Mutex // guards the rest
-	conns map[Conn]*Limiter
-	idle  []idleConn // as last searched, so that one search serves many new connections
+	mu      sync.Mutex // guards the rest
+	conns   map[Conn]*Limiter
+	streams map[Conn]int // of those that carry any
+	idle    []idleConn   // as last searched, so that one search serves many new connections
 }
 
 type idleConn struct {
@@ -74,12 +79,17 @@ func (l *Limiter) RemoveConn(c Conn) {
 	defer l.pool.mu.Unlock()
 	if l.pool.conns[c] != nil {
 		delete(l.pool.conns, c)
+		delete(l.pool.streams, c)
 		l.conns.Add(-1)
 	}
 	if len(l.pool.idle) > 2*len(l.pool.conns) { // or it would keep closed connections in memory
 		l.pool.idle = nil
 	}
 }
+
+// DedicateConn says that a connection is one stream from now on, as when it has been hijacked.
+// It then counts against the memory limit only for what it takes.
+func (l *Limiter) DedicateConn(c Conn) { l.pool.countStreams(c, 1) }
 
 // FreeDescriptor closes an idle connection, and reports whether there was one. It is for a
 // server that cannot accept because something else has used up the reserve.
@@ -95,7 +105,26 @@ func (l *Limiter) maxConns() int {
 	}
 	limit := descriptorLimit()
 	reserve := max(int(int64(limit)*int64(percent)/100), min(minReserve, limit/2))
-	return max(1, l.pool.capacity(limit, reserve))
+	return max(1, l.pool.capacity(limit, reserve, l.pool.streaming()))
+}
+
+// streaming returns how many connections carry a stream.
+func (p *connPool) streaming() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.streams)
+}
+
+func (p *connPool) countStreams(c Conn, change int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.conns[c] == nil {
+		return
+	}
+	p.streams[c] += change
+	if p.streams[c] == 0 {
+		delete(p.streams, c)
+	}
 }
 
 // add reports whether there was room.
@@ -106,7 +135,7 @@ func (p *connPool) add(c Conn, owner *Limiter, capacity int) bool {
 		return false
 	}
 	if p.conns == nil {
-		p.conns = map[Conn]*Limiter{}
+		p.conns, p.streams = map[Conn]*Limiter{}, map[Conn]int{}
 	}
 	p.conns[c] = owner
 	owner.conns.Add(1)

@@ -1,7 +1,9 @@
 package overload
 
 import (
+	"context"
 	"math"
+	"runtime"
 	"runtime/debug"
 	"sync/atomic"
 	"testing"
@@ -31,7 +33,7 @@ func (c *testConn) CloseIfIdle() bool {
 func TestTheIdlestConnectionOfAnyServerGivesWayAndBusyOnesNever(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		one, other := newLimiter(t, DefaultConfig(), Options{}), newLimiter(t, DefaultConfig(), Options{})
-		one.pool = &connPool{capacity: func(int, int) int { return 3 }}
+		one.pool = &connPool{capacity: func(int, int, int) int { return 3 }}
 		other.pool = one.pool
 		add := func(l *Limiter, busy bool, stop <-chan struct{}) *testConn {
 			time.Sleep(second)
@@ -77,10 +79,10 @@ func TestTheMemoryLimitBoundsConnectionsButNotThoseOfOps(t *testing.T) {
 
 func TestWithoutAMemoryLimitOfItsOwnTheContainersBoundsConnections(t *testing.T) {
 	defer debug.SetMemoryLimit(debug.SetMemoryLimit(math.MaxInt64))
-	if got := fitInMemory(memoryPerConn, func() (uint64, error) { return 96 << 20, nil }); got != 1024 {
+	if got := fit(memoryLimit(func() (uint64, error) { return 96 << 20, nil }), memoryPerConn); got != 1024 {
 		t.Errorf("96 MiB allow %d connections", got)
 	}
-	if got := fitInMemory(memoryPerConn, func() (uint64, error) { return 0, memlimit.ErrNoLimit }); got != math.MaxInt32 {
+	if got := fit(memoryLimit(func() (uint64, error) { return 0, memlimit.ErrNoLimit }), memoryPerConn); got != math.MaxInt32 {
 		t.Errorf("no limit allows %d connections", got)
 	}
 }
@@ -89,7 +91,7 @@ func TestInALargePoolAConnectionHasLongerToBeUsed(t *testing.T) {
 	for conns, want := range map[int]time.Duration{10: 100 * ms, 2000: second, 10_000: 2 * second} {
 		synctest.Test(t, func(t *testing.T) {
 			l, began := newLimiter(t, DefaultConfig(), Options{}), time.Now()
-			l.pool = &connPool{capacity: func(int, int) int { return conns }}
+			l.pool = &connPool{capacity: func(int, int, int) int { return conns }}
 			for range conns + 1 {
 				l.AddConn(&testConn{since: began}, nil)
 			}
@@ -98,4 +100,41 @@ func TestInALargePoolAConnectionHasLongerToBeUsed(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAStreamMakesRoomOnlyWhileItLastsAndMemoryIsFree(t *testing.T) {
+	l, conn := newLimiter(t, DefaultConfig(), Options{}), &testConn{}
+	l.pool = &connPool{capacity: func(_, _, streaming int) int { return 10 + streaming }}
+	l.AddConn(conn, nil)
+	want := func(conns int) {
+		t.Helper()
+		if got := l.maxConns(); got != conns {
+			t.Errorf("the bound is %d, want %d", got, conns)
+		}
+	}
+	var calls [2]Call
+	for i := range calls {
+		if err := calls[i].Admit(context.WithValue(t.Context(), ConnKey{}, conn), l.Route("r")); err != nil {
+			t.Fatal(err)
+		}
+		calls[i].Exempt()
+		calls[i].Exempt()
+	}
+	calls[0].End()
+	want(11)
+	calls[1].End()
+	want(10)
+	l.DedicateConn(conn)
+	l.RemoveConn(conn)
+	l.DedicateConn(conn)
+	want(10)
+
+	const limit = 48 << 20
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(limit))
+	held := make([]byte, limit/2)
+	runtime.GC()
+	if got := connsThatFitInMemory(5000); got != limit/memoryPerConn {
+		t.Errorf("with half of the memory in use, the bound is %d", got)
+	}
+	runtime.KeepAlive(held)
 }

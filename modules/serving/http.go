@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/overload"
 )
 
 // RunHTTP is [Listener.Run] for an HTTP server, which must be new. The caller sets its
@@ -36,7 +37,8 @@ func (l *Listener) RunHTTP(ctx context.Context, ready func(), server *http.Serve
 		server.ErrorLog = log.New(errorLog{l.log}, "", 0)
 		server.BaseContext = func(net.Listener) context.Context { return g.ctx }
 		server.ConnContext = func(ctx context.Context, c net.Conn) context.Context {
-			return context.WithValue(ctx, connKey{}, &httpConn{rawConn(c), h})
+			raw := rawConn(c)
+			return context.WithValue(context.WithValue(ctx, overload.ConnKey{}, raw), connKey{}, &httpConn{raw, h})
 		}
 		l.latestHTTP.Store(h) // from here on, earlier generations may give the server connections
 		return Server{
@@ -92,6 +94,7 @@ func (g *Generation) connState(nc net.Conn, state http.ConnState) {
 		c.active.Store(false)
 	case http.StateHijacked: // it stays active until it is closed
 		c.usage.Store(hijacked)
+		c.listener.limiter.DedicateConn(c)
 	}
 }
 

@@ -56,6 +56,7 @@ func (l *Listener) serveConn(g *Generation, conn net.Conn, handle func(context.C
 	}
 	defer g.begin(rawConn(conn), hijacked).End()
 	defer conn.Close()
+	l.limiter.DedicateConn(rawConn(conn))
 	if ctx.Err() != nil { // the drain has closed it while it was silent
 		return
 	}
