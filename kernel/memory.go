@@ -1,10 +1,13 @@
 package kernel
 
 import (
+	"errors"
 	"math"
 	"os"
 	"runtime/debug"
 	"time"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
 )
 
 // memoryCheckInterval is how often a container's limit is read, since it can be resized in place.
@@ -24,8 +27,12 @@ func followMemoryLimit(containerLimit func() (uint64, error)) {
 		if debug.SetMemoryLimit(-1) != set {
 			return
 		}
-		if err == nil { // otherwise there is none, or it cannot be read now
+		switch { // a limit that cannot be read now stays as it was
+		case err == nil:
 			set = int64(min(limit/8*7, math.MaxInt64))
+			debug.SetMemoryLimit(set)
+		case errors.Is(err, memlimit.ErrNoLimit):
+			set = math.MaxInt64
 			debug.SetMemoryLimit(set)
 		}
 		time.AfterFunc(memoryCheckInterval, check)

@@ -8,15 +8,20 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
 )
 
 func TestTheCollectorFollowsTheContainersLimitUnlessItHasItsOwn(t *testing.T) {
-	const gib = 1 << 30
+	const gib, unreadable = 1 << 30, 1
 	defer debug.SetMemoryLimit(debug.SetMemoryLimit(math.MaxInt64))
 	var limit atomic.Uint64
 	container := func() (uint64, error) {
-		if limit.Load() == 0 {
-			return 0, errors.New("there is no limit")
+		switch limit.Load() {
+		case 0:
+			return 0, memlimit.ErrNoLimit
+		case unreadable:
+			return 0, errors.New("too many open files")
 		}
 		return limit.Load(), nil
 	}
@@ -41,7 +46,9 @@ func TestTheCollectorFollowsTheContainersLimitUnlessItHasItsOwn(t *testing.T) {
 		resize(0, math.MaxInt64)
 		resize(8*gib, 7*gib)
 		resize(16*gib, 14*gib)
-		resize(0, 14*gib)
+		resize(unreadable, 14*gib)
+		resize(0, math.MaxInt64)
+		resize(16*gib, 14*gib)
 		debug.SetMemoryLimit(5 * gib)
 		resize(8*gib, 5*gib)
 	})
