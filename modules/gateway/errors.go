@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
@@ -18,6 +19,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/keelson/keelson/lifecycle"
+	"github.com/keelson/keelson/modules/overload"
 )
 
 // writeError answers a request that failed before its reply began.
@@ -89,10 +91,18 @@ func (x *exchange) completeErrorHeaders(code int) {
 		}
 		h["Www-Authenticate"] = challenges
 	}
-	for _, detail := range x.failure.Details() {
-		if retry, is := detail.(*errdetails.RetryInfo); is && h["Retry-After"] == nil {
-			seconds := math.Ceil(max(retry.GetRetryDelay().AsDuration().Seconds(), 0))
-			h.Set("Retry-After", strconv.Itoa(int(seconds)))
+	if delay, known := retryDelay(x.failure); known && h["Retry-After"] == nil {
+		h.Set("Retry-After", strconv.Itoa(int(math.Ceil(max(delay.Seconds(), 0)))))
+	}
+}
+
+// retryDelay returns the delay that a status asks for. A remote server's refusal has no
+// details, which would make it dearer, and is known by its text.
+func retryDelay(failure *status.Status) (delay time.Duration, known bool) {
+	for _, detail := range failure.Details() {
+		if retry, is := detail.(*errdetails.RetryInfo); is {
+			return retry.GetRetryDelay().AsDuration(), true
 		}
 	}
+	return overload.RetryAfter, failure.Code() == codes.Unavailable && failure.Message() == overload.ErrOverloaded.Error()
 }

@@ -37,6 +37,26 @@ func TestARESTCallIsAdmittedOnceAndOnItsOwnRoute(t *testing.T) {
 	echotest.Await(t, first).expect(t, http.StatusOK, "one")
 }
 
+func TestACallThatARemoteServerRefusesHasRetryAfter(t *testing.T) {
+	entered, release := make(chan struct{}), make(chan struct{})
+	r := remote(t, backOptions(&echotest.Echo{OnSay: func(_ context.Context, m *message) (*message, error) {
+		close(entered)
+		<-release
+		return m, nil
+	}}, kernel.Set("grpc.overload.max-calls", 1)))
+	first := make(chan answer, 1)
+	go func() { first <- r.open("GET /v1/say/one", nil) }()
+	echotest.Await(t, entered)
+	for range 2 { // the second is refused early
+		refused := r.open("GET /v1/say/two", nil).expect(t, http.StatusServiceUnavailable, "overloaded")
+		if refused.Header.Get("Retry-After") != "1" {
+			t.Errorf("the header is %v", refused.Header)
+		}
+	}
+	close(release)
+	echotest.Await(t, first).expect(t, http.StatusOK, "one")
+}
+
 func TestWhileSheddingARESTCallIsRefusedBeforeTheMiddleware(t *testing.T) {
 	entered, release := make(chan struct{}), make(chan struct{})
 	var seen atomic.Int64
