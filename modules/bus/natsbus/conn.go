@@ -96,7 +96,15 @@ func (c *conn) try(ctx context.Context, limit time.Duration, f func(context.Cont
 		ctx, cancel = context.WithTimeout(ctx, limit)
 		defer cancel()
 	}
-	return c.client.WhileConnected(ctx, f)
+	var answer error
+	err := c.client.WhileConnected(ctx, func(ctx context.Context, l *link) error {
+		answer = f(ctx, l)
+		return answer
+	})
+	if apiError(answer) != nil { // it stands even if the link was lost just after
+		return answer
+	}
+	return err
 }
 
 // call repeats a request for as long as its failure may pass, within ctx or else the timeout.
