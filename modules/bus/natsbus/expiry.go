@@ -77,7 +77,7 @@ func (m *consumer) countExpired(ctx context.Context, l *link, info *jetstream.Co
 		passed := int64(max(info.Delivered.Stream, removed) - last.Sequence)
 		n := min(passed-now.firstDeliveriesSince(last), int64(removed-last.Sequence))
 		// What was stored after the last check is too young to have expired, or was fetched at once.
-		sinceLast := now.At.Sub(last.At)
+		sinceLast := stream.TimeStamp.Sub(last.At)
 		if last.sampled && (sinceLast < maxAge || sinceLast < checkEvery && !m.getsWholeStream()) {
 			n = min(n, int64(last.Undelivered))
 		}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -170,6 +171,27 @@ func TestMessagesThatMaxAgeRemovesUnhandledAreCounted(t *testing.T) {
 		if problems := p.problems(); problems != "" {
 			t.Errorf("health says %s", problems)
 		}
+	})
+	t.Run("in the middle of a check", func(t *testing.T) {
+		t.Parallel()
+		c := newRemovalCase(t, bus.StreamConfig{MaxAge: 900 * time.Millisecond}, "orders.>")
+		link, begun, finish := natstest.NewFilter(t, c.broker.URL()), make(chan bool), make(chan bool)
+		defer close(finish)
+		p := c.start(link.URL, func(context.Context, bus.Message) error { close(begun); <-finish; return nil })
+		c.publish(1, "orders.a")
+		receive(t, begun)
+		var checks atomic.Int64
+		var stalled atomic.Bool
+		link.Drop(func(f natstest.Frame) bool {
+			if f.Subject == "$JS.API.CONSUMER.INFO.ORDERS.w" {
+				checks.Add(1)
+			} else if f.Subject == "$JS.API.STREAM.INFO.ORDERS" && checks.Load() >= 3 && !stalled.Swap(true) {
+				c.publish(5, "orders.a")
+				natstest.Eventually(t, "the messages to expire", func() bool { return streamInfo(t, c.js).State.Msgs == 0 })
+			}
+			return false
+		})
+		p.awaitProblem("w: ", "MaxAge of stream ORDERS", " 5 messages")
 	})
 	t.Run("while nobody was subscribed", func(t *testing.T) {
 		t.Parallel()
