@@ -24,6 +24,7 @@ type claim struct {
 	began         time.Time
 	triesSequence uint64 // where its tries are stored, if that is known
 	triesRead     bool
+	deleted       bool // see [puller.markDeleted]
 
 	// Only a [sequencer] uses these.
 	number        uint64 // of the delivery

@@ -24,16 +24,24 @@ func (p *puller) Stop(ctx context.Context) {
 }
 
 func (p *puller) handBack(ctx context.Context) {
+	if stopped := time.Now(); p.conn.client.Connected() { // if this fails, the last check has to do
+		_ = p.conn.try(ctx, confirmLimit, func(ctx context.Context, l *link) error { return p.markDeleted(ctx, l, stopped) })
+	}
 	var notBegun []*claim
+	var deleted removal
 	p.mu.Lock()
 	for _, c := range p.held {
 		if c.began.IsZero() {
 			notBegun = append(notBegun, c)
 			c.release()
 			p.away++
+			if c.deleted {
+				deleted.possible++
+			}
 		}
 	}
 	p.mu.Unlock()
+	p.consumer.reportRemoved(deleted)
 	slices.SortFunc(notBegun, func(a, b *claim) int { return cmp.Compare(a.sequence, b.sequence) })
 	var replies []string
 	for i, c := range notBegun {

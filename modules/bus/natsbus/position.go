@@ -245,6 +245,9 @@ func (m *consumer) checkPosition(ctx context.Context, l *link, r reading) error 
 	if err := m.checkRemoved(ctx, l, r, t.last, now); err != nil {
 		return err
 	}
+	if err := m.puller.Load().markDeleted(ctx, l, r.at.Add(-checkEvery)); err != nil {
+		return err
+	}
 	if err := m.passOthers(ctx, l, r, &now); err != nil {
 		return err
 	}

@@ -345,3 +345,35 @@ func TestTheDeletionOfOneOfManyRetriesIsReported(t *testing.T) {
 	must(t, p.ownStream("ORDERS").DeleteMsg(t.Context(), 30))
 	p.awaitProblem(removedText)
 }
+
+func TestTheDeletionOfAMessageThatWaitsBehindItsKey(t *testing.T) {
+	t.Parallel()
+	for _, end := range []string{"a stop", "a kill", "its handling"} {
+		t.Run(end, func(t *testing.T) {
+			t.Parallel()
+			c := newRemovalCase(t, bus.StreamConfig{}, "orders.>")
+			link := natstest.NewFilter(t, c.broker.URL())
+			var mended atomic.Bool
+			p := c.start(link.URL, func(ctx context.Context, m bus.Message) error {
+				if mended.Load() {
+					return nil
+				}
+				return refuse(ctx, m)
+			}, bus.OrderBy(func(bus.Message) string { return "key" }), bus.Retry(-1, 50*time.Millisecond, 50*time.Millisecond))
+			c.publish(5, "orders.a")
+			c.awaitStored(`"unacknowledged":5`)
+			must(t, p.ownStream("ORDERS").DeleteMsg(t.Context(), 3))
+			if end == "a stop" {
+				must(t, p.Unsubscribe(t.Context(), "w"))
+				p.awaitProblem(removedText)
+				return
+			}
+			c.awaitStored(`"held":true`)
+			link.Drop(func(f natstest.Frame) bool { return end == "a kill" && strings.Contains(f.Subject, "~positions") })
+			mended.Store(true)
+			natstest.Eventually(t, "all are handled", func() bool { s, _ := p.StatusOf("w"); return s.Handled == 5 })
+			p.app.RequireStop()
+			c.expectAtStart(end == "a kill")
+		})
+	}
+}

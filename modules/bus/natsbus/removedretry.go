@@ -139,7 +139,32 @@ func (m *consumer) retryToStore(p position) (chosen retry) {
 	return chosen
 }
 
-// heldUpTo returns the last message up to a sequence that is held and not acknowledged. It may be called on nil.
+// markDeleted marks the held messages that have been deleted from the middle of a stream that
+// keeps them all, which the consumer does not show. It may be called on nil.
+func (p *puller) markDeleted(ctx context.Context, l *link, since time.Time) error {
+	if len(p.heldSequences()) == 0 {
+		return nil
+	}
+	stream, err := p.consumer.stream.lookUpSince(ctx, l, since)
+	if err != nil {
+		return err
+	}
+	if n := stream.State.NumDeleted; n == 0 || n > maxListedGaps || stream.Config.Retention != jetstream.LimitsPolicy || keepsRemoving(stream.Config) {
+		return nil
+	}
+	gaps, err := p.consumer.stream.gapsSince(ctx, l, since)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, c := range p.held {
+		if _, found := slices.BinarySearch(gaps, c.sequence); found {
+			c.deleted = true
+		}
+	}
+	return err
+}
+
+// heldUpTo returns the last message that is held and not acknowledged, of those that are up to a
+// sequence or deleted. It may be called on nil.
 func (p *puller) heldUpTo(sequence uint64) (last place, ok bool) {
 	if p == nil {
 		return last, false
@@ -147,7 +172,7 @@ func (p *puller) heldUpTo(sequence uint64) (last place, ok bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for held, c := range p.held {
-		if last.sequence < held.sequence && held.sequence <= sequence && !c.acknowledging {
+		if last.sequence < held.sequence && (held.sequence <= sequence || c.deleted) && !c.acknowledging {
 			last = held
 		}
 	}
