@@ -150,6 +150,10 @@ func (i interval) expiryCountsUnacknowledged() bool {
 // lost. So that is counted only if the bus has had reason to store a position, and has not.
 func (m *consumer) startCounting(maxAge time.Duration) {
 	e, opened := &m.expiry, m.tracking.opened.info
+	if t, state := &m.tracking, m.tracking.opened.streamInfo.State; state.FirstSeq <= opened.Delivered.Stream+1 { // nothing had gone yet
+		t.last.Oldest = later(t.last.Oldest, state.FirstTime)
+		e.last.Oldest = t.last.Oldest
+	}
 	isNew := opened.TimeStamp.Sub(opened.Created) < maxAge
 	isFormat1 := opened.Config.Metadata[metadataFormat] == ""
 	if !m.getsWholeStream() && (isNew || isFormat1 || m.stream.isWorkQueue()) {

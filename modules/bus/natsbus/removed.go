@@ -36,18 +36,21 @@ type interval struct {
 // checkRemoved reports what has been removed since then, which may be an earlier process's position.
 func (m *consumer) checkRemoved(ctx context.Context, l *link, r reading, then, now position) error {
 	// In a work queue, a rewind or a crash of the server has the consumer pass what it has handled.
-	interrupted := then.sampled && (then.rewinds != now.rewinds || then.link != now.link || m.asks.Load())
-	if !r.keepsHandled() && (interrupted || now.Deliveries < then.Deliveries) || then.Filter != now.Filter || m.stream.Name == delayedStream {
+	rewound := then.sampled && (then.rewinds != now.rewinds || m.asks.Load())
+	if !r.keepsHandled() && (rewound || now.Deliveries < then.Deliveries) || then.Filter != now.Filter || m.stream.Name == delayedStream {
 		m.tracking.retries.forget(r.retries...)
 		return nil
 	}
 	i := interval{m, r, then, now, m.getsWholeStream()}
-	count := i.undeliveredOfQueue
+	counts := []func(context.Context, *link) (removal, error){i.undeliveredOfQueue, i.unacknowledged, i.awaitingRetry}
 	if r.keepsHandled() {
-		count = i.undelivered
+		counts[0] = i.undelivered
+	} else if i.wasCutOff() { // the server may have forgotten what became of the delivered ones
+		m.tracking.retries.forget(r.retries...)
+		counts = counts[:1]
 	}
 	var all removal
-	for _, count := range []func(context.Context, *link) (removal, error){count, i.unacknowledged, i.awaitingRetry} {
+	for _, count := range counts {
 		gone, err := count(ctx, l)
 		if err != nil {
 			return err
@@ -68,9 +71,9 @@ func (m *consumer) reportRemoved(gone removal) {
 }
 
 // wasBehind reports whether messages can have come and gone without being fetched.
-func (i interval) wasBehind() bool {
-	return !i.then.sampled || i.tracking.behind || i.then.link != i.now.link
-}
+func (i interval) wasBehind() bool { return !i.then.sampled || i.tracking.behind || i.wasCutOff() }
+
+func (i interval) wasCutOff() bool { return i.then.sampled && i.then.link != i.now.link }
 
 func (i interval) mayHaveExpired() bool {
 	maxAge := i.stream.maxAge()
@@ -158,7 +161,7 @@ func (i interval) undeliveredOfQueue(ctx context.Context, l *link) (removal, err
 		gone = gone.or(removal{possible: i.passedUpTo(now.first-1, deliveries)})
 	}
 	// A lone server that crashes forgets the last deliveries of messages that a work queue has removed.
-	mayHaveCrashed := !then.sampled && !i.isReplicated() && (!then.Closed || deliveries > 0)
+	mayHaveCrashed := i.wasCutOff() || !then.sampled && !i.isReplicated() && (!then.Closed || deliveries > 0)
 	if !mayHaveCrashed && !i.mayHaveExpired() {
 		// This allows for deliveries that a cluster has yet to count.
 		waiting, end := i.stoppedWaiting(deliveries)-int64(now.Unacknowledged), max(now.Delivered, now.first-1)

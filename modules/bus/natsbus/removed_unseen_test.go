@@ -377,3 +377,32 @@ func TestTheDeletionOfAMessageThatWaitsBehindItsKey(t *testing.T) {
 		})
 	}
 }
+
+func TestAPurgeWhileTheReplicaIsCutOffIsReported(t *testing.T) {
+	forEachKindOfSubscription(t, func(c removalCase) {
+		link := natstest.NewFilter(c.T, c.broker.URL())
+		p := c.start(link.URL, succeed)
+		c.handleSome()
+		link.Drop(func(natstest.Frame) bool { return true })
+		must(c.T, p.client.State().Conn.NATS.ForceReconnect())
+		c.awaitConsumer(func(info *jetstream.ConsumerInfo) bool { return info.NumWaiting == 0 })
+		c.publish(3, "orders.a")
+		c.purge()
+		link.Drop(nil)
+		p.awaitProblem(removedText)
+	})
+}
+
+func TestAPurgeOfANewSubscriptionsBacklogIsNotTakenForExpiry(t *testing.T) {
+	t.Parallel()
+	c := newRemovalCase(t, bus.StreamConfig{MaxAge: time.Hour}, "orders.>")
+	p, finish := start(t, on(c.broker.URL()), ordersWith(c.stream)), make(chan bool)
+	defer close(finish)
+	c.publish(5, "orders.a")
+	must(t, p.Subscribe(t.Context(), "w", c.subject, bus.HandlerFunc(func(context.Context, bus.Message) error { <-finish; return nil })))
+	c.purge()
+	p.awaitProblem(removedText)
+	if s, _ := p.StatusOf("w"); s.Expired != 0 {
+		t.Errorf("%d count as expired", s.Expired)
+	}
+}
