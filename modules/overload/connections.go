@@ -57,7 +57,7 @@ type idleConn struct {
 func (l *Limiter) AddConn(c Conn, stop <-chan struct{}) {
 	for waited := false; !l.pool.add(c, l, l.maxConns()); {
 		began := time.Now()
-		if l.pool.closeIdlest() {
+		if l.closeIdlest(l.pool) {
 			continue
 		}
 		if !waited {
@@ -94,7 +94,7 @@ func (l *Limiter) DedicateConn(c Conn) { l.pool.countStreams(c, 1) }
 // FreeDescriptor closes an idle connection, and reports whether there was one. It is for a
 // server that cannot accept because something else has used up the reserve.
 func (l *Limiter) FreeDescriptor() bool {
-	return l.config.Current().DescriptorReserve > 0 && (ordinaryConns.closeIdlest() || l.pool.closeIdlest())
+	return l.config.Current().DescriptorReserve > 0 && (l.closeIdlest(&ordinaryConns) || l.closeIdlest(l.pool))
 }
 
 // maxConns returns how many connections the limiter's pool may have, or zero for any number.
@@ -143,7 +143,7 @@ func (p *connPool) add(c Conn, owner *Limiter, capacity int) bool {
 }
 
 // closeIdlest reports whether it has closed a connection.
-func (p *connPool) closeIdlest() bool {
+func (l *Limiter) closeIdlest(p *connPool) bool {
 	for searched := false; ; {
 		next, found := p.takeIdle()
 		switch {
@@ -151,7 +151,7 @@ func (p *connPool) closeIdlest() bool {
 			return false
 		case !found:
 			searched = true
-			p.searchIdle()
+			p.searchIdle(l.Shedding() || l.scheduler.isCongested(l.clock()))
 		// One that has had work since the search is no longer among the idlest.
 		case next.conn.IdleFor() >= next.idleFor && next.conn.CloseIfIdle():
 			next.owner.RemoveConn(next.conn)
@@ -173,7 +173,7 @@ func (p *connPool) takeIdle() (next idleConn, found bool) {
 	return next, found
 }
 
-func (p *connPool) searchIdle() {
+func (p *connPool) searchIdle(overloaded bool) {
 	p.mu.Lock()
 	all := make([]idleConn, 0, len(p.conns))
 	for conn, owner := range p.conns {
@@ -184,7 +184,7 @@ func (p *connPool) searchIdle() {
 	for i := range all {
 		all[i].idleFor = all[i].conn.IdleFor()
 	}
-	grace := idleGrace(len(all))
+	grace := idleGrace(len(all), overloaded)
 	all = slices.DeleteFunc(all, func(c idleConn) bool { return c.idleFor < grace })
 	slices.SortFunc(all, func(a, b idleConn) int { return cmp.Compare(a.idleFor, b.idleFor) })
 
@@ -193,11 +193,17 @@ func (p *connPool) searchIdle() {
 	p.idle = all
 }
 
-// idleGrace is how long one of so many connections is safe from being closed. A client with
-// thousands is slow to use each. If they were closed as fast as it can open others, neither
-// side would do anything else. A small pool has to turn over more often, or few could come in.
-func idleGrace(conns int) time.Duration {
+// idleGrace is how long one of so many connections is safe from being closed. It is short while
+// the server has time to accept others, or clients that call often would keep the rest out.
+//
+// In an overload, a client with thousands is slow to use each. If they were closed as fast as it
+// can open others, neither side would do anything else. A small pool has to turn over more often,
+// or few could come in.
+func idleGrace(conns int, overloaded bool) time.Duration {
 	const least, most, forEach = 100 * time.Millisecond, 2 * time.Second, 500 * time.Microsecond
+	if !overloaded {
+		return least
+	}
 	return min(max(time.Duration(conns)*forEach, least), most)
 }
 

@@ -87,16 +87,20 @@ func TestWithoutAMemoryLimitOfItsOwnTheContainersBoundsConnections(t *testing.T)
 	}
 }
 
-func TestInALargePoolAConnectionHasLongerToBeUsed(t *testing.T) {
-	for conns, want := range map[int]time.Duration{10: 100 * ms, 2000: second, 10_000: 2 * second} {
+func TestOnlyInAnOverloadHasAConnectionOfALargePoolLongerToBeUsed(t *testing.T) {
+	for _, c := range []struct {
+		conns           int
+		congested, want time.Duration
+	}{{10, time.Minute, 100 * ms}, {2000, time.Minute, second}, {10_000, time.Minute, 2 * second}, {10_000, 0, 100 * ms}} {
 		synctest.Test(t, func(t *testing.T) {
 			l, began := newLimiter(t, DefaultConfig(), Options{}), time.Now()
-			l.pool = &connPool{capacity: func(int, int, int) int { return conns }}
-			for range conns + 1 {
+			l.pool = &connPool{capacity: func(int, int, int) int { return c.conns }}
+			l.scheduler.congestedUntil.Store(int64(l.clock() + c.congested))
+			for range c.conns + 1 {
 				l.AddConn(&testConn{since: began}, nil)
 			}
-			if took := time.Since(began); took < want || took > want+roomInterval {
-				t.Errorf("one of %d gave way after %v", conns, took)
+			if took := time.Since(began); took < c.want || took > c.want+roomInterval {
+				t.Errorf("%+v: one gave way after %v", c, took)
 			}
 		})
 	}
