@@ -161,7 +161,9 @@ func (i interval) undeliveredOfQueue(ctx context.Context, l *link) (removal, err
 		gone = gone.or(removal{possible: i.passedUpTo(now.first-1, deliveries)})
 	}
 	// A lone server that crashes forgets the last deliveries of messages that a work queue has removed.
-	mayHaveCrashed := i.wasCutOff() || !then.sampled && !i.isReplicated() && (!then.Closed || deliveries > 0)
+	// It forgets the time of its last delivery too.
+	mayHaveRestarted := !then.sampled && !i.isReplicated() && i.info.Delivered.Last == nil
+	mayHaveCrashed := i.wasCutOff() || mayHaveRestarted && (!then.Closed || deliveries > 0)
 	if !mayHaveCrashed && !i.mayHaveExpired() {
 		// This allows for deliveries that a cluster has yet to count.
 		waiting, end := i.stoppedWaiting(deliveries)-int64(now.Unacknowledged), max(now.Delivered, now.first-1)

@@ -254,6 +254,30 @@ func TestAMessageThatWasDeliveredJustBeforeAKillIsNotTakenForHandled(t *testing.
 	}
 }
 
+func TestAPurgeOfPartOfABacklogAfterAKillIsReported(t *testing.T) {
+	forEachKindOfSubscription(t, func(c removalCase) {
+		link := natstest.NewFilter(c.T, c.broker.URL())
+		c.start(link.URL, succeed).app.RequireStop()
+		c.publish(300, "orders.a")
+		var p *program
+		var handled atomic.Int32
+		resume, closing := make(chan bool), make(chan error, 1)
+		p = c.start(link.URL, func(ctx context.Context, _ bus.Message) error {
+			if <-resume; handled.Add(1) == 5 {
+				closing <- p.Unsubscribe(ctx, "w")
+			}
+			return nil
+		}, bus.Prefetch(1))
+		c.awaitStored(`"unacknowledged":1`)
+		link.Drop(func(f natstest.Frame) bool { return strings.Contains(f.Subject, "~positions") })
+		close(resume)
+		must(c.T, receive(c.T, closing))
+		p.app.RequireStop()
+		c.purge(jetstream.WithPurgeKeep(10))
+		c.expectAtStart(true)
+	})
+}
+
 func TestAPurgeOfWhatAnotherReplicaWasGiven(t *testing.T) {
 	t.Parallel()
 	t.Run("is no loss while that replica lives", func(t *testing.T) {
