@@ -82,6 +82,8 @@ type call struct {
 	span      spans.Span
 	errorText string // of the handler's error, which the client may not have been sent
 
+	compressed bool // the last message that has arrived
+
 	ask          sync.Once // sets draining
 	draining     <-chan struct{}
 	asked, ended atomic.Bool
@@ -149,7 +151,7 @@ func (c *call) serveUnary(decode func(any) error, interceptor grpc.UnaryServerIn
 	defer cancel()
 	read := decode
 	if c.origin == nil {
-		read = func(into any) error { return c.readRequest(decode, into) }
+		read = func(into any) error { return c.readUnaryRequest(decode, into) }
 	}
 	probes.Guard(func() (err error) {
 		if c.abandoned() {

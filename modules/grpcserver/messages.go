@@ -21,6 +21,7 @@ type inbound struct {
 
 	seen, taken uint64         // messages
 	large       []largeMessage // those that are seen and not taken; flow control bounds them
+	compressed  bool           // the last that was seen
 	ended       bool
 	changed     chan struct{} // nil unless the call is waiting
 }
@@ -38,6 +39,7 @@ func (in *inbound) scan(p []byte) {
 		if in.have == len(in.prefix) {
 			in.have, in.skip = 0, int64(binary.BigEndian.Uint32(in.prefix[1:]))
 			in.seen++
+			in.compressed = in.prefix[0] != 0
 			if in.skip > overload.SmallRequest {
 				in.large = append(in.large, largeMessage{in.seen, in.skip})
 			}
@@ -110,6 +112,7 @@ func (c *call) nextMessageSize() int64 {
 		c.conn.mu.Lock()
 		if in := c.conn.open[c.streamID]; in != nil {
 			size, wait = in.take()
+			c.compressed = in.compressed
 		}
 		c.conn.mu.Unlock()
 		if wait == nil {

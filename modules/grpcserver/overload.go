@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/keelson/keelson/kernel/config"
 	"github.com/keelson/keelson/modules/overload"
@@ -66,6 +67,18 @@ func (c *call) applyDefaultDeadline() context.CancelFunc {
 	var cancel context.CancelFunc
 	c.Context, cancel = c.gen.server.limiter.WithDefaultDeadline(c.Context)
 	return cancel
+}
+
+// readUnaryRequest counts a compressed request for its full size, which only decoding it tells.
+func (c *call) readUnaryRequest(read func(any) error, into any) error {
+	err := c.readRequest(read, into)
+	message, isProto := into.(proto.Message)
+	if err != nil || !c.compressed || !isProto {
+		return err
+	}
+	cfg, size := &c.gen.config, int64(proto.Size(message))
+	c.admission.Release() // the compressed bytes are gone
+	return refusalStatus(c.admission.Reserve(overload.Request{Read: size, Size: size, MaxSize: int64(cfg.MaxRequestSize), Timeout: cfg.ReadTimeout, Unpacked: true}))
 }
 
 // readRequest waits for a call's only request, but not for ever.

@@ -38,10 +38,10 @@ func holding(release <-chan struct{}) *echotest.Echo {
 	}}
 }
 
-func sendData(t *testing.T, conn grpc.ClientConnInterface, size int) <-chan error {
+func sendData(t *testing.T, conn grpc.ClientConnInterface, size int, opts ...grpc.CallOption) <-chan error {
 	ctx := echotest.Context(t)
 	return lifecycle.Go(func() error {
-		_, err := echopb.NewEchoClient(conn).Say(ctx, &message{Data: make([]byte, size)})
+		_, err := echopb.NewEchoClient(conn).Say(ctx, &message{Data: make([]byte, size)}, opts...)
 		return err
 	})
 }
@@ -140,6 +140,30 @@ func TestLargeMessagesWaitForMemoryWhileSmallOnesPassOnTheSameConnection(t *test
 		}
 	}
 	a.awaitMetric(t, "keelson_overload_request_bytes", nil, 0) // though the stream is open
+}
+
+func TestACompressedRequestCountsForItsFullSize(t *testing.T) {
+	release, gzip := make(chan struct{}), grpc.UseCompressor("gzip")
+	a := start(t, holding(release), kernel.Set("grpc.max-request-size", "1MiB"), kernel.Set("grpc.overload.request-memory", "4MiB"))
+	conn := a.Dial("grpc")
+	var results []<-chan error
+	for range 7 {
+		results = append(results, sendData(t, conn, 1_000_000, gzip))
+	}
+	a.awaitMetric(t, "keelson_overload_requests_waiting", nil, 4)
+	if err := <-sendData(t, conn, 1_000_000, gzip); status.Code(err) != codes.Unavailable {
+		t.Errorf("with as much waiting as the budget, another got %v", err)
+	}
+	if err := <-sendData(t, conn, 0, gzip); err != nil {
+		t.Errorf("a small call: %v", err)
+	}
+	close(release)
+	for _, result := range results {
+		if err := <-result; err != nil {
+			t.Error(err)
+		}
+	}
+	a.awaitMetric(t, "keelson_overload_request_bytes", nil, 0)
 }
 
 func TestAStreamThatIsNeverReadIsEnded(t *testing.T) {

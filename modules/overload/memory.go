@@ -27,6 +27,7 @@ type memory struct {
 	pools   atomic.Pointer[pools] // replaced when the budget changes
 	held    atomic.Int64
 	waiting atomic.Int64
+	outside atomic.Int64 // the bytes that those which wait have already
 }
 
 type pools struct {
@@ -57,6 +58,9 @@ type Request struct {
 	Size    int64         // all its bytes, or negative if that is not known
 	MaxSize int64         // the server's limit on a request
 	Timeout time.Duration // the longest wait for memory
+	// Unpacked says that all of it is in memory already, as when its size is known only
+	// after it has been decompressed. Fewer such requests may wait.
+	Unpacked bool
 }
 
 // Reserve takes memory for a request that has more than [SmallRequest] bytes, and waits if
@@ -88,7 +92,7 @@ func (c *Call) Reserve(r Request) error {
 		pool = p.little
 	}
 	if !pool.TryAcquire(rest) {
-		if err := l.awaitMemory(c.ctx, pool, rest, p.budget/SmallRequest, r.Timeout); err != nil {
+		if err := l.awaitMemory(c.ctx, pool, rest, p.budget, r); err != nil {
 			c.refused.Store(true)
 			return err
 		}
@@ -98,12 +102,18 @@ func (c *Call) Reserve(r Request) error {
 }
 
 // awaitMemory bounds the requests that wait, since each holds its first bytes meanwhile.
-func (l *Limiter) awaitMemory(ctx context.Context, pool *semaphore.Weighted, n, maxWaiting int64, timeout time.Duration) error {
-	defer l.memory.waiting.Add(-1)
-	if l.memory.waiting.Add(1) > maxWaiting {
+func (l *Limiter) awaitMemory(ctx context.Context, pool *semaphore.Weighted, n, budget int64, r Request) error {
+	has := int64(SmallRequest)
+	if r.Unpacked {
+		has = r.Size
+	}
+	defer l.memory.outside.Add(-has)
+	if l.memory.outside.Add(has) > budget {
 		return l.refuse(reasonMemory)
 	}
-	limited, cancel := context.WithTimeout(ctx, timeout)
+	l.memory.waiting.Add(1)
+	defer l.memory.waiting.Add(-1)
+	limited, cancel := context.WithTimeout(ctx, r.Timeout)
 	defer cancel()
 	if pool.Acquire(limited, n) == nil {
 		return nil
