@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"os/signal"
 	"syscall"
 	"testing"
 
@@ -23,6 +24,10 @@ func onTerminal(t *testing.T, args ...string) (*process, *os.File) {
 	terminal, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|syscall.O_NOCTTY, 0)
 	expect(t, err, nil)
 	defer terminal.Close()
+	// If the tests run under nohup, the program would ignore the signal too. It does not inherit a handler.
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+	defer signal.Stop(hangups)
 	return launchWith(t, func(cmd *exec.Cmd) {
 		cmd.ExtraFiles = []*os.File{terminal}
 		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Setctty: true, Ctty: 3}
