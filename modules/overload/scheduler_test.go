@@ -51,6 +51,10 @@ func TestAQueueForTheCPUIsShedWithinASecondAndNoLongerThanItLasts(t *testing.T) 
 	const capacity = 250
 	for name, times := range map[string]float64{"3 times": 3, "10 times": 10} {
 		forSeeds(t, name, func(t *testing.T, s *simulation) {
+			// A call passes through the queue twice, and shedding aims for a longer one in a flood.
+			const slack = 25 * ms
+			maxWait, share := DefaultConfig().MaxWait, (times-1)*capacity*lateCost/fullFlood
+			maxP99 := 2*(targetWait(maxWait)+time.Duration(share*share*float64(maxWait*3/4))) + slack
 			cpu := s.onCPU(t)
 			time.AfterFunc(3*second, func() { // other work, such as renewing a lease, gets its turn soon
 				began := time.Now()
@@ -63,7 +67,7 @@ func TestAQueueForTheCPUIsShedWithinASecondAndNoLongerThanItLasts(t *testing.T) 
 			s.offer("r", capacity*times, 3*second, computes(second/capacity))
 			s.offer("r", capacity/2, 2*second, computes(second/capacity))
 
-			if late := s.between(2*second, 4*second); late.served < 0.95*2*capacity || late.p99 > 200*ms {
+			if late := s.between(2*second, 4*second); late.served < 0.95*2*capacity || late.p99 > maxP99 {
 				t.Errorf("from a second into the overload: %+v", late)
 			}
 			if began := s.shed[reasonCPU].since.Load(); time.Duration(began) > 2*second {
