@@ -16,7 +16,7 @@ billing: ## Start the billing example on a temporary PostgreSQL server, which mu
 	@exec .bin/billing $(ARGS)
 
 test: ## Run every test, with the race detector
-	@set -e; for module in $(MODULES); do (cd $$module && go test -race ./...); done
+	@set -e; for module in $(MODULES); do (cd $$module && go test -race -timeout 20m ./...); done
 
 lint: $(LINT) ## Run golangci-lint, go vet and keelsonvet
 	go build -o $(VET) ./analyzers/cmd/keelsonvet

@@ -6,10 +6,12 @@ import (
 	"bufio"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -35,6 +37,10 @@ func TestMain(m *testing.M) {
 	if role := os.Getenv(roleVariable); role != "" {
 		roles := map[string]fx.Option{"load": load(), "signalled": signalled(), "deadly": deadly(), "doomed": doomed(), "frozen": frozen(), "failing": failing()}
 		kernel.Main("child", natsserver.Module, natsclient.Module, natsbus.Module, orders, roles[role])
+	}
+	// Most of these tests wait for a server's timers, so few cores need not mean few at once.
+	if err := flag.Set("test.parallel", strconv.Itoa(max(4, runtime.GOMAXPROCS(0)))); err != nil {
+		panic(err)
 	}
 	m.Run()
 }
