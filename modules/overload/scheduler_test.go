@@ -142,6 +142,27 @@ func TestABurstOfSlowCallsIsServedWholeThoughItsArrivalCongestsTheCPU(t *testing
 	}
 }
 
+func TestAPauseOfABusyRoutesDependencyIsServedWholeOnACongestedCPU(t *testing.T) {
+	forSeeds(t, "300 ms", func(t *testing.T, s *simulation) {
+		work := func(context.Context) {
+			if now := time.Since(s.start); now > 2*second {
+				time.Sleep(2300*ms - now)
+			}
+			time.Sleep(5 * ms)
+		}
+		var wait atomic.Int64
+		s.scheduler.yield = func() { time.Sleep(time.Duration(wait.Load())) }
+		s.scheduler.roundTrip = s.scheduler.yield
+		s.offer("r", 6000, 1800*ms, work)
+		wait.Store(int64(30 * ms))
+		s.offer("r", 6000, 800*ms, work)
+		if got := s.all(); got.refused > 0 {
+			t.Errorf("%+v", got)
+		}
+		time.Sleep(second) // for the last probe
+	})
+}
+
 // batches is a dependency that completes up to size calls at once, in each interval.
 func batches(size int, interval time.Duration) handler {
 	began := time.Now()

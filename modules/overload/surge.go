@@ -12,21 +12,23 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	}
 	w.inFlight -= r.yielding.Load()
 	r.lastSurge, rate = w, w.rateSince(previous)
+	r.recentRate += min(1, float64(w.end-previous.end)/float64(2*maxWait)) * (rate - r.recentRate)
 	if w.inFlight < max(minPileUp, previous.inFlight*5/4) {
 		r.growingSince = w.end
 	}
 	if w.inFlight < minStall || !r.limiter.scheduler.isCongested(w.end) {
 		return 0, false
 	}
-	areTooMany := func(latency time.Duration) bool {
+	areTooMany := func(rate float64, latency time.Duration) bool {
 		return float64(w.inFlight) > rate*(2*maxWait+4*latency).Seconds()
 	}
 	if full { // there is no room left to wait until the calls are known to be quick
-		return rate, areTooMany(r.unloaded)
+		return rate, areTooMany(rate, r.unloaded)
 	}
 	// A burst of healthy calls looks the same until the first of them have had time to complete.
+	// So does a short pause of a dependency, unless the throughput before it counts too.
 	latency := max(r.quickest, r.usual)
-	return rate, latency > 0 && w.end-r.growingSince > 2*latency && areTooMany(latency)
+	return rate, latency > 0 && w.end-r.growingSince > 2*latency && areTooMany(max(rate, r.recentRate), latency)
 }
 
 // isNearlyFull reports whether so many calls come close to max-calls or to the memory limit.
