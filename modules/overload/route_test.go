@@ -122,12 +122,7 @@ func TestASaturatedRouteLeavesTheOthersAlone(t *testing.T) {
 
 func TestAPauseOrABurstIsServedWhole(t *testing.T) {
 	forSeeds(t, "the dependency freezes for 200 ms", func(t *testing.T, s *simulation) {
-		s.offer("r", 700, 3*second, pool(10, func(context.Context) {
-			if now := time.Since(s.start); now > second && now < 1200*ms {
-				time.Sleep(1200*ms - now)
-			}
-			time.Sleep(10 * ms)
-		}))
+		s.offer("r", 700, 3*second, pool(10, s.pausesBetween(second, 1200*ms, sleeps(10*ms))))
 		if got := s.all(); got.refused > 0 {
 			t.Errorf("%+v", got)
 		}

@@ -34,6 +34,14 @@ func (s *simulation) onCPU(t *testing.T) cpu {
 	return s.cpu
 }
 
+// waitForCPU makes each yield and each probe take the duration that is stored in the result.
+func (s *simulation) waitForCPU() *atomic.Int64 {
+	var wait atomic.Int64
+	s.scheduler.yield = func() { time.Sleep(time.Duration(wait.Load())) }
+	s.scheduler.roundTrip = s.scheduler.yield
+	return &wait
+}
+
 // useOneCPU fixes the rates that are given for each CPU.
 func useOneCPU(t *testing.T) {
 	previous := runtime.GOMAXPROCS(1)
@@ -127,9 +135,7 @@ func TestABurstOfSlowCallsIsServedWholeThoughItsArrivalCongestsTheCPU(t *testing
 	pasts := map[string][]time.Duration{"cold": nil, "warm": {500 * ms}, "once quick": {ms, 500 * ms}}
 	for name, past := range pasts {
 		forSeeds(t, name, func(t *testing.T, s *simulation) {
-			var wait atomic.Int64
-			s.scheduler.yield = func() { time.Sleep(time.Duration(wait.Load())) }
-			s.scheduler.roundTrip = s.scheduler.yield
+			wait := s.waitForCPU()
 			for _, latency := range past {
 				s.offer("r", 100, second, sleeps(latency))
 			}
@@ -144,15 +150,8 @@ func TestABurstOfSlowCallsIsServedWholeThoughItsArrivalCongestsTheCPU(t *testing
 
 func TestAPauseOfABusyRoutesDependencyIsServedWholeOnACongestedCPU(t *testing.T) {
 	forSeeds(t, "300 ms", func(t *testing.T, s *simulation) {
-		work := func(context.Context) {
-			if now := time.Since(s.start); now > 2*second {
-				time.Sleep(2300*ms - now)
-			}
-			time.Sleep(5 * ms)
-		}
-		var wait atomic.Int64
-		s.scheduler.yield = func() { time.Sleep(time.Duration(wait.Load())) }
-		s.scheduler.roundTrip = s.scheduler.yield
+		work := s.pausesBetween(2*second, 2300*ms, sleeps(5*ms))
+		wait := s.waitForCPU()
 		s.offer("r", 6000, 1800*ms, work)
 		wait.Store(int64(30 * ms))
 		s.offer("r", 6000, 800*ms, work)
@@ -172,9 +171,7 @@ func batches(size int, interval time.Duration) handler {
 func TestABoundedRouteIsKeptBusyWhileTheCPUIsCongested(t *testing.T) {
 	forSeeds(t, "its dependency works in batches", func(t *testing.T, s *simulation) {
 		const capacity = 2000
-		var wait atomic.Int64
-		s.scheduler.yield = func() { time.Sleep(time.Duration(wait.Load())) }
-		s.scheduler.roundTrip = s.scheduler.yield
+		wait := s.waitForCPU()
 		work := batches(capacity/10, 100*ms)
 		s.offer("r", capacity/2, second, work)
 		s.offer("r", 3*capacity, second, work)
@@ -197,10 +194,8 @@ func TestABoundedRouteIsKeptBusyWhileTheCPUIsCongested(t *testing.T) {
 
 func TestLoadThatCanAllBeServedOnACongestedCPUOutlastsABound(t *testing.T) {
 	forSeeds(t, "after an overload", func(t *testing.T, s *simulation) {
-		var step atomic.Int64
+		step := s.waitForCPU()
 		step.Store(int64(ms))
-		s.scheduler.yield = func() { time.Sleep(time.Duration(step.Load())) }
-		s.scheduler.roundTrip = s.scheduler.yield
 		store := batches(20, 10*ms)
 		work := func(ctx context.Context) {
 			for range 5 {

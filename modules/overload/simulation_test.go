@@ -153,6 +153,16 @@ func (s *simulation) sleepsFor(pick func(*rand.Rand) float64) handler {
 	return func(context.Context) { time.Sleep(s.draw(pick)) }
 }
 
+// pausesBetween holds up the work that begins in a span of time, until that ends.
+func (s *simulation) pausesBetween(from, to time.Duration, work handler) handler {
+	return func(ctx context.Context) {
+		if now := time.Since(s.start); now > from {
+			time.Sleep(to - now)
+		}
+		work(ctx)
+	}
+}
+
 // pool is a dependency that works on so many calls at once, in the order of their arrival.
 func pool(size int, work handler) handler {
 	slots := make(chan struct{}, size)
