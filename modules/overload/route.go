@@ -37,7 +37,7 @@ type Route struct {
 	usual        time.Duration // the mean latency of the latest of those
 	growingSince time.Duration // the last look for a surge at which the calls had not grown fast
 	lastSurge    window        // of the last look for a surge; inFlight counts only calls in their handlers
-	recentRate   float64       // calls completed in a second, smoothed over those looks
+	recentRate   float64       // the highest throughput of those looks, fading with its age
 	trend        trend
 	bound        *bound // nil unless the route is bounded
 }

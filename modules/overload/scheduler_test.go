@@ -149,17 +149,19 @@ func TestABurstOfSlowCallsIsServedWholeThoughItsArrivalCongestsTheCPU(t *testing
 }
 
 func TestAPauseOfABusyRoutesDependencyIsServedWholeOnACongestedCPU(t *testing.T) {
-	forSeeds(t, "300 ms", func(t *testing.T, s *simulation) {
-		work := s.pausesBetween(2*second, 2300*ms, sleeps(5*ms))
-		wait := s.waitForCPU()
-		s.offer("r", 6000, 1800*ms, work)
-		wait.Store(int64(30 * ms))
-		s.offer("r", 6000, 800*ms, work)
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
-		time.Sleep(second) // for the last probe
-	})
+	for name, busyFor := range map[string]time.Duration{"long busy": 2 * second, "only just busy": 300 * ms} {
+		forSeeds(t, name, func(t *testing.T, s *simulation) {
+			work := s.pausesBetween(busyFor, busyFor+300*ms, sleeps(5*ms))
+			wait := s.waitForCPU()
+			s.offer("r", 6000, busyFor-200*ms, work)
+			wait.Store(int64(30 * ms))
+			s.offer("r", 6000, 800*ms, work)
+			if got := s.all(); got.refused > 0 {
+				t.Errorf("%+v", got)
+			}
+			time.Sleep(second) // for the last probe
+		})
+	}
 }
 
 // batches is a dependency that completes up to size calls at once, in each interval.

@@ -1,6 +1,9 @@
 package overload
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
 // surge reports whether calls are filling their handlers while the CPU is congested. If each
 // needs the CPU many times, they all advance together and hardly any completes, so there is no
@@ -12,7 +15,7 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	}
 	w.inFlight -= r.yielding.Load()
 	r.lastSurge, rate = w, w.rateSince(previous)
-	r.recentRate += min(1, float64(w.end-previous.end)/float64(2*maxWait)) * (rate - r.recentRate)
+	r.recentRate = max(rate, r.recentRate*math.Exp(-float64(w.end-previous.end)/float64(2*maxWait)))
 	if w.inFlight < max(minPileUp, previous.inFlight*5/4) {
 		r.growingSince = w.end
 	}
@@ -28,7 +31,7 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	// A burst of healthy calls looks the same until the first of them have had time to complete.
 	// So does a short pause of a dependency, unless the throughput before it counts too.
 	latency := max(r.quickest, r.usual)
-	return rate, latency > 0 && w.end-r.growingSince > 2*latency && areTooMany(max(rate, r.recentRate), latency)
+	return rate, latency > 0 && w.end-r.growingSince > 2*latency && areTooMany(r.recentRate, latency)
 }
 
 // isNearlyFull reports whether so many calls come close to max-calls or to the memory limit.
