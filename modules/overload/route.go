@@ -146,7 +146,7 @@ func (r *Route) review(now, maxWait time.Duration) int64 {
 		r.sample(&w, fresh)
 		if r.bound != nil {
 			r.bound.update(w, r.previous, r.queueGoal(now, maxWait))
-		} else if rate, found := r.trend.pileUp(w, maxWait); found {
+		} else if rate, found := r.trend.pileUp(w, maxWait); found && r.isBeyondChance(w, maxWait) {
 			r.setBound(now, r.trend.baseline(), rate, maxWait)
 		} else if w.inFlight >= minPileUp && w.median > 2*r.quickest+maxWait && r.limiter.scheduler.isShedding(now) {
 			// The overload is beyond doubt. A call that waits for the CPU many times, as between
@@ -178,6 +178,13 @@ func (r *Route) review(now, maxWait time.Duration) int64 {
 		return max(r.bound.calls(), w.inFlight+1)
 	}
 	return r.bound.calls()
+}
+
+// isBeyondChance reports whether a rising trend is to be believed. On a congested CPU calls
+// complete in bursts, and each lull between two looks like the beginning of a pile-up.
+func (r *Route) isBeyondChance(w window, maxWait time.Duration) bool {
+	baseline := r.trend.baseline()
+	return !r.limiter.scheduler.isCongested(w.end) || w.median-baseline > maxWait || areTooMany(w.inFlight, r.recentRate, baseline, maxWait)
 }
 
 // isCalm reports whether the bound is no longer needed. While calls are shed for the CPU,

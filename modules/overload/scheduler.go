@@ -23,13 +23,14 @@ type scheduler struct {
 	nextProbe      atomic.Int64
 	probeBegan     atomic.Int64 // zero unless a probe is under way
 	probeWait      atomic.Int64 // of the last one that has returned
-	congestedSince atomic.Int64
+	queueSince     atomic.Int64 // since then the CPU has been congested, and no probe has found the queue short
 	congestedUntil atomic.Int64 // until then, every call yields
 
 	mu            sync.Mutex    // guards the rest
 	lateSince     time.Duration // since then, every call has waited longer than the target; or zero
-	tooLongUntil  time.Duration // a call has lately waited for longer than max-wait
 	lastLate      time.Duration
+	demand        demand
+	sheddingSince time.Duration
 	sheddingUntil time.Duration
 	floorDue      time.Duration // from then on, the floor admits another call
 }
@@ -50,11 +51,16 @@ func slowWait(maxWait time.Duration) time.Duration { return targetWait(maxWait) 
 
 // mustYield reports whether a call that arrives now has to measure its wait.
 func (s *scheduler) mustYield(now, maxWait time.Duration) bool {
-	s.probeIfDue(now, slowWait(maxWait))
+	s.probeIfDue(now, maxWait)
 	return s.probeAge(now) >= slowWait(maxWait) || s.isCongested(now)
 }
 
 func (s *scheduler) isCongested(now time.Duration) bool { return int64(now) < s.congestedUntil.Load() }
+
+// isProbeSlow is isCongested for this very moment.
+func (s *scheduler) isProbeSlow(now, maxWait time.Duration) bool {
+	return max(s.probeAge(now), time.Duration(s.probeWait.Load())) >= slowWait(maxWait)
+}
 
 // yieldAndJudge reports whether a call that arrives now may run.
 func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
@@ -64,7 +70,7 @@ func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
 	s.yield()
 	after := s.clock()
 	wait := max(after-now, s.probeAge(after))
-	s.noteWait(after, wait, slowWait(maxWait))
+	s.noteWait(after, wait, maxWait)
 	return s.judge(after, earlier, wait, maxWait, allowed)
 }
 
@@ -72,11 +78,11 @@ func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
 // such as that of many connections in the kernel.
 func (s *scheduler) judgeByProbe(now, maxWait, allowed time.Duration) bool {
 	wait := s.probeAge(now)
-	s.noteWait(now, wait, slowWait(maxWait))
-	return wait <= targetWait(maxWait)+allowed || s.judge(now, 0, wait, maxWait, allowed)
+	s.noteWait(now, wait, maxWait)
+	return s.judge(now, 0, wait, maxWait, allowed)
 }
 
-func (s *scheduler) probeIfDue(now, slow time.Duration) {
+func (s *scheduler) probeIfDue(now, maxWait time.Duration) {
 	if int64(now) < s.nextProbe.Load() || s.probeBegan.Load() != 0 || !s.probeBegan.CompareAndSwap(0, int64(now)) {
 		return
 	}
@@ -84,7 +90,10 @@ func (s *scheduler) probeIfDue(now, slow time.Duration) {
 	go func() { // it waits for nothing but its turn to run
 		s.roundTrip()
 		after := s.clock()
-		s.noteWait(after, after-now, slow)
+		s.noteWait(after, after-now, maxWait)
+		if after-now < maxWait/4 { // a busy program has such a queue all the time
+			s.queueSince.Store(int64(now))
+		}
 		s.probeWait.Store(int64(after - now))
 		s.probeBegan.Store(0)
 	}()
@@ -99,12 +108,12 @@ func (s *scheduler) probeAge(now time.Duration) time.Duration {
 	return 0
 }
 
-func (s *scheduler) noteWait(now, wait, slow time.Duration) {
-	if wait < slow {
+func (s *scheduler) noteWait(now, wait, maxWait time.Duration) {
+	if wait < slowWait(maxWait) {
 		return
 	}
 	if began := int64(now - wait); s.congestedUntil.Swap(int64(now+congestionHold)) < began {
-		s.congestedSince.Store(began)
+		s.queueSince.Store(began)
 	}
 }
 
@@ -112,28 +121,43 @@ func (s *scheduler) noteWait(now, wait, slow time.Duration) {
 func (s *scheduler) judge(now, earlier, wait, maxWait, allowed time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if wait <= targetWait(maxWait)+allowed {
+	s.demand.reviewIfDue(now, s.sheddingSince, maxWait)
+	onTime := wait <= targetWait(maxWait)+allowed
+	if onTime {
 		s.lateSince = 0
-		s.spendFloor(now)
-		return true
 	}
+	admitted := onTime || !s.shedsLateCall(now, earlier, wait, maxWait) || now >= s.floorDue
+	if admitted {
+		s.spendFloor(now)
+	}
+	s.demand.count(admitted, onTime)
+	return admitted
+}
+
+// shedsLateCall begins or prolongs the shedding, if a call that has waited past the target calls for it.
+func (s *scheduler) shedsLateCall(now, earlier, wait, maxWait time.Duration) bool {
 	if s.lateSince == 0 || now-s.lastLate > wait+congestionHold {
 		s.lateSince = now
 	}
 	s.lastLate = now
-	if earlier+wait > maxWait { // calls come in batches, and the first of each waits little
-		s.tooLongUntil = now + maxWait
+	if earlier+wait > maxWait {
+		s.demand.noteTooLong(now)
 	}
-	// One long wait can be a pause of the whole process, and a short queue can be a burst of
-	// healthy calls, such as clients that all connect at once. Overload lasts.
-	lasts := now-s.lateSince >= maxWait/4 && now-time.Duration(s.congestedSince.Load()) >= maxWait*7/4
-	if now < s.sheddingUntil || now < s.tooLongUntil && lasts {
-		s.sheddingUntil = now + calmPeriod
-		if now < s.floorDue {
+	if s.demand.relaxed {
+		return false
+	}
+	if now >= s.sheddingUntil {
+		// Calls come in batches, and the first of each waits little.
+		tooLong := now-s.demand.lastTooLong < maxWait
+		// One long wait can be a pause of the whole process, and a short queue can be a burst of
+		// healthy calls, such as clients that all connect at once. Overload lasts.
+		lasts := now-s.lateSince >= maxWait/4 && now-time.Duration(s.queueSince.Load()) >= maxWait*7/4
+		if !tooLong || !lasts {
 			return false
 		}
+		s.sheddingSince = now
 	}
-	s.spendFloor(now)
+	s.sheddingUntil = now + calmPeriod
 	return true
 }
 

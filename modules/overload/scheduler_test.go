@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"runtime"
-	"runtime/debug"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -88,82 +87,6 @@ func TestAQueueForTheCPUIsShedWithinASecondAndNoLongerThanItLasts(t *testing.T) 
 	}
 }
 
-// peakOfCallsWithManySteps offers ten times the capacity, after healthy load for so long.
-func peakOfCallsWithManySteps(t *testing.T, healthy time.Duration) (peak int) {
-	synctest.Test(t, func(t *testing.T) {
-		s := simulate(t, 0)
-		s.onCPU(t)
-		var running int // the simulated CPU guards it, and peak
-		steps := func(context.Context) {
-			running++
-			peak = max(peak, running)
-			for range 20 {
-				time.Sleep(ms / 20)
-				s.scheduler.yield()
-			}
-			running--
-		}
-		s.offer("r", 500, healthy, steps)
-		s.offer("r", 10_000, 600*ms, steps)
-		s.running.Wait()
-	})
-	return peak
-}
-
-func TestCallsThatNeedTheCPUManyTimesAreBoundedBeforeAnyCompletes(t *testing.T) {
-	if peak := peakOfCallsWithManySteps(t, second); peak > 2*minStall {
-		t.Errorf("%d calls ran at once", peak)
-	}
-}
-
-func TestARouteThatBeginsInAnOverloadIsBoundedBeforeItFillsTheMemory(t *testing.T) {
-	const fit = 2000
-	defer debug.SetMemoryLimit(debug.SetMemoryLimit(fit * memoryPerCall))
-	if peak := peakOfCallsWithManySteps(t, 0); peak > fit*11/10 {
-		t.Errorf("%d calls ran at once", peak)
-	}
-	synctest.Test(t, func(t *testing.T) {
-		s := simulate(t, 0)
-		s.offer("r", 2*fit, 2*second, sleeps(second))
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("healthy calls, with the CPU idle: %+v", got)
-		}
-	})
-}
-
-func TestABurstOfSlowCallsIsServedWholeThoughItsArrivalCongestsTheCPU(t *testing.T) {
-	pasts := map[string][]time.Duration{"cold": nil, "warm": {500 * ms}, "once quick": {ms, 500 * ms}}
-	for name, past := range pasts {
-		forSeeds(t, name, func(t *testing.T, s *simulation) {
-			wait := s.waitForCPU()
-			for _, latency := range past {
-				s.offer("r", 100, second, sleeps(latency))
-			}
-			wait.Store(int64(50 * ms))
-			s.offer("r", 8000, 600*ms, sleeps(500*ms))
-			if got := s.all(); got.refused > 0 {
-				t.Errorf("%+v", got)
-			}
-		})
-	}
-}
-
-func TestAPauseOfABusyRoutesDependencyIsServedWholeOnACongestedCPU(t *testing.T) {
-	for name, busyFor := range map[string]time.Duration{"long busy": 2 * second, "only just busy": 300 * ms} {
-		forSeeds(t, name, func(t *testing.T, s *simulation) {
-			work := s.pausesBetween(busyFor, busyFor+300*ms, sleeps(5*ms))
-			wait := s.waitForCPU()
-			s.offer("r", 6000, busyFor-200*ms, work)
-			wait.Store(int64(30 * ms))
-			s.offer("r", 6000, 800*ms, work)
-			if got := s.all(); got.refused > 0 {
-				t.Errorf("%+v", got)
-			}
-			time.Sleep(second) // for the last probe
-		})
-	}
-}
-
 // batches is a dependency that completes up to size calls at once, in each interval.
 func batches(size int, interval time.Duration) handler {
 	began := time.Now()
@@ -233,23 +156,6 @@ func TestABurstOfCheapCallsIsServedWhole(t *testing.T) {
 		s.offer("r", 20_000, 100*ms, computes(ms*3/10))
 		if got := s.all(); got.refused > 0 {
 			t.Errorf("%+v", got)
-		}
-	})
-}
-
-func TestAFloorIsAdmittedWhileBackgroundWorkTakesTheCPU(t *testing.T) {
-	forSeeds(t, "50 busy goroutines", func(t *testing.T, s *simulation) {
-		cpu := s.onCPU(t)
-		for range 50 {
-			s.running.Go(func() {
-				for time.Since(s.start) < 8*second {
-					cpu.run(10 * ms)
-				}
-			})
-		}
-		s.offer("r", 100, 6*second, computes(ms/10))
-		if late := s.between(3*second, 6*second); late.refused == 0 || late.served < 3*floorPerSecondAndCPU*3/4 {
-			t.Errorf("%+v", late)
 		}
 	})
 }

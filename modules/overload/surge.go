@@ -22,16 +22,21 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	if w.inFlight < minStall || !r.limiter.scheduler.isCongested(w.end) {
 		return 0, false
 	}
-	areTooMany := func(rate float64, latency time.Duration) bool {
-		return float64(w.inFlight) > rate*(2*maxWait+4*latency).Seconds()
-	}
 	if full { // there is no room left to wait until the calls are known to be quick
-		return rate, areTooMany(rate, r.unloaded)
+		return rate, areTooMany(w.inFlight, rate, r.unloaded, maxWait)
+	}
+	if !r.limiter.scheduler.isProbeSlow(w.end, maxWait) { // then they wait for something else
+		return 0, false
 	}
 	// A burst of healthy calls looks the same until the first of them have had time to complete.
 	// So does a short pause of a dependency, unless the throughput before it counts too.
 	latency := max(r.quickest, r.usual)
-	return rate, latency > 0 && w.end-r.growingSince > 2*latency && areTooMany(r.recentRate, latency)
+	return rate, latency > 0 && w.end-r.growingSince > 2*latency && areTooMany(w.inFlight, r.recentRate, latency, maxWait)
+}
+
+// areTooMany reports whether calls would need far longer than max-wait at the given throughput.
+func areTooMany(calls int64, rate float64, latency, maxWait time.Duration) bool {
+	return float64(calls) > rate*(2*maxWait+4*latency).Seconds()
 }
 
 // isNearlyFull reports whether so many calls come close to max-calls or to the memory limit.
