@@ -70,11 +70,17 @@ func serveWork(work, protection string, serve func(net.Addr)) {
 	serve(server.Addr())
 }
 
-// hashes takes the CPU for a few milliseconds.
+// hashes takes the CPU for 3.5 ms. It counts the time for which it runs and not its rounds, since
+// the speed of a shared core drifts by a fifth between measuring the capacity and offering the load.
 func hashes(w http.ResponseWriter, _ *http.Request) {
+	const cost, longestRound = 3500 * time.Microsecond, 50 * time.Microsecond // a longer one was preempted
 	var sum [sha256.Size]byte
-	for range 40_000 {
-		sum = sha256.Sum256(sum[:])
+	for ran := time.Duration(0); ran < cost; {
+		began := time.Now()
+		for range 200 {
+			sum = sha256.Sum256(sum[:])
+		}
+		ran += min(time.Since(began), longestRound)
 	}
 	fmt.Fprintf(w, "%x", sum)
 }

@@ -31,7 +31,7 @@ const (
 	// A load of twice the throughput gets a trial after as long as the shedding had lasted at the
 	// last wait past max-wait, one of four times after twice that, and so on. So few calls
 	// of a long overload are slowed by trials. These bound that time, in multiples of max-wait.
-	minTrialDelay, maxTrialDelay = 10, 80
+	minTrialDelay, maxTrialDelay = 10, 150
 )
 
 func (d *demand) noteTooLong(now time.Duration) { d.lastTooLong, d.relaxed = now, false }

@@ -23,12 +23,13 @@ type scheduler struct {
 	nextProbe      atomic.Int64
 	probeBegan     atomic.Int64 // zero unless a probe is under way
 	probeWait      atomic.Int64 // of the last one that has returned
-	queueSince     atomic.Int64 // since then the CPU has been congested, and no probe has found the queue short
 	congestedUntil atomic.Int64 // until then, every call yields
 
 	mu            sync.Mutex    // guards the rest
 	lateSince     time.Duration // since then, every call has waited longer than the target; or zero
 	lastLate      time.Duration
+	longSince     time.Duration // from then to lastLong, waits of half of max-wait have followed each other
+	lastLong      time.Duration
 	demand        demand
 	sheddingSince time.Duration
 	sheddingUntil time.Duration
@@ -91,9 +92,6 @@ func (s *scheduler) probeIfDue(now, maxWait time.Duration) {
 		s.roundTrip()
 		after := s.clock()
 		s.noteWait(after, after-now, maxWait)
-		if after-now < maxWait/4 { // a busy program has such a queue all the time
-			s.queueSince.Store(int64(now))
-		}
 		s.probeWait.Store(int64(after - now))
 		s.probeBegan.Store(0)
 	}()
@@ -109,11 +107,16 @@ func (s *scheduler) probeAge(now time.Duration) time.Duration {
 }
 
 func (s *scheduler) noteWait(now, wait, maxWait time.Duration) {
-	if wait < slowWait(maxWait) {
-		return
+	if wait >= slowWait(maxWait) {
+		s.congestedUntil.Store(int64(now + congestionHold))
 	}
-	if began := int64(now - wait); s.congestedUntil.Swap(int64(now+congestionHold)) < began {
-		s.queueSince.Store(began)
+	if wait >= maxWait/2 {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if began := now - wait; s.lastLong == 0 || began > s.lastLong+congestionHold {
+			s.longSince = began
+		}
+		s.lastLong = now
 	}
 }
 
@@ -147,18 +150,22 @@ func (s *scheduler) shedsLateCall(now, earlier, wait, maxWait time.Duration) boo
 		return false
 	}
 	if now >= s.sheddingUntil {
-		// Calls come in batches, and the first of each waits little.
-		tooLong := now-s.demand.lastTooLong < maxWait
-		// One long wait can be a pause of the whole process, and a short queue can be a burst of
-		// healthy calls, such as clients that all connect at once. Overload lasts.
-		lasts := now-s.lateSince >= maxWait/4 && now-time.Duration(s.queueSince.Load()) >= maxWait*7/4
-		if !tooLong || !lasts {
+		if !s.isOverloaded(now, maxWait) {
 			return false
 		}
 		s.sheddingSince = now
 	}
 	s.sheddingUntil = now + calmPeriod
 	return true
+}
+
+// isOverloaded reports whether there is a queue that is both long and lasting.
+func (s *scheduler) isOverloaded(now, maxWait time.Duration) bool {
+	// Calls come in batches, and the first of each waits little.
+	tooLong := now-s.demand.lastTooLong < maxWait
+	// One long wait can be a pause of the whole process, a few can be a burst of healthy calls,
+	// such as clients that all connect at once, and a busy program always has short ones.
+	return tooLong && now-s.lateSince >= maxWait/4 && s.lastLong-s.longSince >= maxWait*3/2
 }
 
 func (s *scheduler) isShedding(now time.Duration) bool {
