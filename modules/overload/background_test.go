@@ -72,6 +72,17 @@ func TestSheddingEndsWhenBackgroundWorkLetsUp(t *testing.T) {
 	}
 }
 
+func TestABusyProcessAddsNoWaitToItsCalls(t *testing.T) {
+	forSeeds(t, "its queue takes 150 ms", func(t *testing.T, s *simulation) {
+		s.waitForCPU().Store(int64(150 * ms))
+		s.offer("r", 1000, 2*second, computes(0))
+		if got := s.all(); got.refused > 0 || got.p99 > 0 {
+			t.Errorf("%+v", got)
+		}
+		time.Sleep(second) // for the last probe
+	})
+}
+
 func TestOneLongWaitInABusyProcessShedsNothing(t *testing.T) {
 	forSeeds(t, "450 ms among waits of 60", func(t *testing.T, s *simulation) {
 		wait := s.waitForCPU()

@@ -197,13 +197,13 @@ func (r *Route) isCalm(w window) bool {
 // awaitCPU lets a call that has entered wait for the CPU. The route may get a bound meanwhile.
 func (r *Route) awaitCPU(now, maxWait time.Duration) error {
 	l := r.limiter
-	if maxWait == 0 || !l.scheduler.mustYield(now, maxWait) {
+	if maxWait == 0 || !l.scheduler.mustJudge(now, maxWait) {
 		return nil
 	}
 	allowed := l.flood.wait(now, maxWait)
 	// Where the bound sees a queue in the handlers, calls that yielded would only hold its
 	// places, and leave the handlers without work.
-	if r.limit.Load() > 0 && int64(now) < r.queuedUntil.Load() {
+	if !l.scheduler.mustYield(now) || r.limit.Load() > 0 && int64(now) < r.queuedUntil.Load() {
 		if !l.scheduler.judgeByProbe(now, maxWait, allowed) {
 			return r.refuse(now, reasonCPU)
 		}

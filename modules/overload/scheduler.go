@@ -10,8 +10,8 @@ import (
 //
 // That wait is over before a handler runs, so neither the number of calls in flight nor
 // their duration shows it. It is measured in two steps. Now and then a probe, which is a
-// goroutine, goes through the queues that a new request goes through. While probes are slow,
-// each call also yields once, and so learns how long the queue is at that moment.
+// goroutine, goes through the queues that a new request goes through. While that queue is long,
+// each call also yields once, and so learns how long it is at that moment.
 //
 // Once shedding has begun, a call that has waited too long is refused. Calls are therefore
 // refused only while others are ready to run, and the CPU never idles because of shedding.
@@ -23,7 +23,7 @@ type scheduler struct {
 	nextProbe      atomic.Int64
 	probeBegan     atomic.Int64 // zero unless a probe is under way
 	probeWait      atomic.Int64 // of the last one that has returned
-	congestedUntil atomic.Int64 // until then, every call yields
+	congestedUntil atomic.Int64 // until then, every call is judged
 
 	mu            sync.Mutex    // guards the rest
 	lateSince     time.Duration // since then, every call has waited longer than the target; or zero
@@ -50,10 +50,18 @@ const (
 // slowWait is the wait from which the scheduler counts as congested.
 func slowWait(maxWait time.Duration) time.Duration { return targetWait(maxWait) / 2 }
 
-// mustYield reports whether a call that arrives now has to measure its wait.
-func (s *scheduler) mustYield(now, maxWait time.Duration) bool {
+// mustJudge reports whether a call that arrives now may have waited.
+func (s *scheduler) mustJudge(now, maxWait time.Duration) bool {
 	s.probeIfDue(now, maxWait)
 	return s.probeAge(now) >= slowWait(maxWait) || s.isCongested(now)
+}
+
+// mustYield reports whether such a call has to measure its own wait. That puts it behind all
+// background work once more, which would make a queue out of load that can be served.
+func (s *scheduler) mustYield(now time.Duration) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return now < s.sheddingUntil || s.lastLong != 0 && now < s.lastLong+congestionHold
 }
 
 func (s *scheduler) isCongested(now time.Duration) bool { return int64(now) < s.congestedUntil.Load() }
