@@ -97,7 +97,7 @@ func TestOneLongWaitInABusyProcessShedsNothing(t *testing.T) {
 	})
 }
 
-func TestALongOverloadKeepsItsCallsFast(t *testing.T) {
+func TestTrialsSlowFewCallsOfALongOverload(t *testing.T) {
 	cases := map[string]struct {
 		before, after float64
 		cost          time.Duration
@@ -110,8 +110,14 @@ func TestALongOverloadKeepsItsCallsFast(t *testing.T) {
 			s.onCPU(t)
 			s.offer("r", c.before, 2*second, computes(c.cost))
 			s.offer("r", c.after, 4*time.Minute, computes(10*ms))
-			if late := s.between(40*second, 240*second); late.served < 0.95*200*100 || late.p99 > 200*ms {
-				t.Errorf("%+v", late)
+			got, slow := s.between(2*second, time.Hour), 0
+			for _, o := range s.outcomes {
+				if o.err == nil && o.took > 200*ms {
+					slow++
+				}
+			}
+			if got.served < 0.95*240*100 || slow > got.served*3/100 {
+				t.Errorf("%d calls were slow, of %+v", slow, got)
 			}
 		})
 	}

@@ -148,7 +148,7 @@ func (r *Route) review(now, maxWait time.Duration) int64 {
 			r.bound.update(w, r.previous, r.queueGoal(now, maxWait))
 		} else if rate, found := r.trend.pileUp(w, maxWait); found && r.isBeyondChance(w, maxWait) {
 			r.setBound(now, r.trend.baseline(), rate, maxWait)
-		} else if w.inFlight >= minPileUp && w.median > 2*r.quickest+maxWait && r.limiter.scheduler.isShedding(now) {
+		} else if w.inFlight >= minPileUp && w.median > 2*r.quickest+maxWait && r.limiter.scheduler.shedding.lasts(now) {
 			// The overload is beyond doubt. A call that waits for the CPU many times, as between
 			// the steps of its work, is slow even when each wait is short.
 			r.setBound(now, r.quickest, w.rateSince(r.previous), maxWait)
@@ -191,7 +191,7 @@ func (r *Route) isBeyondChance(w window, maxWait time.Duration) bool {
 // the route may be below its limit only because they do not reach it.
 func (r *Route) isCalm(w window) bool {
 	lastNeeded := max(r.bound.since, time.Duration(r.lastRefusal.Load()))
-	return w.inFlight < r.bound.calls() && w.end-lastNeeded > calmPeriod && !r.limiter.scheduler.isShedding(w.end)
+	return w.inFlight < r.bound.calls() && w.end-lastNeeded > calmPeriod && !r.limiter.scheduler.shedding.lasts(w.end)
 }
 
 // awaitCPU lets a call that has entered wait for the CPU. The route may get a bound meanwhile.
@@ -203,7 +203,7 @@ func (r *Route) awaitCPU(now, maxWait time.Duration) error {
 	allowed := l.flood.wait(now, maxWait)
 	// Where the bound sees a queue in the handlers, calls that yielded would only hold its
 	// places, and leave the handlers without work.
-	if !l.scheduler.mustYield(now) || r.limit.Load() > 0 && int64(now) < r.queuedUntil.Load() {
+	if !l.scheduler.shedding.mustYield(now) || r.limit.Load() > 0 && int64(now) < r.queuedUntil.Load() {
 		if !l.scheduler.judgeByProbe(now, maxWait, allowed) {
 			return r.refuse(now, reasonCPU)
 		}

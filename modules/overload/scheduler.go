@@ -1,20 +1,16 @@
 package overload
 
 import (
-	"sync"
 	"sync/atomic"
 	"time"
 )
 
-// scheduler sheds calls when they wait for the CPU.
+// scheduler measures how long calls wait for the CPU.
 //
 // That wait is over before a handler runs, so neither the number of calls in flight nor
 // their duration shows it. It is measured in two steps. Now and then a probe, which is a
 // goroutine, goes through the queues that a new request goes through. While that queue is long,
 // each call also yields once, and so learns how long it is at that moment.
-//
-// Once shedding has begun, a call that has waited too long is refused. Calls are therefore
-// refused only while others are ready to run, and the CPU never idles because of shedding.
 type scheduler struct {
 	clock     func() time.Duration
 	yield     func() // goes to the back of the scheduler's queue
@@ -25,26 +21,13 @@ type scheduler struct {
 	probeWait      atomic.Int64 // of the last one that has returned
 	congestedUntil atomic.Int64 // until then, every call is judged
 
-	mu            sync.Mutex    // guards the rest
-	lateSince     time.Duration // since then, every call has waited longer than the target; or zero
-	lastLate      time.Duration
-	longSince     time.Duration // from then to lastLong, waits of half of max-wait have followed each other
-	lastLong      time.Duration
-	demand        demand
-	sheddingSince time.Duration
-	sheddingUntil time.Duration
-	floorDue      time.Duration // from then on, the floor admits another call
+	shedding shedding
 }
 
 const (
 	probeInterval = 25 * time.Millisecond
 	// congestionHold bridges the moments at which a long queue happens to look short.
 	congestionHold = 250 * time.Millisecond
-
-	// The floor is admitted however long the wait is, since the CPU may be taken by
-	// background work, which shedding does nothing to relieve.
-	floorPerSecondAndCPU = 20
-	floorBurst           = 500 * time.Millisecond
 )
 
 // slowWait is the wait from which the scheduler counts as congested.
@@ -54,14 +37,6 @@ func slowWait(maxWait time.Duration) time.Duration { return targetWait(maxWait) 
 func (s *scheduler) mustJudge(now, maxWait time.Duration) bool {
 	s.probeIfDue(now, maxWait)
 	return s.probeAge(now) >= slowWait(maxWait) || s.isCongested(now)
-}
-
-// mustYield reports whether such a call has to measure its own wait. That puts it behind all
-// background work once more, which would make a queue out of load that can be served.
-func (s *scheduler) mustYield(now time.Duration) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return now < s.sheddingUntil || s.lastLong != 0 && now < s.lastLong+congestionHold
 }
 
 func (s *scheduler) isCongested(now time.Duration) bool { return int64(now) < s.congestedUntil.Load() }
@@ -80,7 +55,7 @@ func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
 	after := s.clock()
 	wait := max(after-now, s.probeAge(after))
 	s.noteWait(after, wait, maxWait)
-	return s.judge(after, earlier, wait, maxWait, allowed)
+	return s.shedding.judge(after, earlier, wait, maxWait, allowed)
 }
 
 // judgeByProbe is yieldAndJudge for a call that is not to yield. It sees only a long queue,
@@ -88,7 +63,7 @@ func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
 func (s *scheduler) judgeByProbe(now, maxWait, allowed time.Duration) bool {
 	wait := s.probeAge(now)
 	s.noteWait(now, wait, maxWait)
-	return s.judge(now, 0, wait, maxWait, allowed)
+	return s.shedding.judge(now, 0, wait, maxWait, allowed)
 }
 
 func (s *scheduler) probeIfDue(now, maxWait time.Duration) {
@@ -119,72 +94,6 @@ func (s *scheduler) noteWait(now, wait, maxWait time.Duration) {
 		s.congestedUntil.Store(int64(now + congestionHold))
 	}
 	if wait >= maxWait/2 {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if began := now - wait; s.lastLong == 0 || began > s.lastLong+congestionHold {
-			s.longSince = began
-		}
-		s.lastLong = now
-	}
-}
-
-// judge reports whether a call may run that has waited for so long, before and after it yielded.
-func (s *scheduler) judge(now, earlier, wait, maxWait, allowed time.Duration) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.demand.reviewIfDue(now, s.sheddingSince, maxWait)
-	onTime := wait <= targetWait(maxWait)+allowed
-	if onTime {
-		s.lateSince = 0
-	}
-	admitted := onTime || !s.shedsLateCall(now, earlier, wait, maxWait) || now >= s.floorDue
-	if admitted {
-		s.spendFloor(now)
-	}
-	s.demand.count(admitted, onTime)
-	return admitted
-}
-
-// shedsLateCall begins or prolongs the shedding, if a call that has waited past the target calls for it.
-func (s *scheduler) shedsLateCall(now, earlier, wait, maxWait time.Duration) bool {
-	if s.lateSince == 0 || now-s.lastLate > wait+congestionHold {
-		s.lateSince = now
-	}
-	s.lastLate = now
-	if earlier+wait > maxWait {
-		s.demand.noteTooLong(now)
-	}
-	if s.demand.relaxed {
-		return false
-	}
-	if now >= s.sheddingUntil {
-		if !s.isOverloaded(now, maxWait) {
-			return false
-		}
-		s.sheddingSince = now
-	}
-	s.sheddingUntil = now + calmPeriod
-	return true
-}
-
-// isOverloaded reports whether there is a queue that is both long and lasting.
-func (s *scheduler) isOverloaded(now, maxWait time.Duration) bool {
-	// Calls come in batches, and the first of each waits little.
-	tooLong := now-s.demand.lastTooLong < maxWait
-	// One long wait can be a pause of the whole process, a few can be a burst of healthy calls,
-	// such as clients that all connect at once, and a busy program always has short ones.
-	return tooLong && now-s.lateSince >= maxWait/4 && s.lastLong-s.longSince >= maxWait*3/2
-}
-
-func (s *scheduler) isShedding(now time.Duration) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return now < s.sheddingUntil
-}
-
-// spendFloor counts an admitted call, so that the floor adds nothing while enough are.
-func (s *scheduler) spendFloor(now time.Duration) {
-	if now < s.sheddingUntil {
-		s.floorDue = min(max(s.floorDue, now-floorBurst), now) + intervalPerCPU(floorPerSecondAndCPU)
+		s.shedding.noteLongWait(now, wait)
 	}
 }
