@@ -5,6 +5,7 @@ import (
 	"os"
 	"runtime"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -39,4 +40,19 @@ func confine(pid int, cores *unix.CPUSet) {
 			_ = unix.SchedSetaffinity(must(strconv.Atoi(thread.Name())), cores) // it may have ended
 		}
 	}
+}
+
+// stolenShare returns the share of the cores' time that a hypervisor gave to others during run.
+func stolenShare(run func()) float64 {
+	ticks := func() (stolen, all float64) {
+		for _, field := range strings.Fields(string(must(os.ReadFile("/proc/stat"))))[1:9] {
+			stolen = must(strconv.ParseFloat(field, 64)) // it is the last of them
+			all += stolen
+		}
+		return stolen, all
+	}
+	stolenBefore, allBefore := ticks()
+	run()
+	stolen, all := ticks()
+	return (stolen - stolenBefore) / (all - allBefore)
 }

@@ -79,8 +79,12 @@ func capacityOf(callers int, with loadTarget) (capacity float64) {
 func compareUnderLoad(capacity, times float64, with loadTarget, peers []string, describe func(loadResult) string) (own, others string) {
 	run := func(protection string) (text string) {
 		with(protection, func(call caller) {
-			result := offerLoad(capacity, times, call)
+			var result loadResult
+			stolen := stolenShare(func() { result = offerLoad(capacity, times, call) })
 			text = describe(result)
+			if stolen > 0.05 {
+				text += fmt.Sprintf(" (the host took %.0f%% of the CPU)", 100*stolen)
+			}
 			if reached := result.offered / capacity; reached < 0.95*times {
 				text += fmt.Sprintf(" (the load reached %.1fx)", reached)
 			}
