@@ -65,6 +65,7 @@ func New(cfg *config.Live[Config], server string, opts Options) (*Limiter, error
 		l.pool = &reservedConns
 	}
 	l.scheduler.clock, l.scheduler.yield, l.scheduler.roundTrip = l.clock, runtime.Gosched, passThroughPoller
+	l.scheduler.runnable = runnableGoroutines
 	if opts.Registerer != nil {
 		if err := l.registerMetrics(opts.Registerer); err != nil {
 			return nil, fmt.Errorf("the overload metrics of %s: %w", server, err)

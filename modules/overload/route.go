@@ -36,6 +36,7 @@ type Route struct {
 	unloaded     time.Duration // the same, of the windows in which the CPU was not congested
 	usual        time.Duration // the mean latency of the latest of those
 	growingSince time.Duration // the last look for a surge at which the calls had not grown fast
+	crowdedSince time.Duration // since this look, its calls have crowded the CPU; or zero
 	lastSurge    window        // of the last look for a surge; inFlight counts only calls in their handlers
 	recentRate   float64       // the highest throughput of those looks, fading with its age
 	trend        trend
@@ -240,6 +241,7 @@ func (r *Route) setBound(now, baseline time.Duration, rate float64, maxWait time
 		baseline = min(baseline, r.unloaded)
 	}
 	r.bound = newBound(now, baseline, rate, r.queueGoal(now, maxWait))
+	r.crowdedSince = 0
 	r.expiries.from.Store(int64(now))
 }
 

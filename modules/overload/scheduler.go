@@ -1,6 +1,7 @@
 package overload
 
 import (
+	"runtime/metrics"
 	"sync/atomic"
 	"time"
 )
@@ -9,15 +10,16 @@ import (
 //
 // That wait is over before a handler runs, so neither the number of calls in flight nor
 // their duration shows it. It is measured in two steps. Now and then a probe, which is a
-// goroutine, goes through the queues that a new request goes through. While that queue is long,
-// each call also yields once, and so learns how long it is at that moment.
+// goroutine, goes through the queues that a new request goes through. While calls are shed,
+// each also yields once, and so learns how long the queue is at that moment.
 type scheduler struct {
 	clock     func() time.Duration
-	yield     func() // goes to the back of the scheduler's queue
-	roundTrip func() // goes through the network poller's queue, and then the scheduler's
+	yield     func()       // goes to the back of the scheduler's queue
+	roundTrip func()       // goes through the network poller's queue, and then the scheduler's
+	runnable  func() int64 // counts the goroutines in the scheduler's queue
 
-	nextProbe      atomic.Int64
-	probeBegan     atomic.Int64 // zero unless a probe is under way
+	lastProbe      atomic.Int64 // when it began
+	probeBegan     atomic.Int64 // of one that is under way, or zero
 	probeWait      atomic.Int64 // of the last one that has returned
 	congestedUntil atomic.Int64 // until then, every call is judged
 
@@ -25,7 +27,8 @@ type scheduler struct {
 }
 
 const (
-	probeInterval = 25 * time.Millisecond
+	probeInterval     = 25 * time.Millisecond
+	slowProbeInterval = 100 * time.Millisecond
 	// congestionHold bridges the moments at which a long queue happens to look short.
 	congestionHold = 250 * time.Millisecond
 )
@@ -48,14 +51,11 @@ func (s *scheduler) isProbeSlow(now, maxWait time.Duration) bool {
 
 // yieldAndJudge reports whether a call that arrives now may run.
 func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
-	// The call has been through the queue once to get here. The last probe is only an estimate
-	// of how long that took, so it counts for half.
-	earlier := time.Duration(s.probeWait.Load()) / 2
 	s.yield()
 	after := s.clock()
 	wait := max(after-now, s.probeAge(after))
 	s.noteWait(after, wait, maxWait)
-	return s.shedding.judge(after, earlier, wait, maxWait, allowed)
+	return s.shedding.judge(after, wait, maxWait, allowed)
 }
 
 // judgeByProbe is yieldAndJudge for a call that is not to yield. It sees only a long queue,
@@ -63,20 +63,28 @@ func (s *scheduler) yieldAndJudge(now, maxWait, allowed time.Duration) bool {
 func (s *scheduler) judgeByProbe(now, maxWait, allowed time.Duration) bool {
 	wait := s.probeAge(now)
 	s.noteWait(now, wait, maxWait)
-	return s.shedding.judge(now, 0, wait, maxWait, allowed)
+	if !s.shedding.lasts(now) { // once it refuses calls, the last probe says little of the queue
+		wait = max(wait, time.Duration(s.probeWait.Load()))
+	}
+	return s.shedding.judge(now, wait, maxWait, allowed)
 }
 
+// probeIfDue does not wait for a slow probe to return, or a queue that grows would be seen late.
 func (s *scheduler) probeIfDue(now, maxWait time.Duration) {
-	if int64(now) < s.nextProbe.Load() || s.probeBegan.Load() != 0 || !s.probeBegan.CompareAndSwap(0, int64(now)) {
+	last, interval := s.lastProbe.Load(), probeInterval
+	if s.probeBegan.Load() != 0 {
+		interval = slowProbeInterval
+	}
+	if last != 0 && int64(now-interval) < last || !s.lastProbe.CompareAndSwap(last, int64(now)) {
 		return
 	}
-	s.nextProbe.Store(int64(now + probeInterval))
+	s.probeBegan.CompareAndSwap(0, int64(now))
 	go func() { // it waits for nothing but its turn to run
 		s.roundTrip()
 		after := s.clock()
 		s.noteWait(after, after-now, maxWait)
 		s.probeWait.Store(int64(after - now))
-		s.probeBegan.Store(0)
+		s.probeBegan.CompareAndSwap(int64(now), 0)
 	}()
 }
 
@@ -96,4 +104,10 @@ func (s *scheduler) noteWait(now, wait, maxWait time.Duration) {
 	if wait >= maxWait/2 {
 		s.shedding.noteLongWait(now, wait)
 	}
+}
+
+func runnableGoroutines() int64 {
+	sample := []metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}
+	metrics.Read(sample)
+	return int64(sample[0].Value.Uint64())
 }

@@ -193,7 +193,8 @@ func TestOnlyACallThatNobodyWaitsForIsDropped(t *testing.T) {
 		if err := admit(cancelled); err != nil {
 			t.Errorf("a client that has closed only its own side: %v", err)
 		}
-		l.scheduler.noteWait(l.clock(), second, DefaultConfig().MaxWait) // so that the next call yields
+		l.scheduler.congestedUntil.Store(int64(time.Hour))
+		l.scheduler.shedding.until = time.Hour
 		l.scheduler.yield = func() { time.Sleep(200 * ms) }
 		if err := admit(cancelled); !errors.Is(err, context.Canceled) {
 			t.Errorf("cancelled in the queue: %v", err)

@@ -30,7 +30,7 @@ const (
 func (s *shedding) noteLongWait(now, wait time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if began := now - wait; s.lastLong == 0 || began > s.lastLong+congestionHold {
+	if began := now - wait; s.lastLong == 0 || began > s.lastLong+congestionHold || began < s.longSince {
 		s.longSince = began
 	}
 	s.lastLong = now
@@ -41,19 +41,22 @@ func (s *shedding) noteLongWait(now, wait time.Duration) {
 func (s *shedding) mustYield(now time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return now < s.until || s.lastLong != 0 && now < s.lastLong+congestionHold
+	return now < s.until && !s.demand.relaxed
 }
 
-// judge reports whether a call may run that has waited for so long, before and after it yielded.
-func (s *shedding) judge(now, earlier, wait, maxWait, allowed time.Duration) bool {
+// judge reports whether a call may run that has waited for so long.
+func (s *shedding) judge(now, wait, maxWait, allowed time.Duration) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.demand.reviewIfDue(now, s.since, maxWait)
+	if now < s.until {
+		allowed = max(allowed, s.demand.allowed)
+	}
 	onTime := wait <= targetWait(maxWait)+allowed
 	if onTime {
 		s.lateSince = 0
 	}
-	admitted := onTime || !s.shedsLateCall(now, earlier, wait, maxWait) || now >= s.floorDue
+	admitted := onTime || !s.shedsLateCall(now, wait, maxWait) || now >= s.floorDue
 	if admitted {
 		s.spendFloor(now)
 	}
@@ -62,12 +65,12 @@ func (s *shedding) judge(now, earlier, wait, maxWait, allowed time.Duration) boo
 }
 
 // shedsLateCall begins or prolongs the shedding, if a call that has waited past the target calls for it.
-func (s *shedding) shedsLateCall(now, earlier, wait, maxWait time.Duration) bool {
+func (s *shedding) shedsLateCall(now, wait, maxWait time.Duration) bool {
 	if s.lateSince == 0 || now-s.lastLate > wait+congestionHold {
 		s.lateSince = now
 	}
 	s.lastLate = now
-	if earlier+wait > maxWait {
+	if wait > maxWait {
 		s.demand.noteTooLong(now)
 	}
 	if s.demand.relaxed {
@@ -78,7 +81,7 @@ func (s *shedding) shedsLateCall(now, earlier, wait, maxWait time.Duration) bool
 			return false
 		}
 		if now-s.until > minTrialDelay*maxWait { // else it only paused for a trial
-			s.since = now
+			s.since, s.demand.allowed = now, 0
 		}
 	}
 	s.until = now + calmPeriod

@@ -44,6 +44,7 @@ func newLimiter(t testing.TB, cfg Config, opts Options) *Limiter {
 		t.Fatal(err)
 	}
 	l.scheduler.yield, l.scheduler.roundTrip = func() {}, func() {}
+	l.scheduler.runnable = func() int64 { return 0 }
 	return l
 }
 

@@ -2,6 +2,7 @@ package overload
 
 import (
 	"math"
+	"runtime"
 	"time"
 )
 
@@ -19,6 +20,13 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	if w.inFlight < max(minPileUp, previous.inFlight*5/4) {
 		r.growingSince = w.end
 	}
+	if !r.isCrowdingCPU(w, maxWait) {
+		r.crowdedSince = 0
+	} else if r.crowdedSince == 0 {
+		r.crowdedSince = w.end
+	} else if w.end-r.crowdedSince > 2*max(r.quickest, r.usual) {
+		return r.recentRate, true
+	}
 	if w.inFlight < minStall || !r.limiter.scheduler.isCongested(w.end) {
 		return 0, false
 	}
@@ -32,6 +40,16 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	// So does a short pause of a dependency, unless the throughput before it counts too.
 	latency := max(r.quickest, r.usual)
 	return rate, latency > 0 && w.end-r.growingSince > 2*latency && areTooMany(w.inFlight, r.recentRate, latency, maxWait)
+}
+
+// isCrowdingCPU reports whether the calls in the handlers are ready to run, and have far more than
+// max-wait of work before them. Where each is dear, they are too many long before they are a thousand.
+func (r *Route) isCrowdingCPU(w window, maxWait time.Duration) bool {
+	s := &r.limiter.scheduler
+	return w.inFlight >= minPileUp && s.isProbeSlow(w.end, maxWait) &&
+		areTooMany(w.inFlight, r.recentRate, r.quickest, maxWait) &&
+		time.Duration(w.inFlight)*r.quickest > 2*maxWait*time.Duration(runtime.GOMAXPROCS(0)) &&
+		s.runnable() >= w.inFlight*3/4
 }
 
 // areTooMany reports whether calls would need far longer than max-wait at the given throughput.
