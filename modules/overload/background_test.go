@@ -72,9 +72,22 @@ func TestSheddingEndsWhenBackgroundWorkLetsUp(t *testing.T) {
 	}
 }
 
+func TestBackgroundWorkLeavesCallsTheirShareOfAnOverloadedCPU(t *testing.T) {
+	forSeeds(t, "8 busy goroutines", func(t *testing.T, s *simulation) {
+		const capacity = 160 // with passes of max-wait through the queue
+		s.onCPU(t)
+		s.background(8, 0, 7*second, preempted)
+		s.offer("r", 40, second, computes(5*ms))
+		s.offer("r", 3*capacity, 6*second, computes(5*ms))
+		if late := s.between(4*second, 6*second); late.served < 0.8*2*capacity || late.p99 > second {
+			t.Errorf("%+v", late)
+		}
+	})
+}
+
 func TestABusyProcessAddsNoWaitToItsCalls(t *testing.T) {
-	forSeeds(t, "its queue takes 150 ms", func(t *testing.T, s *simulation) {
-		s.waitForCPU().Store(int64(150 * ms))
+	forSeeds(t, "its queue takes 350 ms", func(t *testing.T, s *simulation) {
+		s.waitForCPU().Store(int64(350 * ms))
 		s.offer("r", 1000, 2*second, computes(0))
 		if got := s.all(); got.refused > 0 || got.p99 > 0 {
 			t.Errorf("%+v", got)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -172,6 +173,25 @@ func TestTheRealProbeReturns(t *testing.T) {
 	case <-done:
 	case <-time.After(time.Minute):
 		t.Fatal("it is still waiting for the poller")
+	}
+}
+
+func TestGoroutinesThatAreReadyToRunAreCounted(t *testing.T) {
+	useOneCPU(t)
+	var stop atomic.Bool
+	var spinning sync.WaitGroup
+	for range 20 {
+		spinning.Go(func() {
+			for !stop.Load() {
+				runtime.Gosched()
+			}
+		})
+	}
+	runnable := runnableGoroutines()
+	stop.Store(true)
+	spinning.Wait()
+	if runnable < 20 {
+		t.Errorf("%d were counted", runnable)
 	}
 }
 

@@ -80,6 +80,7 @@ func (s *shedding) shedsLateCall(now, wait, maxWait time.Duration) bool {
 		if !s.isOverloaded(now, maxWait) {
 			return false
 		}
+		s.floorDue = now                         // it has nothing to make up for yet
 		if now-s.until > minTrialDelay*maxWait { // else it only paused for a trial
 			s.since, s.demand.allowed = now, 0
 		}

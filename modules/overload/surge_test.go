@@ -3,6 +3,7 @@ package overload
 import (
 	"context"
 	"runtime/debug"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -34,6 +35,44 @@ func TestCallsThatNeedTheCPUManyTimesAreBoundedBeforeAnyCompletes(t *testing.T) 
 	if peak := peakOfCallsWithManySteps(t, second); peak > 2*minStall {
 		t.Errorf("%d calls ran at once", peak)
 	}
+}
+
+func TestDearCallsThatCrowdTheCPUAreBoundedLongBeforeAThousandDo(t *testing.T) {
+	forSeeds(t, "new calls get their turn first", func(t *testing.T, s *simulation) {
+		useOneCPU(t)
+		s.timeout = 2 * second
+		var running atomic.Int64
+		s.scheduler.runnable = running.Load
+		s.scheduler.roundTrip = func() { time.Sleep(time.Duration(running.Load()) * ms / 4) }
+		cpu := make(cpu, 1)
+		steps := func(context.Context) {
+			running.Add(1)
+			defer running.Add(-1)
+			for range 20 {
+				cpu.run(ms / 4)
+			}
+		}
+		s.offer("r", 100, second, steps)
+		s.offer("r", 600, 3*second, steps)
+		if got := s.between(second, time.Hour); got.firstRefusal > 2*second || got.served < 0.9*3*200 {
+			t.Errorf("%+v", got)
+		}
+		time.Sleep(second) // for the last probe
+	})
+}
+
+func TestSlowCallsOnABusyCPUDoNotCrowdIt(t *testing.T) {
+	forSeeds(t, "on a route that was quick", func(t *testing.T, s *simulation) {
+		useOneCPU(t)
+		s.scheduler.runnable = func() int64 { return 10 }
+		wait := s.waitForCPU()
+		s.offer("r", 100, second, sleeps(10*ms))
+		wait.Store(int64(100 * ms))
+		s.offer("r", 100, 3*second, sleeps(2*second))
+		if got := s.all(); got.refused > 0 {
+			t.Errorf("%+v", got)
+		}
+	})
 }
 
 func TestARouteThatBeginsInAnOverloadIsBoundedBeforeItFillsTheMemory(t *testing.T) {
