@@ -103,10 +103,7 @@ func TestOneLongWaitInABusyProcessShedsNothing(t *testing.T) {
 			wait.Store(int64(phase.wait))
 			s.offer("r", 1000, phase.lasts, computes(0))
 		}
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
-		time.Sleep(second) // for the last probe
+		s.expectNoRefusal(t)
 	})
 }
 

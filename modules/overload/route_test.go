@@ -96,9 +96,7 @@ func TestHealthyLoadIsNeverRefused(t *testing.T) {
 		for load, run := range loads {
 			forSeeds(t, name+"/"+load, func(t *testing.T, s *simulation) {
 				run(s)
-				if got := s.all(); got.refused > 0 {
-					t.Errorf("%+v", got)
-				}
+				s.expectNoRefusal(t)
 			})
 		}
 	}
@@ -123,17 +121,13 @@ func TestASaturatedRouteLeavesTheOthersAlone(t *testing.T) {
 func TestAPauseOrABurstIsServedWhole(t *testing.T) {
 	forSeeds(t, "the dependency freezes for 200 ms", func(t *testing.T, s *simulation) {
 		s.offer("r", 700, 3*second, pool(10, s.pausesBetween(second, 1200*ms, sleeps(10*ms))))
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 	forSeeds(t, "two seconds of work arrive at once", func(t *testing.T, s *simulation) {
 		dependency := pool(5, sleeps(10*ms))
 		s.offer("r", 100_000, 10*ms, dependency)
 		s.offer("r", 20, 3*second, dependency)
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 }
 
@@ -150,9 +144,7 @@ func TestQuietStreamsAreNotCounted(t *testing.T) {
 			time.Sleep(ms)
 		}
 		s.offer("r", 100, second, sleeps(ms))
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 }
 
@@ -185,9 +177,7 @@ func TestAQueueWhoseGrowthWasMissedIsFoundByItsExpiredCalls(t *testing.T) {
 		s.timeout = 20 * second
 		s.offer("r", 100, second, sleeps(ms))
 		s.offer("r", 45, 40*second, func(ctx context.Context) { <-ctx.Done() })
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 }
 
@@ -257,8 +247,6 @@ func TestTheZeroConfigurationRefusesNothing(t *testing.T) {
 		s := simulate(t, 0)
 		s.Limiter = newLimiter(t, Config{}, Options{})
 		s.offer("r", 600, 2*second, pool(2, sleeps(10*ms)))
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 }

@@ -145,9 +145,7 @@ func TestAFreezeOf200msShedsNothing(t *testing.T) {
 		cpu := s.onCPU(t)
 		time.AfterFunc(second, func() { cpu.run(200 * ms) })
 		s.offer("r", 800, 3*second, computes(ms))
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 }
 
@@ -155,9 +153,7 @@ func TestABurstOfCheapCallsIsServedWhole(t *testing.T) {
 	forSeeds(t, "600 ms of work at once", func(t *testing.T, s *simulation) {
 		s.onCPU(t)
 		s.offer("r", 20_000, 100*ms, computes(ms*3/10))
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 }
 

@@ -148,6 +148,14 @@ func (s *simulation) between(from, to time.Duration) summary {
 
 func (s *simulation) all() summary { return s.between(0, time.Hour) }
 
+func (s *simulation) expectNoRefusal(t *testing.T) {
+	t.Helper()
+	if got := s.all(); got.refused > 0 {
+		t.Errorf("%+v", got)
+	}
+	time.Sleep(second) // for the last probe
+}
+
 func sleeps(d time.Duration) handler { return func(context.Context) { time.Sleep(d) } }
 
 func (s *simulation) sleepsFor(pick func(*rand.Rand) float64) handler {

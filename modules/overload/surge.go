@@ -20,11 +20,12 @@ func (r *Route) surge(w window, maxWait time.Duration) (rate float64, found bool
 	if w.inFlight < max(minPileUp, previous.inFlight*5/4) {
 		r.growingSince = w.end
 	}
-	if !r.isCrowdingCPU(w, maxWait) {
+	switch {
+	case !r.isCrowdingCPU(w, maxWait):
 		r.crowdedSince = 0
-	} else if r.crowdedSince == 0 {
+	case r.crowdedSince == 0:
 		r.crowdedSince = w.end
-	} else if w.end-r.crowdedSince > 2*max(r.quickest, r.usual) {
+	case w.end-r.crowdedSince > 2*max(r.quickest, r.usual):
 		return r.recentRate, true
 	}
 	if w.inFlight < minStall || !r.limiter.scheduler.isCongested(w.end) {

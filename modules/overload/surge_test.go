@@ -69,9 +69,7 @@ func TestSlowCallsOnABusyCPUDoNotCrowdIt(t *testing.T) {
 		s.offer("r", 100, second, sleeps(10*ms))
 		wait.Store(int64(100 * ms))
 		s.offer("r", 100, 3*second, sleeps(2*second))
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 }
 
@@ -100,9 +98,7 @@ func TestABurstOfSlowCallsIsServedWholeThoughItsArrivalCongestsTheCPU(t *testing
 			}
 			wait.Store(int64(50 * ms))
 			s.offer("r", 8000, 600*ms, sleeps(500*ms))
-			if got := s.all(); got.refused > 0 {
-				t.Errorf("%+v", got)
-			}
+			s.expectNoRefusal(t)
 		})
 	}
 }
@@ -115,10 +111,7 @@ func TestAPauseOfABusyRoutesDependencyIsServedWholeOnACongestedCPU(t *testing.T)
 			s.offer("r", 6000, busyFor-200*ms, work)
 			wait.Store(int64(30 * ms))
 			s.offer("r", 6000, 800*ms, work)
-			if got := s.all(); got.refused > 0 {
-				t.Errorf("%+v", got)
-			}
-			time.Sleep(second) // for the last probe
+			s.expectNoRefusal(t)
 		})
 	}
 }
@@ -133,10 +126,7 @@ func TestUnevenThroughputOnACongestedCPUIsNoPileUp(t *testing.T) {
 			time.Sleep(ms)
 		})
 		s.offer("r", 4000, 2*second, work)
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
-		time.Sleep(second) // for the last probe
+		s.expectNoRefusal(t)
 	})
 }
 
@@ -149,8 +139,6 @@ func TestAPauseOfADependencyIsNoSurgeOnceTheCPUIsIdle(t *testing.T) {
 		s.offer("r", 5000, 350*ms, work)
 		wait.Store(0)
 		s.offer("r", 5000, second, work)
-		if got := s.all(); got.refused > 0 {
-			t.Errorf("%+v", got)
-		}
+		s.expectNoRefusal(t)
 	})
 }
